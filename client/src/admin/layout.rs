@@ -1,0 +1,94 @@
+//! Setting layouts, and seeing where a file lies.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use flashweave_proto::{Lookup, SetLayout};
+use serde::Serialize;
+
+use crate::{Client, Layout, Metadata, Result};
+
+/// The fields of a layout that are to change.
+#[derive(Clone, Debug, Default)]
+pub struct LayoutChange {
+    /// From 1 to 64.
+    pub stripe_count: Option<u32>,
+    /// A power of two from 4 KiB to 64 MiB.
+    pub chunk_size: Option<u64>,
+    /// From 1 to 3, and no more than the pool has failure domains.
+    pub copies: Option<u32>,
+    /// A pool that has drives.
+    pub pool: Option<String>,
+}
+
+/// Where a file's data lies. A file of up to 512 bytes lies in the metadata alone.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Placement {
+    /// Every drive that holds a part of its segments.
+    pub drives: Vec<String>,
+    /// Its segments.
+    pub segments: Vec<SegmentPlacement>,
+}
+
+/// One segment that holds a part of a file.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SegmentPlacement {
+    /// Its number.
+    pub id: u64,
+    /// How many of the file's bytes it holds.
+    pub bytes: u64,
+    /// For each column in use, the drives of its copies.
+    pub columns: Vec<Vec<String>>,
+}
+
+impl Client {
+    /// Changes the layout that a directory's new files and directories get, and returns it.
+    pub fn set_layout(&self, directory: impl AsRef<Path>, change: LayoutChange) -> Result<Layout> {
+        let LayoutChange { stripe_count, chunk_size: chunk_bytes, copies, pool } = change;
+        let inode = self.at(directory.as_ref(), async |engine, at| {
+            engine.change(SetLayout { at, stripe_count, chunk_bytes, copies, pool }).await
+        })?;
+        Ok(Metadata::from(inode).layout)
+    }
+
+    /// Which drives hold a file.
+    pub fn placement(&self, path: impl AsRef<Path>) -> Result<Placement> {
+        self.at(path.as_ref(), async |engine, mut at| {
+            let (mut segments, mut from) = (BTreeMap::new(), 0);
+            while from < u64::MAX {
+                let page = engine.query(Lookup { at, follow: true, map_from: Some(from) }).await?;
+                let map = engine.map_with(page.segments.iter()).await?;
+                for segment in &page.segments {
+                    let used = segment
+                        .mirrored()?
+                        .columns
+                        .iter()
+                        .filter(|column| column.copies.iter().any(|strip| strip.clusters > 0));
+                    let columns = used
+                        .map(|column| {
+                            column.copies.iter().map(|strip| map.drive_name(strip.drive)).collect()
+                        })
+                        .collect();
+                    let placement = segments.entry(segment.id).or_insert(SegmentPlacement {
+                        id: segment.id.value,
+                        bytes: 0,
+                        columns,
+                    });
+                    let extents =
+                        page.extents.iter().filter(|mapped| mapped.place.segment == segment.id);
+                    placement.bytes +=
+                        extents.map(|mapped| u64::from(mapped.extent.length)).sum::<u64>();
+                }
+                (at, from) = (page.inode.id.into(), page.end);
+            }
+            let drives: BTreeSet<_> =
+                segments.values().flat_map(|segment| segment.columns.concat()).collect();
+            Ok(Placement {
+                drives: drives.into_iter().collect(),
+                segments: segments.into_values().collect(),
+            })
+        })
+    }
+}

@@ -1,0 +1,213 @@
+//! The cluster's state. These types are what `flashweave status --json` prints.
+
+use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::{ClusterStatus, GetStatus, NodeReport, TargetReport, TargetStatus};
+use serde::Serialize;
+
+use crate::{Client, Result};
+
+/// The cluster as it is now. Byte counts are raw: all copies are included.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// All stored data has all its copies, on drives that are up.
+    pub healthy: bool,
+    /// What the drives hold, the reserve included.
+    pub capacity_bytes: u64,
+    /// Strips in use, and block namespaces.
+    pub used_bytes: u64,
+    /// The metadata nodes, and then the targets.
+    pub nodes: Vec<NodeStatus>,
+}
+
+/// What a node does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// It keeps metadata.
+    Fsd,
+    /// It has drives.
+    Target,
+}
+
+/// Whether a node serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum NodeState {
+    /// It does.
+    Up,
+    /// It answers, and has yet to be given its namespaces.
+    Starting,
+    /// It does not answer.
+    Down,
+}
+
+/// One process of the cluster.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NodeStatus {
+    /// Its name.
+    pub name: String,
+    /// What it does.
+    pub role: Role,
+    /// Whether it serves.
+    pub state: NodeState,
+    /// Whether it leads the root fileset's Raft group.
+    pub leader: bool,
+    /// Its process id on its own host, unless it is down.
+    pub pid: Option<u32>,
+    /// Where clients reach it.
+    pub address: String,
+    /// A target's failure domain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure_domain: Option<String>,
+    /// The slower means that a target has fallen back on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<String>,
+    /// A target's drives.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub drives: Vec<DriveStatus>,
+}
+
+/// Whether a drive serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DriveState {
+    /// It does.
+    Up,
+    /// Its target does not answer.
+    Down,
+    /// A sync has failed on it.
+    Failed,
+    /// Its target no longer has it.
+    Missing,
+}
+
+/// One drive.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DriveStatus {
+    /// Such as `t1/d0`.
+    pub name: String,
+    /// On its target's host.
+    pub path: String,
+    /// Its pool.
+    pub pool: String,
+    /// Whether it serves.
+    pub state: DriveState,
+    /// Why it has failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// What it holds, the reserve included.
+    pub capacity_bytes: u64,
+    /// Strips in use, and block namespaces.
+    pub used_bytes: u64,
+    /// What its thin namespaces really take, if its target answers.
+    pub mapped_bytes: Option<u64>,
+    /// Whether files or block namespaces have data on it.
+    pub holds_data: bool,
+}
+
+impl Client {
+    /// Asks every node how it is.
+    pub fn status(&self) -> Result<Status> {
+        Ok(self.runtime.run(async |inside| inside.engine.query(GetStatus {}).await)?.into())
+    }
+}
+
+impl From<ClusterStatus> for Status {
+    fn from(mut status: ClusterStatus) -> Self {
+        status.targets.sort_by_cached_key(|status| {
+            (status.target.info.name.len(), status.target.info.name.clone())
+        });
+        let nodes: Vec<_> = status
+            .nodes
+            .into_iter()
+            .map(metadata_node)
+            .chain(status.targets.into_iter().map(target_node))
+            .collect();
+        let drives = || nodes.iter().flat_map(|node| &node.drives);
+        let present = || drives().filter(|drive| drive.state != DriveState::Missing);
+        Self {
+            healthy: drives().all(|drive| drive.state == DriveState::Up || !drive.holds_data),
+            capacity_bytes: present().map(|drive| drive.capacity_bytes).sum(),
+            used_bytes: present().map(|drive| drive.used_bytes).sum(),
+            nodes,
+        }
+    }
+}
+
+fn metadata_node(report: NodeReport) -> NodeStatus {
+    let NodeReport { name, address, pid, leader } = report;
+    let state = if pid.is_some() { NodeState::Up } else { NodeState::Down };
+    NodeStatus {
+        name,
+        role: Role::Fsd,
+        state,
+        leader,
+        pid,
+        address,
+        failure_domain: None,
+        fallbacks: Vec::new(),
+        drives: Vec::new(),
+    }
+}
+
+fn target_node(status: TargetStatus) -> NodeStatus {
+    let (info, report) = (status.target.info, status.report);
+    let state = match &report {
+        None => NodeState::Down,
+        Some(report)
+            if report.info != info
+                || report.configured == 0
+                    && report.drives.iter().any(|drive| drive.failure.is_none()) =>
+        {
+            NodeState::Starting
+        }
+        Some(_) => NodeState::Up,
+    };
+    let drives =
+        status.drives.into_iter().map(|drive| drive_status(&info.name, report.as_ref(), drive));
+    NodeStatus {
+        drives: drives
+            .filter(|drive| drive.state != DriveState::Missing || drive.holds_data)
+            .collect(),
+        name: info.name,
+        role: Role::Target,
+        state,
+        leader: false,
+        pid: report.as_ref().map(|report| report.pid),
+        address: info.nvme_address,
+        failure_domain: Some(info.failure_domain),
+        fallbacks: report.map(|report| report.fallbacks).unwrap_or_default(),
+    }
+}
+
+fn drive_status(
+    target: &str,
+    report: Option<&TargetReport>,
+    status: flashweave_proto::DriveStatus,
+) -> DriveStatus {
+    let drive = status.drive;
+    let health = report
+        .and_then(|report| report.drives.iter().find(|health| health.uuid == drive.info.uuid));
+    let state = match health {
+        Some(health) if health.failure.is_some() => DriveState::Failed,
+        Some(_) => DriveState::Up,
+        None if report.is_some() || drive.missing => DriveState::Missing,
+        None => DriveState::Down,
+    };
+    DriveStatus {
+        name: format!("{target}/{}", drive.info.name),
+        path: drive.info.path,
+        pool: drive.info.pool,
+        state,
+        error: health.and_then(|health| health.failure.clone()),
+        capacity_bytes: drive.info.clusters * CLUSTER_BYTES,
+        used_bytes: (status.used_clusters + drive.block_clusters) * CLUSTER_BYTES,
+        mapped_bytes: health.map(|health| health.mapped_clusters * CLUSTER_BYTES),
+        holds_data: status.holds_data || drive.block_clusters > 0,
+    }
+}

@@ -1,0 +1,152 @@
+//! Many reads, or many small files, in one call.
+
+use std::path::Path;
+
+use flashweave_proto::{Code, CreateMode, Failure, FileKind};
+use futures_util::{StreamExt, stream};
+
+use crate::engine::OpenFile;
+use crate::runtime::{Inside, location};
+use crate::{Client, Error, File, Result};
+
+/// Reads of one batch that are in flight at once.
+const READ_DEPTH: usize = 128;
+
+/// What a [`ReadRequest`] reads from.
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    /// A file that is opened for this read.
+    Path(&'a Path),
+    /// A file that this client has open.
+    File(&'a File),
+}
+
+/// One read of a batch.
+#[derive(Debug)]
+pub struct ReadRequest<'a> {
+    /// The file.
+    pub source: Source<'a>,
+    /// Where in it to start.
+    pub offset: u64,
+    /// Where the data goes.
+    pub buffer: &'a mut [u8],
+}
+
+/// One file for [`Client::write_many`].
+#[derive(Clone, Copy, Debug)]
+pub struct NewFile<'a> {
+    path: &'a Path,
+    data: &'a [u8],
+    mode: u32,
+}
+
+impl<'a> NewFile<'a> {
+    /// A file with these contents, and the mode `0o644`.
+    pub fn new(path: &'a (impl AsRef<Path> + ?Sized), data: &'a [u8]) -> Self {
+        Self { path: path.as_ref(), data, mode: 0o644 }
+    }
+
+    /// Sets its permission bits. A file that it replaces keeps its own.
+    #[must_use]
+    pub fn mode(self, mode: u32) -> Self {
+        Self { mode, ..self }
+    }
+}
+
+impl Client {
+    /// Runs reads together, straight into their buffers. Each gives its count of bytes, which is
+    /// short only where its file ends.
+    pub fn read_batch(&self, requests: &mut [ReadRequest<'_>]) -> Vec<Result<usize>> {
+        let paths: Vec<_> = requests.iter().map(|request| request.source.path()).collect();
+        self.each(&paths, async |inside| {
+            let reads = requests.iter_mut().map(async |request| {
+                let file = match request.source {
+                    Source::Path(path) => {
+                        OpenFile::open(&inside.engine, location(path), false).await?
+                    }
+                    Source::File(file) if file.belongs_to(&self.runtime) => {
+                        inside.opened(file.key).file
+                    }
+                    Source::File(_) => {
+                        return Err(Failure::new(
+                            Code::Invalid,
+                            "the file was opened by another client",
+                        ));
+                    }
+                };
+                file.read_at(request.offset, request.buffer).await
+            });
+            together(reads).await
+        })
+    }
+
+    /// The whole contents of many files, fetched together.
+    pub fn read_many(&self, paths: &[impl AsRef<Path>]) -> Vec<Result<Vec<u8>>> {
+        let paths: Vec<_> = paths.iter().map(AsRef::as_ref).collect();
+        self.each(&paths, async |inside| {
+            together(paths.iter().map(async |path| {
+                OpenFile::open(&inside.engine, location(path), false).await?.read_all().await
+            }))
+            .await
+        })
+    }
+
+    /// Creates or replaces many files, durably. Small ones are packed side by side, and share a commit.
+    ///
+    /// Each file appears whole or not at all, and succeeds or fails by itself. They take effect in order.
+    pub fn write_many(&self, files: &[NewFile<'_>]) -> Vec<Result<()>> {
+        let paths: Vec<_> = files.iter().map(|file| file.path).collect();
+        let files = files.iter().map(|file| {
+            (
+                self.runtime.creation(file.path, CreateMode::Replace, FileKind::File, file.mode),
+                file.data,
+            )
+        });
+        let files: Vec<_> = files.collect();
+        self.each(&paths, async |inside| inside.engine.write_files(files).await)
+    }
+
+    /// Runs a job that has one outcome for each path.
+    fn each<T: Send>(
+        &self,
+        paths: &[&Path],
+        job: impl AsyncFnOnce(&Inside) -> Vec<std::result::Result<T, Failure>> + Send,
+    ) -> Vec<Result<T>> {
+        match self.runtime.run(async |inside| Ok(job(inside).await)) {
+            Ok(outcomes) => outcomes
+                .into_iter()
+                .zip(paths)
+                .map(|(outcome, path)| outcome.map_err(|failure| Error::from(failure).at(path)))
+                .collect(),
+            Err(error) => paths.iter().map(|path| Err(error.clone().at(path))).collect(),
+        }
+    }
+}
+
+impl<'a> Source<'a> {
+    fn path(self) -> &'a Path {
+        match self {
+            Self::Path(path) => path,
+            Self::File(file) => &file.path,
+        }
+    }
+}
+
+/// The outcomes, in order. Once the cluster is out of reach, the rest do not each wait to find that out.
+async fn together<T>(
+    reads: impl Iterator<Item = impl Future<Output = std::result::Result<T, Failure>>>,
+) -> Vec<std::result::Result<T, Failure>> {
+    let outage = std::cell::OnceCell::<Failure>::new();
+    let guarded = reads.enumerate().map(async |(index, read)| match outage.get() {
+        Some(failure) => (index, Err(failure.clone())),
+        None => (
+            index,
+            read.await.inspect_err(|failure| {
+                drop((failure.code() == Code::Unavailable).then(|| outage.set(failure.clone())))
+            }),
+        ),
+    });
+    let mut outcomes: Vec<_> = stream::iter(guarded).buffer_unordered(READ_DEPTH).collect().await;
+    outcomes.sort_unstable_by_key(|(index, _)| *index);
+    outcomes.into_iter().map(|(_, outcome)| outcome).collect()
+}

@@ -1,0 +1,261 @@
+//! Paths: the calls that a file system has, apart from those on an open file.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use flashweave_proto::{
+    Create, CreateMode, FileKind, InodeId, List, Listing, Location, Remove, Rename, SetAttributes,
+};
+
+use crate::metadata::{os_string, to_nanos};
+use crate::runtime::{Runtime, location};
+use crate::{Config, DirEntry, Error, ErrorKind, File, Metadata, NewFile, OpenOptions, Result};
+
+const DIRECTORY_MODE: u32 = 0o755;
+
+/// A connection to a cluster. Clones share it, and it ends when they and their files are dropped.
+///
+/// Paths start at the root, with or without a slash. What one client has closed or synced, any
+/// client's next open sees.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) runtime: Arc<Runtime>,
+}
+
+impl Client {
+    /// A client of the cluster that a cluster file describes.
+    pub fn connect(cluster_file: impl AsRef<Path>) -> Result<Self> {
+        Self::new(Config::load(cluster_file)?)
+    }
+
+    /// A client of the cluster that `FLASHWEAVE_CLUSTER` names.
+    pub fn from_env() -> Result<Self> {
+        Self::new(Config::from_env()?)
+    }
+
+    /// A client that opens its connections when it needs them.
+    pub fn new(config: Config) -> Result<Self> {
+        Ok(Self { runtime: Arc::new(Runtime::start(config)?) })
+    }
+
+    /// The slower means that this client has fallen back on, in words.
+    pub fn fallback(&self) -> Option<String> {
+        self.runtime.run(async |inside| Ok(inside.fallback.clone())).ok().flatten()
+    }
+
+    /// Opens a file for reading.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        self.open_with(path, OpenOptions::new())
+    }
+
+    /// Opens a file for writing, creating or emptying it.
+    pub fn create(&self, path: impl AsRef<Path>) -> Result<File> {
+        self.open_with(path, OpenOptions::new().write(true).create(true).truncate(true))
+    }
+
+    /// Opens a file.
+    pub fn open_with(&self, path: impl AsRef<Path>, options: OpenOptions) -> Result<File> {
+        File::open(&self.runtime, path.as_ref(), options).map_err(|error| error.at(path.as_ref()))
+    }
+
+    /// A file's whole contents.
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        self.read_many(&[path]).remove(0)
+    }
+
+    /// Makes `data` a file's whole contents, in one step, durably.
+    pub fn write(&self, path: impl AsRef<Path>, data: impl AsRef<[u8]>) -> Result<()> {
+        self.write_many(&[NewFile::new(path.as_ref(), data.as_ref())]).remove(0)
+    }
+
+    /// The attributes of what a path leads to.
+    pub fn metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
+        self.at(path.as_ref(), async |engine, at| Ok(engine.inode(at, true).await?.into()))
+    }
+
+    /// As [`Client::metadata`], but of a symlink itself.
+    pub fn symlink_metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
+        self.at(path.as_ref(), async |engine, at| Ok(engine.inode(at, false).await?.into()))
+    }
+
+    /// A directory's entries, in the byte order of their names. They are fetched a page at a time.
+    pub fn read_dir(&self, path: impl AsRef<Path>) -> Result<ReadDir> {
+        let path = path.as_ref();
+        let (directory, listing) = self.at(path, async |engine, at| {
+            let directory = engine.inode(at, true).await?.id;
+            Ok((directory, engine.query(List { at: directory.into(), after: Vec::new() }).await?))
+        })?;
+        Ok(ReadDir {
+            client: self.clone(),
+            path: path.to_owned(),
+            directory,
+            page: Page::from(listing),
+        })
+    }
+
+    /// Creates a directory.
+    pub fn create_dir(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.create_dir_with_mode(path, DIRECTORY_MODE)
+    }
+
+    /// Creates a directory with these permission bits.
+    pub fn create_dir_with_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        self.create_node(
+            path.as_ref(),
+            self.runtime.creation(path.as_ref(), CreateMode::Exclusive, FileKind::Directory, mode),
+        )
+    }
+
+    /// Creates a directory and those above it, as far as they are missing.
+    pub fn create_dir_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        let ensure = |path: &Path| match self.create_dir(path) {
+            Err(error)
+                if error.kind() == ErrorKind::AlreadyExists
+                    && self.metadata(path).is_ok_and(|found| found.is_dir()) =>
+            {
+                Ok(())
+            }
+            result => result,
+        };
+        match ensure(path.as_ref()) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Vec::from_iter(path.as_ref().ancestors()).into_iter().rev().try_for_each(ensure)
+            }
+            result => result,
+        }
+    }
+
+    /// Creates a symlink at `link`. An absolute `target` starts at the cluster's root.
+    pub fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> Result<()> {
+        let create =
+            self.runtime.creation(link.as_ref(), CreateMode::Exclusive, FileKind::Symlink, 0o777);
+        self.create_node(
+            link.as_ref(),
+            Create {
+                symlink_target: Some(target.as_ref().as_os_str().as_bytes().to_vec()),
+                ..create
+            },
+        )
+    }
+
+    /// Removes a file or a symlink.
+    pub fn remove_file(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.at(path.as_ref(), async |engine, at| {
+            engine.change(Remove { at, directory: false }).await.map(drop)
+        })
+    }
+
+    /// Removes an empty directory.
+    pub fn remove_dir(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.at(path.as_ref(), async |engine, at| {
+            engine.change(Remove { at, directory: true }).await.map(drop)
+        })
+    }
+
+    /// Removes a directory and all that is in it. Symlinks are removed, never followed.
+    pub fn remove_dir_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.at(path.as_ref(), async |engine, at| engine.remove_tree(at).await)
+    }
+
+    /// Renames in one step, in place of any file or empty directory that has the new name.
+    pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        let to = location(to.as_ref());
+        self.at(from.as_ref(), async |engine, from| {
+            engine.change(Rename { from, to, no_replace: false }).await.map(drop)
+        })
+    }
+
+    /// Sets the permission bits.
+    pub fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        self.set_attributes(
+            path.as_ref(),
+            SetAttributes { mode: Some(mode), ..SetAttributes::default() },
+        )
+    }
+
+    /// Sets the owner, the group, or both.
+    pub fn set_owner(
+        &self,
+        path: impl AsRef<Path>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+    ) -> Result<()> {
+        self.set_attributes(path.as_ref(), SetAttributes { uid, gid, ..SetAttributes::default() })
+    }
+
+    /// Sets the time of the last change to the contents.
+    pub fn set_modified(&self, path: impl AsRef<Path>, time: SystemTime) -> Result<()> {
+        let nanos = to_nanos(time).ok_or_else(|| {
+            Error::new(ErrorKind::InvalidInput, "a time must lie between the years 1678 and 2262")
+        })?;
+        self.set_attributes(
+            path.as_ref(),
+            SetAttributes { modified_ns: Some(nanos), ..SetAttributes::default() },
+        )
+    }
+
+    fn set_attributes(&self, path: &Path, set: SetAttributes) -> Result<()> {
+        self.at(path, async |engine, at| engine.change(SetAttributes { at, ..set }).await.map(drop))
+    }
+
+    fn create_node(&self, path: &Path, create: Create) -> Result<()> {
+        self.at(path, async |engine, _| engine.create(create).await.map(drop))
+    }
+
+    /// Runs a job that concerns one path, and names the path in its error.
+    pub(crate) fn at<T: Send>(
+        &self,
+        path: &Path,
+        job: impl AsyncFnOnce(
+            &std::rc::Rc<crate::engine::Engine>,
+            Location,
+        ) -> std::result::Result<T, flashweave_proto::Failure>
+        + Send,
+    ) -> Result<T> {
+        self.runtime
+            .run(async |inside| job(&inside.engine, location(path)).await)
+            .map_err(|error| error.at(path))
+    }
+}
+
+/// The entries of a directory. One that is there throughout is seen exactly once.
+pub struct ReadDir {
+    client: Client,
+    path: std::path::PathBuf,
+    directory: InodeId,
+    page: Page,
+}
+
+struct Page {
+    entries: std::vec::IntoIter<flashweave_proto::ListedEntry>,
+    /// The name that the next page comes after, if there is one.
+    next_after: Option<Vec<u8>>,
+}
+
+impl From<Listing> for Page {
+    fn from(listing: Listing) -> Self {
+        let next_after =
+            listing.entries.last().filter(|_| listing.more).map(|last| last.name.clone());
+        Self { entries: listing.entries.into_iter(), next_after }
+    }
+}
+
+impl Iterator for ReadDir {
+    type Item = Result<DirEntry>;
+
+    fn next(&mut self) -> Option<Result<DirEntry>> {
+        if self.page.entries.len() == 0 {
+            let list = List { at: self.directory.into(), after: self.page.next_after.take()? };
+            match self.client.at(&self.path, async |engine, _| engine.query(list).await) {
+                Ok(listing) => self.page = listing.into(),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        self.page
+            .entries
+            .next()
+            .map(|entry| Ok(DirEntry { name: os_string(entry.name), metadata: entry.inode.into() }))
+    }
+}

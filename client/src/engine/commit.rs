@@ -1,0 +1,187 @@
+//! From written bytes to a commit: store, flush, commit; and after a failure, all of it again elsewhere.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use flashweave_proto::file_change::Subject;
+use flashweave_proto::file_outcome::Outcome;
+use flashweave_proto::limits::MAX_INLINE_BYTES;
+use flashweave_proto::piece::Content;
+use flashweave_proto::{Code, Commit, Create, Failure, FileChange, Inode, NewBlob, Piece};
+use flashweave_reactor::Task;
+use flashweave_segment::PooledBuffer;
+
+use super::budget::Permit;
+use super::stream::{Stored, Stream};
+use super::writer::Writer;
+use super::{Engine, Result, Retries};
+
+/// Bytes that lie together in a file, from when they are written until they are committed.
+pub(super) struct Run {
+    pub(super) offset: u64,
+    pub(super) len: usize,
+    /// Padded to whole blocks.
+    blocks: Bytes,
+    /// There is none for bytes that go into the inode.
+    stream: Option<Rc<Stream>>,
+    storing: Option<Task<Result<Vec<Stored>>>>,
+    stored: Vec<Stored>,
+    _permit: Permit,
+}
+
+/// One file's part in a commit. `change` gets its pieces from `runs`.
+pub(super) struct Draft {
+    pub(super) change: FileChange,
+    pub(super) runs: Vec<Run>,
+}
+
+impl Run {
+    /// Starts to store the first `len` bytes of a buffer.
+    pub(super) fn start(
+        engine: &Rc<Engine>,
+        offset: u64,
+        buffer: PooledBuffer,
+        len: usize,
+        permit: Permit,
+        stream: Option<Rc<Stream>>,
+    ) -> Self {
+        let mut run = Self {
+            offset,
+            len,
+            blocks: buffer.freeze(len),
+            stream,
+            storing: None,
+            stored: Vec::new(),
+            _permit: permit,
+        };
+        run.store(engine);
+        run
+    }
+
+    pub(super) fn fits_inode(offset: u64, len: usize) -> bool {
+        offset + len as u64 <= MAX_INLINE_BYTES as u64
+    }
+
+    /// Starts to store it, unless that is under way or was done by a writer that can still commit.
+    fn store(&mut self, engine: &Rc<Engine>) {
+        if self.stored.iter().any(|stored| stored.lease.writer.is_abandoned()) {
+            self.stored.clear();
+        }
+        if let Some(stream) =
+            self.stream.clone().filter(|_| self.storing.is_none() && self.stored.is_empty())
+        {
+            let (own, blocks, len) = (engine.clone(), self.blocks.clone(), self.len);
+            self.storing =
+                Some(engine.handle.spawn(async move { stream.store(&own, &blocks, len).await }));
+        }
+    }
+
+    fn pieces(&self) -> Vec<Piece> {
+        if self.stream.is_none() {
+            return vec![Piece {
+                offset: self.offset,
+                content: Some(Content::Inline(self.blocks[..self.len].to_vec())),
+            }];
+        }
+        let mut end = self.offset;
+        let piece = |Stored { lease, place }: &Stored| {
+            let offset = end;
+            end += u64::from(place.length);
+            Piece {
+                offset,
+                content: Some(Content::Blob(NewBlob {
+                    place: *place,
+                    epoch: lease.appender.segment().epoch,
+                })),
+            }
+        };
+        self.stored.iter().map(piece).collect()
+    }
+}
+
+impl Engine {
+    /// Creates a file, a directory or a symlink that has no data to store.
+    pub async fn create(self: &Rc<Self>, create: Create) -> Result<Inode> {
+        let change = FileChange { subject: Some(Subject::Create(create)), ..FileChange::default() };
+        self.commit_one(Draft { change, runs: Vec::new() }).await
+    }
+
+    pub(super) async fn commit_one(self: &Rc<Self>, draft: Draft) -> Result<Inode> {
+        self.commit(vec![draft]).await?.pop().ok_or(Code::Internal)?
+    }
+
+    /// Commits in one Raft entry, and returns each file's outcome.
+    pub(super) async fn commit(
+        self: &Rc<Self>,
+        mut drafts: Vec<Draft>,
+    ) -> Result<Vec<Result<Inode>>> {
+        let mut retries = Retries::default();
+        loop {
+            match self.try_commit(&mut drafts).await {
+                // Both mean that the commit was certainly not applied.
+                Err(failure) if matches!(failure.code(), Code::LeaseLost | Code::Busy) => {
+                    retries.after(self, failure).await?
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn try_commit(self: &Rc<Self>, drafts: &mut [Draft]) -> Result<Vec<Result<Inode>>> {
+        self.store_all(drafts).await?;
+        let blobs = || drafts.iter().flat_map(|draft| &draft.runs).flat_map(|run| &run.stored);
+        // A writer is replaced only when it is abandoned or unused, so this leaves just one.
+        if blobs().any(|stored| stored.lease.writer.is_abandoned()) {
+            return Err(Code::LeaseLost.into());
+        }
+        let writer = blobs().next().map(|stored| &*stored.lease.writer);
+        if let Some(writer) = writer {
+            self.flush(writer, blobs()).await?;
+        }
+        let files = drafts.iter().map(|draft| FileChange {
+            pieces: draft.runs.iter().flat_map(Run::pieces).collect(),
+            ..draft.change.clone()
+        });
+        let committed = self
+            .change(Commit { writer: writer.map(|writer| writer.id), files: files.collect() })
+            .await;
+        let committed = committed.inspect_err(|failure| {
+            writer
+                .filter(|_| failure.code() == Code::LeaseLost)
+                .into_iter()
+                .for_each(Writer::abandon)
+        })?;
+        let outcomes = committed.files.into_iter().map(|file| match file.outcome {
+            Some(Outcome::Inode(inode)) => Ok(inode),
+            Some(Outcome::Failure(failure)) => Err(failure),
+            None => Err(Code::Internal.into()),
+        });
+        Ok(outcomes.collect())
+    }
+
+    /// Waits for every run, even after one has failed: cancelling a write would cost a fence.
+    async fn store_all(self: &Rc<Self>, drafts: &mut [Draft]) -> Result<()> {
+        drafts.iter_mut().flat_map(|draft| &mut draft.runs).for_each(|run| run.store(self));
+        let mut failure: Option<Failure> = None;
+        for run in drafts.iter_mut().flat_map(|draft| &mut draft.runs) {
+            match futures_util::future::OptionFuture::from(run.storing.take()).await {
+                Some(Ok(stored)) => run.stored = stored,
+                Some(Err(error)) => failure = failure.or(Some(error)),
+                None => {}
+            }
+        }
+        failure.map_or(Ok(()), Err)
+    }
+
+    async fn flush(&self, writer: &Writer, blobs: impl Iterator<Item = &Stored>) -> Result<()> {
+        let (mut drives, mut segments) = (BTreeSet::new(), Vec::new());
+        for Stored { lease, place } in blobs {
+            drives.extend(lease.appender.drives(place));
+            segments.push(lease.appender.segment());
+        }
+        segments.dedup_by_key(|segment| segment.id);
+        let map = self.map_with(segments.into_iter()).await?;
+        writer.io.flush(&map, &drives).await.map_err(|error| self.write_failed(writer, &error))
+    }
+}

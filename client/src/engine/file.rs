@@ -1,0 +1,333 @@
+//! An open file, and its write-behind.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_lock::Semaphore;
+use flashweave_proto::file_change::Subject;
+use flashweave_proto::limits::MAX_BLOB_BYTES;
+use flashweave_proto::{
+    Code, Create, Discard, Failure, FileChange, FileKind, FileMap, Inode, Location, Lookup,
+    Truncate,
+};
+use flashweave_reactor::Pool;
+
+use super::budget::Permit;
+use super::commit::{Draft, Run};
+use super::intake::Tail;
+use super::read::Known;
+use super::stream::Stream;
+use super::{Engine, Intake, RETRY_PAUSE, Result};
+
+/// A commit starts when this much waits for one. Three of these fit the budget, so that one can be
+/// committed while the next is stored and the third is written.
+const COMMIT_BYTES: usize = 32 << 20;
+/// Or when the oldest write has waited this long, which the upkeep sees within a second.
+const COMMIT_AGE: Duration = Duration::from_secs(4);
+/// A file from this size on gets segments of its own.
+const LARGE_FILE_BYTES: u64 = MAX_BLOB_BYTES as u64;
+
+/// An open file. What is not committed when it is dropped is lost, and so is a file that is still staged.
+pub struct OpenFile {
+    pub(super) engine: Rc<Engine>,
+    pub(super) known: RefCell<Known>,
+    intake: Arc<Intake>,
+    /// Pays for the intake's buffer.
+    tail_permit: Cell<Option<Permit>>,
+    /// In the order they were written. An appending file's offsets count from the first of them.
+    runs: RefCell<Vec<Run>>,
+    run_bytes: Cell<usize>,
+    /// How far the writes that are not yet committed reach.
+    written_end: Cell<u64>,
+    dirty_since: Cell<Option<Instant>>,
+    own_stream: OnceCell<Rc<Stream>>,
+    /// One commit at a time, and each takes all that is written by then, so they keep their order.
+    committing: Semaphore,
+    commit_is_queued: Cell<bool>,
+    is_tracked: Cell<bool>,
+    failure: OnceCell<Failure>,
+}
+
+impl OpenFile {
+    /// Opens a file that exists.
+    pub async fn open(engine: &Rc<Engine>, at: Location, append: bool) -> Result<Rc<Self>> {
+        Self::new(
+            engine,
+            engine.query(Lookup { at, follow: true, map_from: Some(0) }).await?,
+            append,
+        )
+    }
+
+    /// Creates a file, stages one, or opens one that may exist.
+    pub async fn create(engine: &Rc<Engine>, create: Create, append: bool) -> Result<Rc<Self>> {
+        let file = Self::new(
+            engine,
+            FileMap { inode: engine.create(create).await?, ..FileMap::default() },
+            append,
+        )?;
+        file.track();
+        Ok(file)
+    }
+
+    fn new(engine: &Rc<Engine>, map: FileMap, append: bool) -> Result<Rc<Self>> {
+        if map.inode.kind() != FileKind::File {
+            return Err(Code::IsDirectory.into());
+        }
+        Ok(Rc::new(Self {
+            engine: engine.clone(),
+            known: RefCell::new(Known::new(map)),
+            intake: Arc::new(Intake::new(append)),
+            tail_permit: Cell::new(None),
+            runs: RefCell::default(),
+            run_bytes: Cell::new(0),
+            written_end: Cell::new(0),
+            dirty_since: Cell::new(None),
+            own_stream: OnceCell::new(),
+            committing: Semaphore::new(1),
+            commit_is_queued: Cell::new(false),
+            is_tracked: Cell::new(false),
+            failure: OnceCell::new(),
+        }))
+    }
+
+    /// Where its writes gather.
+    pub fn intake(&self) -> &Arc<Intake> {
+        &self.intake
+    }
+
+    /// Its size as last seen, with this handle's own writes.
+    pub fn size(&self) -> u64 {
+        let tail = self
+            .intake
+            .tail()
+            .as_ref()
+            .filter(|tail| tail.len > 0)
+            .map(|tail| (tail.offset, tail.len as u64));
+        let size = self.known.borrow().inode.size.max(self.written_end.get());
+        match tail {
+            Some((_, len)) if self.intake.appends() => size + len,
+            _ => tail.map_or(size, |(offset, len)| size.max(offset + len)),
+        }
+    }
+
+    /// Writes all of `data`.
+    pub async fn write_at(self: &Rc<Self>, mut offset: u64, mut data: &[u8]) -> Result<()> {
+        loop {
+            let taken = self.intake.absorb(offset, data);
+            (data, offset) = (&data[taken..], offset + taken as u64);
+            if data.is_empty() {
+                return Ok(());
+            }
+            self.make_room(offset, data.len()).await?;
+        }
+    }
+
+    /// Gives the intake a buffer for a write that it did not take. This is where a writer waits when
+    /// it is ahead of the drives.
+    pub async fn make_room(self: &Rc<Self>, offset: u64, len: usize) -> Result<()> {
+        self.check()?;
+        self.track();
+        let grows = |tail: &Tail| {
+            let fits = if self.intake.appends() {
+                tail.len + len <= MAX_BLOB_BYTES
+            } else {
+                tail.len < MAX_BLOB_BYTES
+            };
+            self.intake.continues(tail, offset) && fits
+        };
+        let last = self
+            .intake
+            .tail()
+            .as_ref()
+            .filter(|tail| self.intake.continues(tail, offset))
+            .map(|tail| (tail.len, grows(tail)));
+        let (held, growing) = last.unwrap_or_default();
+        if !growing {
+            self.dispatch();
+        }
+        // Small files get small buffers, and a long run of writes soon gets the largest.
+        let size = Pool::size_for((held + len).max(4 * held).min(MAX_BLOB_BYTES));
+        let permit = self.engine.write_permit(size).await;
+        self.check()?;
+        let mut new = Tail { offset, len: 0, buffer: self.engine.buffers.take(size) };
+        // Another thread may have written meanwhile, or a commit may have taken the buffer.
+        let old = self.intake.tail().take_if(|tail| grows(tail) && tail.len < size);
+        match old {
+            Some(old) => {
+                new.buffer[..old.len].copy_from_slice(&old.buffer[..old.len]);
+                (new.offset, new.len) = (old.offset, old.len);
+            }
+            None => self.dispatch(),
+        }
+        *self.intake.tail() = Some(new);
+        self.tail_permit.set(Some(permit));
+        self.dirty_since.set(self.dirty_since.get().or(Some(self.engine.handle.now())));
+        Ok(())
+    }
+
+    /// Starts to store what the intake holds.
+    fn dispatch(self: &Rc<Self>) {
+        let (tail, permit) = (self.intake.tail().take(), self.tail_permit.take());
+        let (Some(Tail { offset, len: len @ 1.., buffer }), Some(permit)) = (tail, permit) else {
+            return;
+        };
+        let appends = self.intake.appends();
+        let end = if appends { self.size() } else { offset } + len as u64;
+        let layout = || self.known.borrow().inode.layout.clone();
+        let stream = match end {
+            _ if !appends && Run::fits_inode(offset, len) => None,
+            // A few bytes into a large file are not worth a segment.
+            LARGE_FILE_BYTES.. if len >= MAX_BLOB_BYTES / 4 || self.own_stream.get().is_some() => {
+                Some(self.own_stream.get_or_init(|| Stream::own(layout())).clone())
+            }
+            _ => Some(self.engine.pack(layout())),
+        };
+        self.written_end.set(self.written_end.get().max(end));
+        self.run_bytes.set(self.run_bytes.get() + buffer.len());
+        let offset = if appends {
+            self.runs.borrow().last().map_or(0, |last| last.offset + last.len as u64)
+        } else {
+            offset
+        };
+        self.runs.borrow_mut().push(Run::start(&self.engine, offset, buffer, len, permit, stream));
+        if self.run_bytes.get() >= COMMIT_BYTES {
+            self.commit_behind(false);
+        }
+    }
+
+    /// Starts a commit that nobody waits for. Its failure is kept for the next call.
+    fn commit_behind(self: &Rc<Self>, with_tail: bool) {
+        if with_tail {
+            self.dispatch();
+        }
+        if !self.runs.borrow().is_empty() && !self.commit_is_queued.replace(true) {
+            let file = self.clone();
+            self.engine.handle.detach(async move { drop(file.commit_runs(None).await) });
+        }
+    }
+
+    pub(super) fn commit_if_old(self: &Rc<Self>, now: Instant) {
+        if self.dirty_since.get().is_some_and(|since| now - since >= COMMIT_AGE) {
+            self.commit_behind(true);
+        }
+    }
+
+    /// Commits all that has been written.
+    pub async fn sync(self: &Rc<Self>) -> Result<()> {
+        self.commit(None).await
+    }
+
+    /// Commits all that has been written; and with that, if it is staged, gives the file a name.
+    pub async fn commit(self: &Rc<Self>, publish: Option<Location>) -> Result<()> {
+        self.dispatch();
+        self.commit_runs(publish).await
+    }
+
+    async fn commit_runs(self: &Rc<Self>, publish: Option<Location>) -> Result<()> {
+        let _turn = self.committing.acquire().await;
+        self.commit_is_queued.set(false);
+        self.run_bytes.set(0);
+        let runs = self.runs.take();
+        self.dirty_since.set(self.intake.tail().as_ref().map(|_| self.engine.handle.now()));
+        self.check()?;
+        if runs.is_empty() && publish.is_none() {
+            return Ok(());
+        }
+        let subject = Some(Subject::Inode(self.known.borrow().inode.id));
+        let change =
+            FileChange { subject, append: self.intake.appends(), publish, pieces: Vec::new() };
+        let committed = Box::pin(self.engine.commit_one(Draft { change, runs })).await;
+        self.learn(committed.map_err(|failure| self.failure.get_or_init(|| failure).clone())?);
+        Ok(())
+    }
+
+    /// Cuts or extends the file.
+    pub async fn set_size(self: &Rc<Self>, size: u64) -> Result<()> {
+        self.sync().await?;
+        let _turn = self.committing.acquire().await;
+        let inode = self.known.borrow().inode.id;
+        loop {
+            self.learn(self.engine.change(Truncate { inode, size }).await?);
+            if self.known.borrow().inode.size == size {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Commits, and forgets what was known of the file.
+    pub async fn refresh(self: &Rc<Self>) -> Result<Inode> {
+        self.sync().await?;
+        let _turn = self.committing.acquire().await;
+        let id = self.known.borrow().inode.id;
+        let inode = self.engine.inode(id.into(), false).await?;
+        self.learn(inode.clone());
+        Ok(inode)
+    }
+
+    fn learn(&self, inode: Inode) {
+        if self.runs.borrow().is_empty() {
+            self.written_end.set(0);
+        }
+        self.known.borrow_mut().reset(inode);
+        self.intake.invalidate();
+    }
+
+    fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn is_staged(&self) -> bool {
+        self.known.borrow().inode.staged_by.is_some()
+    }
+
+    /// Whether it has ever been written through this handle.
+    pub(super) fn is_tracked(&self) -> bool {
+        self.is_tracked.get()
+    }
+
+    fn track(self: &Rc<Self>) {
+        if !self.is_tracked.replace(true) {
+            self.engine.written.borrow_mut().push(Rc::downgrade(self));
+        }
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        if self.is_staged() {
+            self.engine.chores.start(Discard { inode: self.known.get_mut().inode.id }, ());
+        }
+    }
+}
+
+impl Engine {
+    /// Waits for a part of the write-behind budget, having every file commit meanwhile.
+    pub(super) async fn write_permit(&self, bytes: usize) -> Permit {
+        let mut with_tails = false;
+        loop {
+            if let Some(permit) = self.write_behind.try_take(bytes) {
+                return permit;
+            }
+            self.written_files().iter().for_each(|file| file.commit_behind(with_tails));
+            // Buffers that are still being filled are taken only if nothing else gives way.
+            with_tails =
+                self.handle.timeout(RETRY_PAUSE, self.write_behind.returned()).await.is_none();
+        }
+    }
+
+    pub(super) fn written_files(&self) -> Vec<Rc<OpenFile>> {
+        let mut written = self.written.borrow_mut();
+        written.retain(|file| file.strong_count() > 0);
+        written.iter().filter_map(std::rc::Weak::upgrade).collect()
+    }
+
+    pub(super) fn pack(&self, layout: flashweave_proto::Layout) -> Rc<Stream> {
+        self.packs
+            .borrow_mut()
+            .entry(layout)
+            .or_insert_with_key(|layout| Stream::shared(layout.clone()))
+            .clone()
+    }
+}

@@ -1,0 +1,66 @@
+//! Where a file's writes gather. This is the one part of an open file that the caller's thread touches.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use flashweave_proto::limits::MAX_BLOB_BYTES;
+use flashweave_segment::PooledBuffer;
+
+/// The buffer that writes are copied into, as long as each starts where the last one ended.
+pub struct Intake {
+    append: bool,
+    tail: Mutex<Option<Tail>>,
+    /// Rises whenever what a read would return may have changed.
+    generation: AtomicU64,
+}
+
+pub(super) struct Tail {
+    pub(super) offset: u64,
+    pub(super) len: usize,
+    pub(super) buffer: PooledBuffer,
+}
+
+impl Intake {
+    pub(super) fn new(append: bool) -> Self {
+        Self { append, tail: Mutex::default(), generation: AtomicU64::new(0) }
+    }
+
+    /// Copies as much of a write as the buffer takes, and tells how much that was. For the rest,
+    /// [`OpenFile::make_room`](super::OpenFile::make_room) must be called.
+    pub fn absorb(&self, offset: u64, data: &[u8]) -> usize {
+        let mut tail = self.tail();
+        let Some(tail) = tail.as_mut().filter(|tail| self.continues(tail, offset)) else {
+            return 0;
+        };
+        let room = &mut tail.buffer[tail.len..];
+        // Buffers are committed whole, so an append that lies in one cannot be split by another client's.
+        if self.append && room.len() < data.len().min(MAX_BLOB_BYTES) {
+            return 0;
+        }
+        let len = room.len().min(data.len());
+        room[..len].copy_from_slice(&data[..len]);
+        tail.len += len;
+        self.invalidate();
+        len
+    }
+
+    pub(super) fn appends(&self) -> bool {
+        self.append
+    }
+
+    pub(super) fn continues(&self, tail: &Tail, offset: u64) -> bool {
+        self.append || tail.offset + tail.len as u64 == offset
+    }
+
+    pub(super) fn tail(&self) -> MutexGuard<'_, Option<Tail>> {
+        self.tail.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Acquire)
+    }
+
+    pub(super) fn invalidate(&self) {
+        self.generation.fetch_add(1, Ordering::Release);
+    }
+}

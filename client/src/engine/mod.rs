@@ -1,0 +1,190 @@
+//! The client itself, as asynchronous code on one reactor.
+//!
+//! [`Client`](crate::Client) runs it on a thread; the simulator runs it on virtual time. It speaks in
+//! the wire's own types, and is not a stable interface.
+//!
+//! Written data goes from an [`Intake`] buffer, as a run, into a `stream` of leased segments, and
+//! `commit` flushes and commits it. The run is kept until then, so that after any failure it can be
+//! written again by a new writer. Reads go from `read` through the file's map to the drives.
+
+mod budget;
+mod commit;
+mod file;
+mod intake;
+mod read;
+mod read_ahead;
+mod stream;
+mod tree;
+mod upkeep;
+mod whole_files;
+mod writer;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
+
+use flashweave_proto::{
+    ClusterMap, Code, Failure, GetClusterMap, GroupId, Inode, Layout, Location, Lookup, Rpc,
+    Segment,
+};
+use flashweave_reactor::{Handle, Turnstile};
+use flashweave_rpc::{Quorum, Session};
+use flashweave_segment::{Buffers, Host, Reader};
+
+use self::budget::Budget;
+pub use self::file::OpenFile;
+pub use self::intake::Intake;
+pub use self::read_ahead::{ReadAhead, Window};
+use self::stream::Stream;
+use self::upkeep::Chores;
+use self::writer::Writers;
+
+type Result<T> = std::result::Result<T, Failure>;
+
+/// The most written data that waits for its commit.
+const WRITE_BEHIND_BYTES: usize = 96 << 20;
+/// The most data that has been read ahead, over all files.
+const READ_AHEAD_BYTES: usize = 64 << 20;
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+/// One client.
+pub struct Engine {
+    handle: Handle,
+    quorum: Rc<Quorum>,
+    session: Rc<Session>,
+    registry_session: Session,
+    /// With the time that it was asked for.
+    map: RefCell<Option<(Rc<ClusterMap>, Instant)>>,
+    fetching_map: Turnstile<Failure>,
+    host: Host,
+    buffers: Buffers,
+    reader: Reader,
+    read_ahead: Rc<Budget>,
+    write_behind: Rc<Budget>,
+    writers: Writers,
+    /// Small files of one layout share a stream.
+    packs: RefCell<BTreeMap<Layout, Rc<Stream>>>,
+    /// The open files that have been written to, or are staged.
+    written: RefCell<Vec<Weak<OpenFile>>>,
+    chores: Rc<Chores>,
+    is_closed: Cell<bool>,
+}
+
+impl Engine {
+    /// A client of the cluster whose metadata nodes are at these addresses.
+    pub fn new(
+        handle: &Handle,
+        cluster: &str,
+        metadata: &[SocketAddr],
+        timeout: Duration,
+    ) -> Rc<Self> {
+        let quorum = Rc::new(Quorum::new(handle, cluster, metadata, timeout));
+        let session = Rc::new(Session::new(&quorum, GroupId::ROOT_SHARD));
+        let (host, buffers) = (Host::new(handle), Buffers::default());
+        let engine = Rc::new(Self {
+            handle: handle.clone(),
+            registry_session: Session::new(&quorum, GroupId::REGISTRY),
+            chores: Chores::new(handle, &session),
+            quorum,
+            session,
+            map: RefCell::default(),
+            fetching_map: Turnstile::default(),
+            reader: Reader::new(handle, &host, &buffers),
+            host,
+            buffers,
+            read_ahead: Budget::new(READ_AHEAD_BYTES),
+            write_behind: Budget::new(WRITE_BEHIND_BYTES),
+            writers: Writers::default(),
+            packs: RefCell::default(),
+            written: RefCell::default(),
+            is_closed: Cell::new(false),
+        });
+        upkeep::start(&engine);
+        engine
+    }
+
+    /// The reactor that it runs on.
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    /// Asks the shard.
+    pub async fn query<R: Rpc>(&self, query: R) -> Result<R::Reply> {
+        self.quorum.call(GroupId::ROOT_SHARD, query).await
+    }
+
+    /// Changes the shard, once.
+    pub async fn change<R: Rpc>(&self, change: R) -> Result<R::Reply> {
+        self.session.change(change).await
+    }
+
+    /// Changes the registry, once.
+    pub async fn change_registry<R: Rpc>(&self, change: R) -> Result<R::Reply> {
+        self.registry_session.change(change).await
+    }
+
+    /// The inode that a path leads to.
+    pub async fn inode(&self, at: Location, follow: bool) -> Result<Inode> {
+        Ok(self.query(Lookup { at, follow, map_from: None }).await?.inode)
+    }
+
+    /// The registry, as of this call or later.
+    pub async fn fresh_map(&self) -> Result<Rc<ClusterMap>> {
+        let called = self.handle.now();
+        let fetch = async {
+            if let Some((map, _)) = self.map.borrow().as_ref().filter(|(_, asked)| *asked > called)
+            {
+                return Ok(map.clone());
+            }
+            let asked = self.handle.now();
+            let map = Rc::new(self.quorum.call(GroupId::REGISTRY, GetClusterMap {}).await?);
+            *self.map.borrow_mut() = Some((map.clone(), asked));
+            Ok(map)
+        };
+        self.fetching_map.pass(fetch).await
+    }
+
+    /// A map that has the drives of these segments: the one at hand, if that will do.
+    pub(crate) async fn map_with(
+        &self,
+        segments: impl Iterator<Item = &Segment>,
+    ) -> Result<Rc<ClusterMap>> {
+        let known = self.map.borrow().as_ref().map(|(map, _)| map.clone());
+        let mut strips = segments.flat_map(Segment::strips);
+        match known.filter(|map| strips.all(|strip| map.drive(strip.drive).is_some())) {
+            Some(map) => Ok(map),
+            None => Box::pin(self.fresh_map()).await,
+        }
+    }
+
+    /// Makes the next user of the map fetch it again, since a target may have moved.
+    fn doubt_map(&self) {
+        self.map.take();
+    }
+}
+
+/// Paces the retries of one operation, and ends them.
+#[derive(Default)]
+struct Retries {
+    first_failure: Option<Instant>,
+}
+
+impl Retries {
+    /// Returns when it is time to try again, or gives the failure back if the time is up.
+    async fn after(&mut self, engine: &Engine, failure: Failure) -> Result<()> {
+        let (now, timeout) = (engine.handle.now(), engine.quorum.timeout());
+        match self.first_failure.replace(self.first_failure.unwrap_or(now)) {
+            None => {}
+            Some(first) if now - first < timeout => engine.handle.sleep(RETRY_PAUSE).await,
+            Some(_) => {
+                return Err(Failure::new(
+                    Code::Unavailable,
+                    format!("timed out after {timeout:?}: {failure}"),
+                ));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! A stream: one segment after another, each larger than the last, that runs are appended to.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES, MAX_BLOB_BYTES, MAX_STRIP_CLUSTERS};
+use flashweave_proto::{BlobPlace, ClusterMap, Code, Failure, Layout, LeaseSegment, Seal};
+use flashweave_reactor::Turnstile;
+use flashweave_segment::Appender;
+use futures_util::future::try_join_all;
+
+use super::writer::Writer;
+use super::{Engine, Result};
+
+const GROWTH: u64 = 4;
+/// A shared segment's space comes back only when its last file goes, so it stays small.
+const MAX_PACK_BYTES: u64 = 16 << 20;
+
+pub(super) struct Stream {
+    layout: Layout,
+    current: RefCell<Option<Rc<Lease>>>,
+    next_bytes: Cell<u64>,
+    max_bytes: u64,
+    leasing: Turnstile<Failure>,
+}
+
+/// A segment that this client holds. It is given back when the stream has moved on, and each of its
+/// blobs has been committed or given up.
+pub(super) struct Lease {
+    pub(super) writer: Rc<Writer>,
+    pub(super) appender: Appender,
+    pub(super) map: Rc<ClusterMap>,
+}
+
+/// A blob that is on every copy, and perhaps still in the drives' caches.
+pub(super) struct Stored {
+    pub(super) lease: Rc<Lease>,
+    pub(super) place: BlobPlace,
+}
+
+impl Stream {
+    /// For the small files of one layout.
+    pub(super) fn shared(layout: Layout) -> Rc<Self> {
+        Self::new(layout, CLUSTER_BYTES, MAX_PACK_BYTES)
+    }
+
+    /// For one large file, so that deleting it frees whole segments.
+    pub(super) fn own(layout: Layout) -> Rc<Self> {
+        let columns = u64::from(layout.stripe_count);
+        let first_strip_bytes = layout.chunk_bytes.max(MAX_BLOB_BYTES as u64);
+        Self::new(layout, columns * first_strip_bytes, columns * MAX_STRIP_CLUSTERS * CLUSTER_BYTES)
+    }
+
+    fn new(layout: Layout, first_bytes: u64, max_bytes: u64) -> Rc<Self> {
+        Rc::new(Self {
+            layout,
+            current: RefCell::default(),
+            next_bytes: Cell::new(first_bytes),
+            max_bytes,
+            leasing: Turnstile::default(),
+        })
+    }
+
+    /// Writes the first `len` bytes of `blocks` as one blob; or as several, where a segment ends.
+    pub(super) async fn store(
+        &self,
+        engine: &Engine,
+        blocks: &Bytes,
+        len: usize,
+    ) -> Result<Vec<Stored>> {
+        engine.writers.was_used.set(true);
+        let mut parts = Vec::new();
+        let mut done = 0;
+        while done < len {
+            let (lease, place) = match self.try_reserve(len - done) {
+                Some(reserved) => reserved,
+                None => self.leasing.pass(self.reserve(engine, len - done)).await?,
+            };
+            let end = done + place.length as usize;
+            parts.push((lease, place, blocks.slice(done..end.next_multiple_of(BLOCK_BYTES))));
+            done = end;
+        }
+        let writes = parts.into_iter().map(async |(lease, place, blocks)| {
+            let written = lease.appender.write(&lease.map, place, blocks).await;
+            Ok(Stored {
+                place: written.map_err(|error| engine.write_failed(&lease.writer, &error))?,
+                lease,
+            })
+        });
+        try_join_all(writes).await
+    }
+
+    fn try_reserve(&self, len: usize) -> Option<(Rc<Lease>, BlobPlace)> {
+        let lease = self.current.borrow().clone().filter(|lease| !lease.writer.is_abandoned())?;
+        lease.appender.reserve(len).map(|place| (lease, place))
+    }
+
+    async fn reserve(&self, engine: &Engine, len: usize) -> Result<(Rc<Lease>, BlobPlace)> {
+        loop {
+            if let Some(reserved) = self.try_reserve(len) {
+                return Ok(reserved);
+            }
+            self.current.take();
+            let writer = engine.writer().await?;
+            let wanted_bytes = self.next_bytes.get().max((len + 2 * BLOCK_BYTES) as u64);
+            let avoid = engine.writers.drives_to_avoid(engine.handle.now());
+            let leased = engine
+                .change(LeaseSegment {
+                    writer: writer.id,
+                    layout: self.layout.clone(),
+                    wanted_bytes,
+                    avoid,
+                })
+                .await;
+            // Unless it was plainly refused, the writer may now hold a segment that we know nothing of.
+            let segment = leased.inspect_err(|failure| {
+                if !matches!(failure.code(), Code::Busy | Code::NoSpace | Code::Invalid) {
+                    writer.abandon();
+                }
+            })?;
+            let map =
+                engine.map_with([&segment].into_iter()).await.inspect_err(|_| writer.abandon())?;
+            let appender = Appender::new(&writer.io, segment).inspect_err(|_| writer.abandon())?;
+            self.next_bytes.set(self.max_bytes.min(wanted_bytes * GROWTH));
+            *self.current.borrow_mut() = Some(Rc::new(Lease { writer, appender, map }));
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (writer, segment) = (&self.writer, self.appender.segment());
+        match self.appender.answered_bytes() {
+            Some(sent_bytes) if !writer.is_abandoned() => {
+                writer.chores.start(
+                    Seal {
+                        writer: writer.id,
+                        segment: segment.id,
+                        epoch: segment.epoch,
+                        sent_bytes,
+                    },
+                    writer.clone(),
+                );
+            }
+            // Sealing would say that nothing more can arrive at it.
+            _ => writer.abandon(),
+        }
+    }
+}

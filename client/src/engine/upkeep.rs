@@ -1,0 +1,110 @@
+//! What a client does unasked: committing old writes, renewing leases, and letting go of what is idle.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use event_listener::Event;
+use flashweave_proto::limits::WRITER_LEASE;
+use flashweave_proto::{Code, Rpc};
+use flashweave_reactor::Handle;
+use flashweave_rpc::Session;
+
+use super::Engine;
+
+const COMMIT_ROUND: Duration = Duration::from_secs(1);
+const IDLE_WRITER: Duration = Duration::from_secs(5);
+const IDLE_CONNECTION: Duration = Duration::from_secs(60);
+/// Whatever is not given back by then expires by itself.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Changes that nobody waits for, but that should be made before the client ends.
+pub(super) struct Chores {
+    handle: Handle,
+    session: Rc<Session>,
+    running: Cell<usize>,
+    finished: Event,
+}
+
+impl Chores {
+    pub(super) fn new(handle: &Handle, session: &Rc<Session>) -> Rc<Self> {
+        Rc::new(Self {
+            handle: handle.clone(),
+            session: session.clone(),
+            running: Cell::new(0),
+            finished: Event::new(),
+        })
+    }
+
+    /// Starts a change, and keeps `held` until it has been made. A lease's end does the same, later.
+    pub(super) fn start(self: &Rc<Self>, change: impl Rpc + 'static, held: impl Sized + 'static) {
+        let chores = self.clone();
+        self.running.set(self.running.get() + 1);
+        self.handle.detach(async move {
+            drop(chores.session.change(change).await);
+            drop(held);
+            chores.running.set(chores.running.get() - 1);
+            chores.finished.notify(usize::MAX);
+        });
+    }
+
+    async fn all_finished(&self) {
+        while self.running.get() > 0 {
+            self.finished.listen().await;
+        }
+    }
+}
+
+pub(super) fn start(engine: &Rc<Engine>) {
+    every(engine, COMMIT_ROUND, async |engine| {
+        engine.written_files().iter().for_each(|file| file.commit_if_old(engine.handle.now()))
+    });
+    every(engine, WRITER_LEASE / 6, async |engine| engine.renew().await);
+    every(engine, IDLE_WRITER, async |engine| {
+        if !engine.writers.was_used.replace(false) {
+            engine.packs.take();
+            engine.writers.retire_if_unused();
+        }
+    });
+    every(engine, IDLE_CONNECTION, async |engine| {
+        engine.reader.close_unused();
+        engine.buffers.trim();
+    });
+}
+
+fn every(engine: &Rc<Engine>, period: Duration, duty: impl AsyncFn(&Engine) + 'static) {
+    let (handle, weak) = (engine.handle.clone(), Rc::downgrade(engine));
+    engine.handle.detach(async move {
+        loop {
+            handle.sleep(period).await;
+            let Some(engine) = weak.upgrade().filter(|engine| !engine.is_closed.get()) else {
+                return;
+            };
+            duty(&engine).await;
+        }
+    });
+}
+
+impl Engine {
+    async fn renew(&self) {
+        let writer = self.writers.current();
+        if writer.is_some() || self.written_files().iter().any(|file| file.is_staged()) {
+            let renewed = self.session.renew(writer.as_ref().map(|writer| writer.id)).await;
+            if renewed.is_err_and(|failure| failure.code() == Code::LeaseLost) {
+                writer.iter().for_each(|writer| writer.abandon());
+            }
+        }
+    }
+
+    /// Gives back its segments, its writer and its sessions. Its files must have been dropped.
+    pub async fn close(&self) {
+        self.is_closed.set(true);
+        self.packs.take();
+        self.writers.retire();
+        let farewell = async {
+            self.chores.all_finished().await;
+            futures_lite::future::zip(self.session.close(), self.registry_session.close()).await;
+        };
+        self.handle.timeout(CLOSE_TIMEOUT, farewell).await;
+    }
+}

@@ -1,0 +1,117 @@
+//! The client's writer: the host NQN under which it writes, until a command fails.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use flashweave_proto::{Code, DriveId, EndWriter, Failure, GroupId, OpenWriter, WriterId};
+use flashweave_reactor::Turnstile;
+use flashweave_segment::WriteError;
+
+use super::upkeep::Chores;
+use super::{Engine, Result};
+
+/// How long a drive that failed a write is placed around.
+const AVOIDANCE: Duration = Duration::from_secs(10);
+
+/// A logged writer. It is ended when the last of its segments has been given back.
+pub(super) struct Writer {
+    pub(super) id: WriterId,
+    pub(super) io: Rc<flashweave_segment::Writer>,
+    pub(super) chores: Rc<Chores>,
+    is_abandoned: Cell<bool>,
+}
+
+#[derive(Default)]
+pub(super) struct Writers {
+    current: RefCell<Option<Rc<Writer>>>,
+    opening: Turnstile<Failure>,
+    failed_drives: RefCell<BTreeMap<DriveId, Instant>>,
+    pub(super) was_used: Cell<bool>,
+}
+
+impl Writer {
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.is_abandoned.get()
+    }
+
+    /// Has it fenced, and its segments sealed. What it wrote and did not commit must be written again.
+    pub(super) fn abandon(&self) {
+        if !self.is_abandoned.replace(true) {
+            self.chores.start(EndWriter { writer: self.id, confirmed: false }, ());
+        }
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if !self.is_abandoned() {
+            self.chores.start(EndWriter { writer: self.id, confirmed: self.io.is_quiet() }, ());
+        }
+    }
+}
+
+impl Writers {
+    pub(super) fn current(&self) -> Option<Rc<Writer>> {
+        self.current.borrow().clone().filter(|writer| !writer.is_abandoned())
+    }
+
+    /// Lets the writer end, unless something other than this still uses it.
+    pub(super) fn retire_if_unused(&self) {
+        drop(
+            self.current
+                .borrow_mut()
+                .take_if(|writer| Rc::strong_count(writer) == 1 || writer.is_abandoned()),
+        );
+    }
+
+    pub(super) fn retire(&self) {
+        self.current.take();
+    }
+
+    pub(super) fn drives_to_avoid(&self, now: Instant) -> Vec<DriveId> {
+        let mut failed = self.failed_drives.borrow_mut();
+        failed.retain(|_, at| now - *at < AVOIDANCE);
+        failed.keys().copied().collect()
+    }
+}
+
+impl Engine {
+    pub(super) async fn writer(&self) -> Result<Rc<Writer>> {
+        let open = async {
+            if let Some(writer) = self.writers.current() {
+                return Ok(writer);
+            }
+            let (map, id) = futures_lite::future::try_zip(
+                self.map_with([].into_iter()),
+                self.change(OpenWriter {}),
+            )
+            .await?;
+            let io = Rc::new(flashweave_segment::Writer::new(
+                &self.host,
+                map.cluster.writer_nqn(GroupId::ROOT_SHARD, id),
+            ));
+            let writer = Rc::new(Writer {
+                id,
+                io,
+                chores: self.chores.clone(),
+                is_abandoned: Cell::new(false),
+            });
+            *self.writers.current.borrow_mut() = Some(writer.clone());
+            Ok(writer)
+        };
+        self.writers.opening.pass(open).await
+    }
+
+    /// Abandons a writer whose command has failed, and says so in a way that asks for a retry.
+    pub(super) fn write_failed(&self, writer: &Writer, error: &WriteError) -> Failure {
+        if !writer.is_abandoned() {
+            tracing::info!("{error}; writing elsewhere");
+            self.writers.failed_drives.borrow_mut().insert(error.drive, self.handle.now());
+            self.doubt_map();
+            writer.abandon();
+        }
+        Failure::new(Code::LeaseLost, error.to_string())
+    }
+}

@@ -1,0 +1,40 @@
+//! The Flashweave client: files that are read and written straight from and to the drives.
+//!
+//! ```no_run
+//! use std::io::{Read, Write};
+//!
+//! # fn main() -> std::io::Result<()> {
+//! let client = flashweave_client::Client::connect("lab/cluster.toml")?;
+//! client.create_dir_all("/data")?;
+//!
+//! let mut file = client.create("/data/a.bin")?;
+//! file.write_all(b"hello")?;
+//! file.close()?; // Durable, and visible to everyone, from here on.
+//!
+//! let mut text = String::new();
+//! client.open("/data/a.bin")?.read_to_string(&mut text)?;
+//! # Ok(()) }
+//! ```
+//!
+//! [`Client`] and [`File`] block, and may be shared between threads. The work is done by [`engine`],
+//! on one reactor thread for each client. [`admin`] has status, layouts and block namespaces.
+#![forbid(unsafe_code)]
+
+pub mod admin;
+mod batch;
+mod client;
+mod config;
+pub mod engine;
+mod error;
+mod file;
+mod metadata;
+mod options;
+mod runtime;
+
+pub use batch::{NewFile, ReadRequest, Source};
+pub use client::{Client, ReadDir};
+pub use config::Config;
+pub use error::{Error, ErrorKind, Result};
+pub use file::File;
+pub use metadata::{DirEntry, FileType, Layout, Metadata};
+pub use options::OpenOptions;

@@ -1,0 +1,123 @@
+//! The engine's thread, and the blocking calls into it.
+
+use std::cell::RefCell;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use flashweave_proto::{Code, Create, CreateMode, Failure, FileKind, Location};
+use flashweave_reactor::{Remote, Spin};
+use slab::Slab;
+
+use crate::engine::{Engine, OpenFile, ReadAhead};
+use crate::{Config, Error, ErrorKind, Result};
+
+/// About one read of a fast drive. Sleeping and waking would cost as much again.
+const SPIN: Spin = Spin::For(Duration::from_micros(50));
+
+/// What lives on the engine's thread.
+pub(crate) struct Inside {
+    pub(crate) engine: Rc<Engine>,
+    pub(crate) files: RefCell<Slab<Opened>>,
+    pub(crate) fallback: Option<String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Opened {
+    pub(crate) file: Rc<OpenFile>,
+    pub(crate) read_ahead: Rc<ReadAhead>,
+}
+
+impl Inside {
+    pub(crate) fn opened(&self, key: usize) -> Opened {
+        self.files.borrow()[key].clone()
+    }
+}
+
+pub(crate) struct Runtime {
+    /// Absent only while it is being dropped.
+    remote: Option<Remote<Inside>>,
+    pid: u32,
+    owner: (u32, u32),
+}
+
+impl Runtime {
+    pub(crate) fn start(config: Config) -> Result<Self> {
+        let remote = Remote::start("flashweave", SPIN, move |reactor| {
+            let addresses: Vec<_> = config.metadata.iter().map(|address| address.0).collect();
+            let fallback = reactor
+                .fallback_reason()
+                .map(|reason| format!("io_uring is not available ({reason}): using epoll"));
+            fallback.iter().for_each(|fallback| tracing::warn!("{fallback}"));
+            Inside {
+                engine: Engine::new(reactor.handle(), &config.cluster, &addresses, config.timeout),
+                files: RefCell::default(),
+                fallback,
+            }
+        });
+        let remote = remote.map_err(|error| {
+            Error::new(ErrorKind::Other, format!("cannot start the client's reactor: {error}"))
+        })?;
+        let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        Ok(Self { remote: Some(remote), pid: std::process::id(), owner })
+    }
+
+    pub(crate) fn run<'a, T: Send + 'a>(
+        &self,
+        job: impl AsyncFnOnce(&Inside) -> std::result::Result<T, Failure> + Send + 'a,
+    ) -> Result<T> {
+        if self.was_forked() {
+            return Err(Error::new(
+                ErrorKind::Other,
+                "a client cannot be used after fork; connect again in the child",
+            ));
+        }
+        let output = self.remote.as_ref().and_then(|remote| remote.run(job));
+        Ok(output.unwrap_or_else(|| {
+            Err(Failure::new(Code::Internal, "the client's thread has stopped"))
+        })?)
+    }
+
+    /// The creation of something that this process owns.
+    pub(crate) fn creation(
+        &self,
+        path: &Path,
+        how: CreateMode,
+        kind: FileKind,
+        mode: u32,
+    ) -> Create {
+        let (uid, gid) = self.owner;
+        Create {
+            at: location(path),
+            how: how.into(),
+            kind: kind.into(),
+            mode,
+            uid,
+            gid,
+            symlink_target: None,
+        }
+    }
+
+    fn was_forked(&self) -> bool {
+        std::process::id() != self.pid
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        drop(self.run(async |inside| {
+            inside.engine.close().await;
+            Ok(())
+        }));
+        // A forked child has no such thread to wait for.
+        if self.was_forked() {
+            std::mem::forget(self.remote.take());
+        }
+    }
+}
+
+/// Every path starts at the root, with or without a slash.
+pub(crate) fn location(path: &Path) -> Location {
+    Location::from_root(path.as_os_str().as_bytes())
+}

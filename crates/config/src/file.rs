@@ -1,0 +1,139 @@
+//! Configuration files.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Invalid;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Why a configuration file cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// It could not be read.
+    #[error("cannot read {}: {reason}", path.display())]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        reason: io::Error,
+    },
+    /// It says something wrong.
+    #[error("{}: {reason}", path.display())]
+    Invalid {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong, with its line where there is one.
+        reason: Invalid,
+    },
+}
+
+impl Error {
+    /// A fault in the file at `path`.
+    pub fn invalid(path: &Path, reason: Invalid) -> Self {
+        Self::Invalid { path: path.to_owned(), reason }
+    }
+}
+
+/// The `version` key of a configuration file. It may be left out, and a newer one is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Version(u32);
+
+impl Default for Version {
+    fn default() -> Self {
+        Self(1)
+    }
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    #[serde(default)]
+    version: Version,
+}
+
+/// Reads a TOML file, in UTF-8 or as Windows saves it.
+pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    read.map_err(|reason| Error::Unreadable { path: path.to_owned(), reason })?;
+    parse(&bytes).map_err(|reason| Error::invalid(path, reason))
+}
+
+/// Makes a path in the file at `config` absolute. A relative one starts from that file's folder.
+pub fn relative_to(config: &Path, path: &Path) -> PathBuf {
+    let joined = config.parent().unwrap_or(config).join(path);
+    std::path::absolute(&joined).unwrap_or(joined)
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Invalid(
+            "a configuration file has at most 1 MiB; is this the right file?".into(),
+        ));
+    }
+    let text = decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
+    let explain = |error: toml::de::Error| Invalid(error.to_string().trim_end().to_owned());
+    // The version comes first, or a newer file would be blamed for keys that we do not know.
+    let Versioned { version: Version(version) } = toml::from_str(&text).map_err(explain)?;
+    if version > Version::default().0 {
+        return Err(Invalid(format!(
+            "this file has version {version}, which needs a newer Flashweave"
+        )));
+    }
+    toml::from_str(&text).map_err(explain)
+}
+
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Version, parse};
+    use crate::Size;
+
+    #[derive(Debug, PartialEq, serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Sample {
+        #[serde(default)]
+        version: Version,
+        size: Size,
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_an_editor_saved_it() {
+        let text = "\u{feff}# gr\u{f6}\u{df}e\r\nsize = \"4 mib\"\r\n";
+        let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [text.as_bytes(), &little, &big, b"# gr\xf6\xdfe\rsize = 4194304"] {
+            assert_eq!(
+                parse(bytes),
+                Ok(Sample { version: Version::default(), size: Size(4 << 20) })
+            );
+        }
+    }
+
+    #[test]
+    fn a_mistyped_key_is_named_with_its_line() {
+        let error = parse::<Sample>(b"size = 1\nsise = 2").unwrap_err().0;
+        assert!(error.contains("line 2") && error.contains("`sise`"), "{error}");
+    }
+
+    #[test]
+    fn a_newer_version_is_refused_before_its_keys_are_judged() {
+        let error = parse::<Sample>(b"novelty = 1\nversion = 2").unwrap_err().0;
+        assert!(error.contains("version 2") && error.contains("newer"), "{error}");
+    }
+}

@@ -1,0 +1,20 @@
+//! Reading what people type: configuration files, sizes, names and addresses.
+//!
+//! [`load`] is the one way a file is read. [`Size`], [`Name`] and [`Address`] check themselves as
+//! they are parsed, so that an error points at its line.
+#![forbid(unsafe_code)]
+
+mod address;
+mod file;
+mod name;
+mod size;
+
+pub use address::Address;
+pub use file::{Error, Version, load, relative_to};
+pub use name::Name;
+pub use size::Size;
+
+/// A value that could not be read, with the reason and the way out.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);

@@ -1,0 +1,297 @@
+//! Bringing up a controller, and the block commands that run on it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use flashweave_nvme::fabrics::{Connect, ConnectData, DYNAMIC_CONTROLLER, Property, property};
+use flashweave_nvme::identify::{self, cns};
+use flashweave_nvme::{Command, DatasetRange, Status, admin, feature, io, padded};
+use flashweave_reactor::Task;
+use futures_util::future::join_all;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Data, Host, QueuePair};
+use crate::{Digests, Error};
+
+const ADMIN_DEPTH: u16 = 32;
+const IO_DEPTH: u16 = 128;
+const MAX_TRANSFER_BYTES: usize = 1 << 20;
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
+const READY_POLL: Duration = Duration::from_millis(2);
+
+/// Whom to connect to, and as whom.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The target's NVMe/TCP port.
+    pub address: SocketAddr,
+    /// The subsystem there.
+    pub subsystem_nqn: String,
+    /// The name that the subsystem's allow-list must hold.
+    pub host_nqn: String,
+    /// Digests to insist on.
+    pub digests: Digests,
+    /// How long the target may stay silent while it owes an answer.
+    pub patience: Duration,
+}
+
+/// What a host must know of a namespace to use it.
+#[derive(Clone, Copy, Debug)]
+pub struct Namespace {
+    nsid: u32,
+    block_bytes: usize,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// An enabled controller with one I/O queue. Offsets and lengths are bytes, in whole blocks.
+///
+/// A call that needs several commands returns only when all of them have ended.
+pub struct Controller {
+    admin: Rc<QueuePair>,
+    io: QueuePair,
+    max_transfer_bytes: usize,
+    namespaces: RefCell<BTreeMap<u32, Namespace>>,
+    _keep_alive: Task<()>,
+}
+
+impl Controller {
+    /// Connects, enables the controller, and connects its I/O queue.
+    pub async fn connect(host: &Host, options: &Options) -> Result<Self, Error> {
+        let mut identity = ConnectData {
+            host_id: host.handle.random_uuid(),
+            controller_id: DYNAMIC_CONTROLLER.into(),
+            subsystem_nqn: padded(&options.subsystem_nqn, 0),
+            host_nqn: padded(&options.host_nqn, 0),
+            ..ConnectData::default()
+        };
+        let (admin, controller_id) =
+            connect_queue(host, options, &identity, 0, ADMIN_DEPTH).await?;
+        identity.controller_id = controller_id.into();
+        let capabilities = enable(host, &admin, options.patience).await?;
+        let info = identify::<identify::Controller>(&admin, cns::CONTROLLER, 0).await?;
+        let one_queue = Command {
+            cdw10: u32::from(feature::NUMBER_OF_QUEUES).into(),
+            ..Command::new(admin::SET_FEATURES, 0)
+        };
+        admin.execute(one_queue, Data::None).await?;
+
+        let depth = (capabilities as u16).clamp(1, IO_DEPTH - 1) + 1;
+        let (io, _) = connect_queue(host, options, &identity, 1, depth).await?;
+        let capsule_bytes = info.ioccsz.get() as usize * 16;
+        io.set_in_capsule_bytes(if info.icdoff == 0 {
+            capsule_bytes.saturating_sub(size_of::<Command>())
+        } else {
+            0
+        });
+        // MDTS counts in the smallest page, which CAP gives, and zero means no limit.
+        let page_shift = 12 + (capabilities >> 48 & 0xf) as u32;
+        let shift = if info.mdts == 0 { u32::MAX } else { page_shift + u32::from(info.mdts) };
+        let admin = Rc::new(admin);
+        Ok(Self {
+            _keep_alive: host.handle.spawn(keep_alive(host.clone(), admin.clone())),
+            admin,
+            io,
+            max_transfer_bytes: 1 << shift.min(MAX_TRANSFER_BYTES.ilog2()),
+            namespaces: RefCell::default(),
+        })
+    }
+
+    /// Whether both connections still stand.
+    pub fn is_alive(&self) -> bool {
+        self.admin.is_alive() && self.io.is_alive()
+    }
+
+    /// The I/O queue, for commands that have no method here.
+    pub fn io_queue(&self) -> &QueuePair {
+        &self.io
+    }
+
+    /// Identifies a namespace, or remembers it.
+    pub async fn namespace(&self, nsid: u32) -> Result<Namespace, Error> {
+        if let Some(&known) = self.namespaces.borrow().get(&nsid) {
+            return Ok(known);
+        }
+        let info = identify::<identify::Namespace>(&self.admin, cns::NAMESPACE, nsid).await?;
+        let format = info.format();
+        if info.nsze == 0 {
+            return Err(Error::Status(Status::INVALID_NAMESPACE));
+        }
+        if !(9..=12).contains(&format.block_shift) || format.metadata_bytes != 0 {
+            return Err(Error::Unsupported("blocks must have 512 to 4096 bytes, and no metadata"));
+        }
+        let block_bytes = 1 << format.block_shift;
+        let namespace = Namespace {
+            nsid,
+            block_bytes,
+            bytes: info.nsze.get().saturating_mul(block_bytes as u64),
+        };
+        self.namespaces.borrow_mut().insert(nsid, namespace);
+        Ok(namespace)
+    }
+
+    /// Fills `buffer`, whose end need not be a block's.
+    pub async fn read(
+        &self,
+        namespace: Namespace,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<(), Error> {
+        let parts = buffer
+            .chunks_mut(self.max_transfer_bytes)
+            .zip((offset..).step_by(self.max_transfer_bytes));
+        all(parts.map(async |(part, offset)| {
+            let len = part.len().next_multiple_of(namespace.block_bytes);
+            self.io
+                .execute(namespace.command(io::READ, offset, len)?, Data::Receive(part, len))
+                .await
+        }))
+        .await
+    }
+
+    /// Writes `data`, which is durable only after a [`Controller::flush`] on this controller.
+    pub async fn write(
+        &self,
+        namespace: Namespace,
+        offset: u64,
+        data: &Bytes,
+    ) -> Result<(), Error> {
+        all((0..data.len()).step_by(self.max_transfer_bytes).map(async |start| {
+            let part = data.slice(start..data.len().min(start + self.max_transfer_bytes));
+            self.io
+                .execute(
+                    namespace.command(io::WRITE, offset + start as u64, part.len())?,
+                    Data::Send(part),
+                )
+                .await
+        }))
+        .await
+    }
+
+    /// Makes durable every write to the namespace that has completed.
+    pub async fn flush(&self, namespace: Namespace) -> Result<(), Error> {
+        self.io.execute(Command::new(io::FLUSH, namespace.nsid), Data::None).await.map(drop)
+    }
+
+    /// Gives up the contents of these ranges.
+    pub async fn deallocate(
+        &self,
+        namespace: Namespace,
+        ranges: &[Range<u64>],
+    ) -> Result<(), Error> {
+        let entry = |range: &Range<u64>| {
+            let blocks = u32::try_from(namespace.blocks(range.end - range.start)?);
+            let blocks =
+                blocks.map_err(|_| Error::Unsupported("a range of more than 2^32 blocks"))?.into();
+            Ok(DatasetRange {
+                blocks,
+                first_block: namespace.blocks(range.start)?.into(),
+                ..DatasetRange::default()
+            })
+        };
+        for batch in ranges.chunks(io::MAX_RANGES) {
+            let entries = batch.iter().map(entry).collect::<Result<Vec<_>, Error>>()?;
+            let command = Command {
+                cdw10: (batch.len() as u32 - 1).into(),
+                cdw11: io::DEALLOCATE.into(),
+                ..Command::new(io::DATASET_MANAGEMENT, namespace.nsid)
+            };
+            self.io
+                .execute(command, Data::Send(Bytes::copy_from_slice(entries.as_bytes())))
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+impl Namespace {
+    /// A Read, Write or Write Zeroes of these bytes, which must be 1 to 65,536 whole blocks.
+    pub fn command(self, opcode: u8, offset: u64, len: usize) -> Result<Command, Error> {
+        match self.blocks(len as u64)? {
+            count @ 1..=65_536 => {
+                Ok(Command::for_blocks(opcode, self.nsid, self.blocks(offset)?, count as u32))
+            }
+            _ => Err(Error::Unsupported("a command moves 1 to 65,536 blocks")),
+        }
+    }
+
+    fn blocks(self, bytes: u64) -> Result<u64, Error> {
+        let block_bytes = self.block_bytes as u64;
+        bytes
+            .is_multiple_of(block_bytes)
+            .then(|| bytes / block_bytes)
+            .ok_or(Error::Unsupported("not a whole number of blocks"))
+    }
+}
+
+/// Waits for every command, even after one has failed. The usual single command needs no allocation.
+async fn all(
+    mut commands: impl Iterator<Item = impl Future<Output = Result<u64, Error>>>,
+) -> Result<(), Error> {
+    if commands.size_hint().1 == Some(1)
+        && let Some(only) = commands.next()
+    {
+        return only.await.map(drop);
+    }
+    join_all(commands).await.into_iter().try_for_each(|result| result.map(drop))
+}
+
+async fn connect_queue(
+    host: &Host,
+    options: &Options,
+    identity: &ConnectData,
+    queue_id: u16,
+    depth: u16,
+) -> Result<(QueuePair, u16), Error> {
+    // A queue is full when one of its entries is still empty.
+    let queue = QueuePair::open(
+        host,
+        options.address,
+        options.digests,
+        usize::from(depth) - 1,
+        options.patience,
+    )
+    .await?;
+    let keep_alive_ms = if queue_id == 0 { KEEP_ALIVE.as_millis() as u32 } else { 0 };
+    let data = Data::Send(Bytes::copy_from_slice(identity.as_bytes()));
+    let result = queue.execute(Connect::command(queue_id, depth, keep_alive_ms), data).await?;
+    Ok((queue, result as u16))
+}
+
+/// Enables the controller, and returns its capabilities.
+async fn enable(host: &Host, admin: &QueuePair, patience: Duration) -> Result<u64, Error> {
+    let access = |offset, value| admin.execute(Property::command(offset, value), Data::None);
+    let capabilities = access(property::CAP, None).await?;
+    access(property::CC, Some(property::CC_ENABLE | property::CC_ENTRY_SIZES)).await?;
+    let deadline = host.handle.now() + patience;
+    while access(property::CSTS, None).await? as u32 & property::CSTS_READY == 0 {
+        if host.handle.now() > deadline {
+            return Err(Error::Stalled(patience));
+        }
+        host.handle.sleep(READY_POLL).await;
+    }
+    Ok(capabilities)
+}
+
+async fn identify<T: FromBytes + IntoBytes>(
+    admin: &QueuePair,
+    cns: u8,
+    nsid: u32,
+) -> Result<Box<T>, Error> {
+    let mut info = Box::new(T::new_zeroed());
+    let command = Command { cdw10: u32::from(cns).into(), ..Command::new(admin::IDENTIFY, nsid) };
+    admin.execute(command, Data::Receive(info.as_mut_bytes(), identify::BYTES)).await?;
+    Ok(info)
+}
+
+async fn keep_alive(host: Host, admin: Rc<QueuePair>) {
+    while admin.is_alive() {
+        host.handle.sleep(KEEP_ALIVE / 3).await;
+        // A failure that matters closes the connection, where `is_alive` sees it.
+        drop(admin.execute(Command::new(admin::KEEP_ALIVE, 0), Data::None).await);
+    }
+}

@@ -1,0 +1,96 @@
+//! Which reply each call has, and the conversions into the unions that carry them.
+
+use crate::generated::*;
+use crate::{Call, Command, Reply};
+
+/// A message that can be sent as a call.
+pub trait Rpc: Into<Call> {
+    /// What comes back if it succeeds.
+    type Reply: TryFrom<Reply, Error = Reply>;
+}
+
+/// A reply of the type that was expected, or else the failure that it is.
+pub fn expect_reply<T: TryFrom<Reply, Error = Reply>>(reply: Reply) -> Result<T, Failure> {
+    T::try_from(reply).map_err(|other| match other {
+        Reply::Failure(failure) => failure,
+        _ => Failure::new(Code::Internal, "the reply is of the wrong type"),
+    })
+}
+
+macro_rules! variants {
+    ($union:ident: $($variant:ident($message:ty)),* $(,)?) => {$(
+        impl From<$message> for $union {
+            fn from(message: $message) -> Self {
+                Self::$variant(message)
+            }
+        }
+
+        impl TryFrom<$union> for $message {
+            type Error = $union;
+
+            fn try_from(union: $union) -> Result<Self, $union> {
+                match union {
+                    $union::$variant(message) => Ok(message),
+                    other => Err(other),
+                }
+            }
+        }
+    )*};
+    ($union:ident: $($name:ident),* $(,)?) => {
+        variants!($union: $($name($name)),*);
+    };
+}
+
+macro_rules! calls {
+    ($($call:ident -> $reply:ty,)*) => {$(
+        variants!(Call: $call);
+
+        impl Rpc for $call {
+            type Reply = $reply;
+        }
+    )*};
+}
+
+calls! {
+    SnapshotChunk -> Done,
+    GetNodeReport -> NodeReport,
+    OpenSession -> SessionId,
+    CloseSession -> Done,
+    Renew -> Done,
+    GetClusterMap -> ClusterMap,
+    Announce -> Done,
+    CreateNamespace -> BlockNamespace,
+    DeleteNamespace -> BlockNamespace,
+    RequestShares -> Shares,
+    GetStatus -> ClusterStatus,
+    Lookup -> FileMap,
+    List -> Listing,
+    Commit -> Committed,
+    Truncate -> Inode,
+    Discard -> Done,
+    Remove -> Done,
+    Rename -> Done,
+    SetAttributes -> Inode,
+    SetLayout -> Inode,
+    OpenWriter -> WriterId,
+    EndWriter -> Done,
+    LeaseSegment -> Segment,
+    Seal -> Done,
+    Probe -> TargetReport,
+    Configure -> TargetReport,
+    Admit -> TargetReport,
+}
+
+variants!(Reply: Session(SessionId), Writer(WriterId));
+variants!(Reply:
+    Failure, Done, Inode, FileMap, Listing, Committed, Segment, Claim, Shares, ClusterMap,
+    ClusterStatus, NodeReport, TargetReport, BlockNamespace,
+);
+
+variants!(Command: RegisterTarget(TargetInfo), GrantedShares(Shares));
+variants!(Command:
+    OpenSession, CloseSession, ExpireSession, InitRegistry, CreateNamespace, DeleteNamespace,
+    ForgetNamespaces, RequestShares, InitShard, Commit, Truncate, Discard, Remove, Rename,
+    SetAttributes, SetLayout, Sweep, OpenWriter, EndWriter, PlaceSegment, Seal, SealDrive, Fenced,
+    ClaimGarbage, FreeGarbage, WantShares,
+);

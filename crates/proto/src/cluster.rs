@@ -1,0 +1,79 @@
+//! What follows from the registry's records: NVMe names, and how much of a drive may be used.
+
+use crate::{
+    BlockNamespace, Cluster, ClusterMap, Drive, DriveId, GroupId, Target, TargetId, TargetReport,
+    WriterId,
+};
+
+const NQN_PREFIX: &str = "nqn.2026-12.io.flashweave";
+/// One part in this many of each drive is kept for repair and compaction.
+const RESERVE_DIVISOR: u64 = 20;
+
+impl Cluster {
+    /// The default tenant's subsystem on a target.
+    pub fn files_nqn(&self, target: TargetId) -> String {
+        format!("{NQN_PREFIX}:{:016x}:files:{target}:default", self.id)
+    }
+
+    /// A block namespace's subsystem.
+    pub fn block_nqn(&self, namespace: &BlockNamespace) -> String {
+        format!("{NQN_PREFIX}:{:016x}:block:{}", self.id, namespace.name)
+    }
+
+    /// The host NQN that all of the default tenant's readers share.
+    pub fn reader_nqn(&self) -> String {
+        format!("{NQN_PREFIX}:{:016x}:reader:default", self.id)
+    }
+
+    /// One writer's host NQN.
+    pub fn writer_nqn(&self, shard: GroupId, writer: WriterId) -> String {
+        format!("{NQN_PREFIX}:{:016x}:writer:{shard}.{writer}", self.id)
+    }
+}
+
+impl ClusterMap {
+    /// A target by its identifier. Targets and drives are listed in that order.
+    pub fn target(&self, id: TargetId) -> Option<&Target> {
+        self.targets.binary_search_by_key(&id, |target| target.id).ok().map(|at| &self.targets[at])
+    }
+
+    /// A drive by its identifier.
+    pub fn drive(&self, id: DriveId) -> Option<&Drive> {
+        self.drives.binary_search_by_key(&id, |drive| drive.id).ok().map(|at| &self.drives[at])
+    }
+
+    /// A target's drives, the missing ones too.
+    pub fn drives_of(&self, target: TargetId) -> impl Iterator<Item = &Drive> {
+        self.drives.iter().filter(move |drive| drive.target == target)
+    }
+
+    /// A drive's name as people know it, such as `t1/d0`.
+    pub fn drive_name(&self, id: DriveId) -> String {
+        let name = |drive: &Drive| {
+            Some(format!("{}/{}", self.target(drive.target)?.info.name, drive.info.name))
+        };
+        self.drive(id).and_then(name).unwrap_or_else(|| format!("drive {id}"))
+    }
+}
+
+impl Drive {
+    /// Clusters that are neither reserved, granted to a shard, nor set aside for a block namespace.
+    pub fn spare_clusters(&self) -> u64 {
+        let granted: u64 = self.grants.iter().map(|grant| grant.clusters).sum();
+        let reserve = self.info.clusters.div_ceil(RESERVE_DIVISOR);
+        self.info.clusters.saturating_sub(reserve + granted + self.block_clusters)
+    }
+
+    /// The size of a tenant's namespace on it. It is thin, and twice the drive's size, so that long
+    /// runs of addresses can still be found when the drive is nearly full.
+    pub fn address_clusters(&self) -> u64 {
+        self.info.clusters * 2
+    }
+}
+
+impl TargetReport {
+    /// Whether the target has this drive, and it has not failed.
+    pub fn drive_works(&self, drive: &Drive) -> bool {
+        self.drives.iter().any(|health| health.uuid == drive.info.uuid && health.failure.is_none())
+    }
+}

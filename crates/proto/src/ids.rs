@@ -1,0 +1,57 @@
+//! Identifiers.
+
+use std::fmt;
+
+use crate::{
+    BlobId, DriveId, GroupId, InodeId, Location, SegmentId, SessionId, TargetId, WriterId,
+};
+
+macro_rules! ids {
+    ($($name:ident),*) => {$(
+        impl From<u64> for $name {
+            fn from(value: u64) -> Self {
+                Self { value }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.value.fmt(f)
+            }
+        }
+    )*};
+}
+
+ids!(BlobId, DriveId, GroupId, InodeId, SegmentId, SessionId, TargetId, WriterId);
+
+impl GroupId {
+    /// The group that holds nodes, drives and the shard map.
+    pub const REGISTRY: Self = Self { value: 1 };
+    /// The shard that holds the default tenant's root.
+    pub const ROOT_SHARD: Self = Self { value: 2 };
+}
+
+impl InodeId {
+    const NUMBER_BITS: u32 = 44;
+    /// The default tenant's root directory: the first inode of the first fileset.
+    pub const ROOT: Self = Self { value: 1 << Self::NUMBER_BITS | 1 };
+
+    /// The inode of this number in the same fileset, if the number is not too large.
+    pub fn sibling(self, number: u64) -> Option<Self> {
+        let fileset = self.value >> Self::NUMBER_BITS << Self::NUMBER_BITS;
+        (number >> Self::NUMBER_BITS == 0).then_some(Self { value: fileset | number })
+    }
+}
+
+impl Location {
+    /// A path from the root.
+    pub fn from_root(path: impl Into<Vec<u8>>) -> Self {
+        Self { base: InodeId::ROOT, path: path.into() }
+    }
+}
+
+impl From<InodeId> for Location {
+    fn from(base: InodeId) -> Self {
+        Self { base, path: Vec::new() }
+    }
+}

@@ -1,0 +1,27 @@
+//! Identifiers, layouts, limits, and every message that Flashweave sends or stores. No I/O.
+//!
+//! The message types are generated from `schema/`. [`Rpc`] pairs each call with its reply,
+//! [`Failure`] is the error that crosses the wire, and [`Mirrored::spans`] is the striping arithmetic.
+#![forbid(unsafe_code)]
+
+mod calls;
+mod cluster;
+mod failure;
+mod geometry;
+mod ids;
+
+pub mod limits;
+mod policy;
+
+#[allow(clippy::large_enum_variant, reason = "messages are built once and then encoded")]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/flashweave.rs"));
+}
+
+pub use calls::{Rpc, expect_reply};
+pub use generated::log_entry::Command;
+pub use generated::request::Call;
+pub use generated::response::Reply;
+pub use generated::*;
+pub use geometry::Span;
+pub use policy::DEFAULT_POOL;

@@ -1,0 +1,51 @@
+//! Sizes and times that clients, daemons and stored data all depend on. `docs/limits.md` states them.
+
+use std::time::Duration;
+
+/// The unit of I/O and of checksums.
+pub const BLOCK_BYTES: usize = 4096;
+/// The unit of space on a drive.
+pub const CLUSTER_BYTES: u64 = 1 << 20;
+/// The longest blob: its CRCs fill one block.
+pub const MAX_BLOB_BYTES: usize = 4 << 20;
+/// The longest blob that has a single CRC.
+pub const MAX_SMALL_BLOB_BYTES: usize = 128 << 10;
+/// The most data in an inode.
+pub const MAX_INLINE_BYTES: usize = 512;
+/// The longest strip.
+pub const MAX_STRIP_CLUSTERS: u64 = 64;
+
+/// The longest name in a directory.
+pub const MAX_NAME_BYTES: usize = 255;
+/// The longest path, or target of a symlink.
+pub const MAX_PATH_BYTES: usize = 4096;
+/// How deep directories may nest.
+pub const MAX_DEPTH: usize = 256;
+/// The most symlinks followed in one path.
+pub const MAX_SYMLINK_HOPS: usize = 40;
+/// The largest file.
+pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
+
+/// The most columns in a layout.
+pub const MAX_STRIPE_COUNT: u32 = 64;
+/// The most copies in a layout.
+pub const MAX_COPIES: u32 = 3;
+/// The smallest chunk.
+pub const MIN_CHUNK_BYTES: u64 = BLOCK_BYTES as u64;
+/// The largest chunk.
+pub const MAX_CHUNK_BYTES: u64 = MAX_STRIP_CLUSTERS * CLUSTER_BYTES;
+
+/// The longest request or response.
+pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// The longest change, which must fit a Raft message with room to spare.
+pub const MAX_CHANGE_BYTES: usize = 4 << 20;
+/// The highest namespace identifier in a subsystem.
+pub const MAX_NSID: u32 = 1024;
+
+/// A writer that is silent for this long loses its segments, and is fenced.
+pub const WRITER_LEASE: Duration = Duration::from_secs(30);
+/// A session that is silent for this long is forgotten, with its staged files.
+pub const SESSION_LIFETIME: Duration = Duration::from_secs(300);
+
+/// The newest log entries that this build understands.
+pub const FEATURE_LEVEL: u32 = 1;

@@ -1,0 +1,177 @@
+//! Page-aligned I/O buffers, and a pool that recycles them.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, io, ptr, slice};
+
+const PAGE_BYTES: usize = 4096;
+/// Buffers are cut from regions of one huge page, which a drive can fill with one DMA segment.
+const REGION_BYTES: usize = 2 << 20;
+const CLASSES: usize = (Pool::MAX_BUFFER_BYTES / PAGE_BYTES).ilog2() as usize + 1;
+
+/// An anonymous mapping, zero at first.
+pub(crate) struct Region {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a region is plain memory, and hands out only a raw pointer to it.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub(crate) fn map(len: usize) -> io::Result<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new anonymous mapping, at an address of the kernel's choice, aliases nothing.
+        let base = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
+        if base == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: advice on our own mapping changes no contents. A refusal costs only speed.
+        unsafe { libc::madvise(base, len, libc::MADV_HUGEPAGE) };
+        Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not return null"), len })
+    }
+
+    /// A pointer to `len` bytes at `start`, if they lie inside the region.
+    pub(crate) fn span(&self, start: usize, len: usize) -> Option<*mut u8> {
+        (start.checked_add(len)? <= self.len).then(|| self.base.as_ptr().wrapping_add(start))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whatever points into it holds the region alive.
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+/// Owned bytes, aligned for `O_DIRECT`, whose address does not change when the value moves.
+///
+/// The length is a power of two. A recycled buffer still holds what its last user left.
+pub struct Buffer {
+    region: Arc<Region>,
+    start: usize,
+    len: usize,
+}
+
+impl Buffer {
+    fn address(&self) -> *mut u8 {
+        self.region.base.as_ptr().wrapping_add(self.start)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `Pool::take` cuts a region into disjoint, initialised spans, one to a buffer.
+        unsafe { slice::from_raw_parts(self.address(), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and a buffer cannot be cloned.
+        unsafe { slice::from_raw_parts_mut(self.address(), self.len) }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.len)
+    }
+}
+
+/// Free buffers by size. The one given back last is taken first, while it is still in cache.
+#[derive(Debug)]
+pub struct Pool {
+    free: [Vec<Buffer>; CLASSES],
+    keep_bytes: usize,
+}
+
+impl Pool {
+    /// The largest buffer that a pool hands out.
+    pub const MAX_BUFFER_BYTES: usize = 4 << 20;
+
+    /// A pool that lets go of its free buffers, rather than grow, once they exceed `keep_bytes`.
+    pub fn new(keep_bytes: usize) -> Self {
+        Self { free: Default::default(), keep_bytes }
+    }
+
+    /// The length of the buffer that [`Pool::take`] returns for `len` bytes.
+    pub fn size_for(len: usize) -> usize {
+        len.max(PAGE_BYTES).next_power_of_two()
+    }
+
+    /// A buffer of at least `len` bytes, which must not exceed [`Pool::MAX_BUFFER_BYTES`].
+    pub fn take(&mut self, len: usize) -> Buffer {
+        let len = Self::size_for(len);
+        if self.free[class(len)].is_empty() {
+            self.grow(len);
+        }
+        self.free[class(len)].pop().expect("the class was just filled")
+    }
+
+    /// Takes a buffer back.
+    pub fn give(&mut self, buffer: Buffer) {
+        self.free[class(buffer.len)].push(buffer);
+    }
+
+    /// Returns the free buffers' memory to the system.
+    pub fn trim(&mut self) {
+        self.free.iter_mut().for_each(Vec::clear);
+    }
+
+    #[cold]
+    fn grow(&mut self, len: usize) {
+        let classes = self.free.iter().enumerate();
+        let free_bytes: usize = classes.map(|(at, free)| free.len() * (PAGE_BYTES << at)).sum();
+        if free_bytes > self.keep_bytes {
+            self.trim();
+        }
+        let region = Arc::new(Region::map(len.max(REGION_BYTES)).expect("out of memory"));
+        let starts = (0..region.len).step_by(len).rev();
+        self.free[class(len)].extend(starts.map(|start| Buffer {
+            region: region.clone(),
+            start,
+            len,
+        }));
+    }
+}
+
+fn class(size: usize) -> usize {
+    (size / PAGE_BYTES).ilog2() as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Pool;
+
+    #[test]
+    fn buffers_are_aligned_and_do_not_overlap() {
+        let mut pool = Pool::new(0);
+        let mut buffers: Vec<_> = (0..40).map(|n| pool.take(1 + n * 100_000)).collect();
+        for (n, buffer) in buffers.iter_mut().enumerate() {
+            assert!(buffer.len() > n * 100_000);
+            assert_eq!(buffer.as_ptr().addr() % 4096, 0);
+            buffer.fill(n as u8);
+        }
+        for (n, buffer) in buffers.iter().enumerate() {
+            assert!(buffer.iter().all(|&byte| byte == n as u8));
+        }
+    }
+
+    #[test]
+    fn the_buffer_given_back_last_is_taken_first() {
+        let mut pool = Pool::new(1 << 30);
+        let (first, second) = (pool.take(5000), pool.take(5000));
+        let address = first.as_ptr();
+        pool.give(second);
+        pool.give(first);
+        assert_eq!(pool.take(8192).as_ptr(), address);
+    }
+}

@@ -1,0 +1,28 @@
+//! The polled, single-threaded runtime under every Flashweave process.
+//!
+//! Code above this crate reaches time, randomness, sockets and drives only through a [`Handle`] and
+//! the [`Socket`] and [`Disk`] traits. [`Reactor`] supplies them from Linux, on io_uring or epoll.
+//! The simulator supplies its own [`Platform`] to a [`Scheduler`], and so runs the shipped code.
+//!
+//! All `unsafe` code of the project is here: `buffer`, `memory`, `os::uring` and `remote`.
+
+mod buffer;
+mod disk;
+mod handle;
+mod memory;
+mod net;
+mod os;
+mod remote;
+mod timer;
+mod turnstile;
+
+pub use async_executor::Task;
+pub use buffer::{Buffer, Pool};
+pub use disk::{Completion, Completions, Disk, DiskOp, DiskRequest};
+pub use handle::{Handle, Platform, Scheduler};
+pub use memory::MemoryDisk;
+pub use net::{Listener, Socket};
+pub use os::{Reactor, Spin, outwait_predecessor};
+pub use remote::Remote;
+pub use timer::Sleep;
+pub use turnstile::Turnstile;

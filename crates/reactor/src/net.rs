@@ -1,0 +1,69 @@
+//! Byte streams between processes.
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+
+/// A TCP connection, closed when dropped. One task may receive while another sends.
+///
+/// The socket touches a buffer only during the call that names it.
+pub trait Socket {
+    /// Receives into `buffers`, in order. Zero means that the peer has closed.
+    fn poll_recv(
+        &self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>>;
+
+    /// Sends from `buffers`, in order.
+    fn poll_send(&self, cx: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>>;
+
+    /// This end's address.
+    fn local_addr(&self) -> io::Result<SocketAddr>;
+}
+
+impl dyn Socket {
+    /// Receives at least one byte, or zero if the peer has closed.
+    pub async fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        poll_fn(|cx| self.poll_recv(cx, &mut [IoSliceMut::new(buffer)])).await
+    }
+
+    /// Fills `buffer`.
+    pub async fn recv_exact(&self, mut buffer: &mut [u8]) -> io::Result<()> {
+        while !buffer.is_empty() {
+            match self.recv(buffer).await? {
+                0 => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the peer closed the connection",
+                    ));
+                }
+                len => buffer = &mut buffer[len..],
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends all of `bytes`.
+    pub async fn send_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let len = poll_fn(|cx| self.poll_send(cx, &[IoSlice::new(bytes)])).await?;
+            bytes = &bytes[len..];
+        }
+        Ok(())
+    }
+}
+
+/// A listening socket.
+pub trait Listener {
+    /// The next connection.
+    fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<Box<dyn Socket>>>;
+}
+
+impl dyn Listener {
+    /// The next connection.
+    pub async fn accept(&self) -> io::Result<Box<dyn Socket>> {
+        poll_fn(|cx| self.poll_accept(cx)).await
+    }
+}

@@ -1,0 +1,210 @@
+//! Which sockets are ready, as told by io_uring or by epoll.
+//!
+//! Readiness is edge-triggered. Sockets are then read and written with plain system calls, so no
+//! socket operation outlives the call that started it, and both back ends behave alike.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use slab::Slab;
+
+use super::uring::Ring;
+
+const EPOLL_BATCH: usize = 256;
+
+/// Wakes a sleeping reactor from another thread.
+pub(super) struct Doorbell {
+    fd: OwnedFd,
+    armed: AtomicBool,
+}
+
+impl Doorbell {
+    pub(super) fn arm(&self) {
+        self.armed.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn disarm(&self) {
+        self.armed.store(false, Ordering::Relaxed);
+    }
+}
+
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        if self.armed.swap(false, Ordering::SeqCst) {
+            // Every write is an edge, and the counter cannot fill, so it is never read.
+            let _ = rustix::io::write(&self.fd, &1u64.to_ne_bytes());
+        }
+    }
+}
+
+/// One direction of a socket.
+#[derive(Default)]
+pub(super) struct Readiness {
+    pub(super) blocked: bool,
+    pub(super) waker: Option<Waker>,
+}
+
+impl Readiness {
+    fn unblock(&mut self) {
+        self.blocked = false;
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+pub(super) struct Source {
+    fd: RawFd,
+    token: Token,
+    pub(super) read: Readiness,
+    pub(super) write: Readiness,
+    /// The peer has closed, so no further edge will come.
+    pub(super) hung_up: bool,
+}
+
+/// A slot in `sources` in the low half, and above it a serial that tells late events from new ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Token(pub(super) u64);
+
+impl Token {
+    fn slot(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+enum Backend {
+    Uring(Box<RefCell<Ring>>),
+    Epoll { fd: OwnedFd, events: RefCell<Vec<epoll::Event>>, reason: String },
+}
+
+pub(super) struct Driver {
+    backend: Backend,
+    sources: RefCell<Slab<Source>>,
+    serial: Cell<u32>,
+    doorbell: Arc<Doorbell>,
+}
+
+impl Driver {
+    pub(super) fn new() -> io::Result<Self> {
+        let backend = match Ring::new() {
+            Ok(ring) => Backend::Uring(Box::new(RefCell::new(ring))),
+            Err(error) => Backend::Epoll {
+                fd: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+                events: RefCell::new(Vec::with_capacity(EPOLL_BATCH)),
+                reason: error.to_string(),
+            },
+        };
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let doorbell = Arc::new(Doorbell { fd, armed: AtomicBool::new(false) });
+        let driver = Self { backend, sources: RefCell::default(), serial: Cell::new(0), doorbell };
+        driver.register(driver.doorbell.fd.as_fd())?;
+        Ok(driver)
+    }
+
+    pub(super) fn doorbell(&self) -> &Arc<Doorbell> {
+        &self.doorbell
+    }
+
+    pub(super) fn ring(&self) -> Option<RefMut<'_, Ring>> {
+        match &self.backend {
+            Backend::Uring(ring) => Some(ring.borrow_mut()),
+            Backend::Epoll { .. } => None,
+        }
+    }
+
+    pub(super) fn fallback_reason(&self) -> Option<&str> {
+        match &self.backend {
+            Backend::Uring(_) => None,
+            Backend::Epoll { reason, .. } => Some(reason),
+        }
+    }
+
+    pub(super) fn has_submissions(&self) -> bool {
+        self.ring().is_some_and(|mut ring| ring.has_submissions())
+    }
+
+    pub(super) fn register(&self, fd: BorrowedFd<'_>) -> io::Result<Token> {
+        let mut sources = self.sources.borrow_mut();
+        let entry = sources.vacant_entry();
+        // The ring keeps the top bits of a token for itself.
+        self.serial.set((self.serial.get() + 1) % (1 << 30));
+        let token = Token(u64::from(self.serial.get()) << 32 | entry.key() as u64);
+        match &self.backend {
+            Backend::Uring(ring) => {
+                ring.borrow_mut().watch(fd.as_raw_fd(), token, interest().bits())
+            }
+            Backend::Epoll { fd: epoll, .. } => {
+                epoll::add(epoll, fd, EventData::new_u64(token.0), interest() | EventFlags::ET)?;
+            }
+        }
+        let (read, write) = Default::default();
+        entry.insert(Source { fd: fd.as_raw_fd(), token, read, write, hung_up: false });
+        Ok(token)
+    }
+
+    pub(super) fn deregister(&self, fd: BorrowedFd<'_>, token: Token) {
+        let source = self.sources.borrow_mut().remove(token.slot());
+        match &self.backend {
+            Backend::Uring(ring) => ring.borrow_mut().unwatch(token),
+            Backend::Epoll { fd: epoll, .. } => drop(epoll::delete(epoll, fd)),
+        }
+        drop(source);
+    }
+
+    pub(super) fn source(&self, token: Token) -> RefMut<'_, Source> {
+        RefMut::map(self.sources.borrow_mut(), |sources| &mut sources[token.slot()])
+    }
+
+    /// Submits what is queued and dispatches events, waiting for the first up to `timeout`.
+    pub(super) fn poll(&self, timeout: Option<Duration>) {
+        match &self.backend {
+            Backend::Uring(ring) => {
+                let mut ring = ring.borrow_mut();
+                ring.enter(timeout);
+                self.doorbell.disarm();
+                while let Some(event) = ring.next_readiness() {
+                    let fd = self.dispatch(event.token, EventFlags::from_bits_retain(event.flags));
+                    if let Some(fd) = fd.filter(|_| event.ended) {
+                        ring.watch(fd, event.token, interest().bits());
+                    }
+                }
+            }
+            Backend::Epoll { fd, events, .. } => {
+                let mut events = events.borrow_mut();
+                let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+                // The only error that valid arguments can give is an interruption.
+                let _ =
+                    epoll::wait(fd, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
+                self.doorbell.disarm();
+                for event in events.drain(..) {
+                    self.dispatch(Token(event.data.u64()), event.flags);
+                }
+            }
+        }
+    }
+
+    /// Wakes a source's tasks, and returns its descriptor if it is still registered.
+    fn dispatch(&self, token: Token, flags: EventFlags) -> Option<RawFd> {
+        let mut sources = self.sources.borrow_mut();
+        let source = sources.get_mut(token.slot()).filter(|source| source.token == token)?;
+        source.hung_up |= flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
+        if source.hung_up || flags.contains(EventFlags::IN) {
+            source.read.unblock();
+        }
+        if source.hung_up || flags.contains(EventFlags::OUT) {
+            source.write.unblock();
+        }
+        Some(source.fd)
+    }
+}
+
+fn interest() -> EventFlags {
+    EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP
+}

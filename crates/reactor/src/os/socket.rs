@@ -1,0 +1,132 @@
+//! TCP sockets on a driver.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use socket2::{Domain, TcpKeepalive, Type};
+
+use super::driver::{Driver, Readiness, Source, Token};
+use crate::{Listener, Socket};
+
+const BACKLOG: i32 = 4096;
+/// A peer that lost power sends nothing more, so the kernel must find that it has gone.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+
+pub(super) struct Registered {
+    socket: socket2::Socket,
+    driver: Rc<Driver>,
+    token: Token,
+}
+
+impl Registered {
+    fn new(driver: &Rc<Driver>, socket: socket2::Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { token: driver.register(socket.as_fd())?, socket, driver: driver.clone() })
+    }
+
+    pub(super) fn stream(
+        driver: &Rc<Driver>,
+        socket: socket2::Socket,
+    ) -> io::Result<Box<dyn Socket>> {
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&KEEPALIVE)?;
+        Ok(Box::new(Self::new(driver, socket)?))
+    }
+
+    pub(super) fn connect(driver: &Rc<Driver>, address: SocketAddr) -> io::Result<Box<dyn Socket>> {
+        let socket =
+            socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Self::stream(driver, socket),
+        }
+    }
+
+    pub(super) fn listen(
+        driver: &Rc<Driver>,
+        address: SocketAddr,
+    ) -> io::Result<Box<dyn Listener>> {
+        let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        Ok(Box::new(Self::new(driver, socket)?))
+    }
+
+    /// Makes a system call, unless this direction is known to be blocked.
+    fn attempt<T>(
+        &self,
+        cx: &mut Context<'_>,
+        direction: fn(&mut Source) -> &mut Readiness,
+        mut call: impl FnMut(&socket2::Socket) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        let mut source = self.driver.source(self.token);
+        let readiness = direction(&mut source);
+        while !readiness.blocked {
+            match call(&self.socket) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => readiness.blocked = true,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return Poll::Ready(result),
+            }
+        }
+        readiness.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        Poll::Pending
+    }
+}
+
+impl Socket for Registered {
+    fn poll_recv(
+        &self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let poll = self.attempt(
+            cx,
+            |source| &mut source.read,
+            |mut socket| match buffers {
+                [only] => socket.read(only),
+                _ => socket.read_vectored(buffers),
+            },
+        );
+        // A short read emptied the socket, so the call that would say so can be saved.
+        if matches!(poll, Poll::Ready(Ok(len)) if len > 0 && len < buffers.iter().map(|b| b.len()).sum())
+        {
+            let mut source = self.driver.source(self.token);
+            source.read.blocked = !source.hung_up;
+        }
+        poll
+    }
+
+    fn poll_send(&self, cx: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        self.attempt(
+            cx,
+            |source| &mut source.write,
+            |socket| match buffers {
+                [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+                _ => socket.send_vectored_with_flags(buffers, libc::MSG_NOSIGNAL),
+            },
+        )
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()?.as_socket().ok_or_else(|| io::ErrorKind::Unsupported.into())
+    }
+}
+
+impl Listener for Registered {
+    fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<Box<dyn Socket>>> {
+        let accepted = self.attempt(cx, |source| &mut source.read, socket2::Socket::accept);
+        accepted.map(|result| Self::stream(&self.driver, result?.0))
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.driver.deregister(self.socket.as_fd(), self.token);
+    }
+}

@@ -1,0 +1,146 @@
+//! Messages on a byte stream. Each is a magic number, a length, a CRC32C, and then protobuf.
+
+use std::cell::RefCell;
+use std::io;
+use std::time::Duration;
+
+use crc_fast::crc32_iscsi;
+use event_listener::Event;
+use flashweave_proto::Failure;
+use flashweave_proto::limits::MAX_MESSAGE_BYTES;
+use flashweave_reactor::Socket;
+use prost::Message;
+
+const MAGIC: [u8; 4] = *b"FWv1";
+const HEADER_BYTES: usize = 12;
+const READ_BYTES: usize = 16 << 10;
+/// Beyond this backlog, a peer is not keeping up.
+const MAX_BACKLOG_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
+
+/// Why a call got no reply.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The connection could not be made, or broke.
+    #[error("{0}")]
+    Connection(String),
+    /// What arrived is not a message of this protocol.
+    #[error("malformed message: {0}")]
+    Malformed(&'static str),
+    /// A message is over the limit.
+    #[error("a message of {0} bytes is over the limit of {MAX_MESSAGE_BYTES}")]
+    TooLarge(usize),
+    /// The peer will not talk to us.
+    #[error("{0}")]
+    Refused(Failure),
+    /// The time ran out.
+    #[error("no answer in {0:.1?}")]
+    TimedOut(Duration),
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Connection(error.to_string())
+    }
+}
+
+/// Reads messages. Its buffer grows with what arrives, not with what a header claims.
+#[derive(Default)]
+pub(crate) struct Reader {
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+impl Reader {
+    /// The next message, or `None` if the peer has closed.
+    pub(crate) async fn next<M: Message + Default>(
+        &mut self,
+        socket: &(dyn Socket + 'static),
+    ) -> Result<Option<M>, Error> {
+        loop {
+            if let Some(message) = self.parse()? {
+                return Ok(Some(message));
+            }
+            if self.start > 0 {
+                self.buffer.copy_within(self.start..self.end, 0);
+                (self.start, self.end) = (0, self.end - self.start);
+            }
+            self.buffer.resize(self.end + self.end.clamp(READ_BYTES, 16 * READ_BYTES), 0);
+            self.buffer.shrink_to(4 * self.buffer.len());
+            match socket.recv(&mut self.buffer[self.end..]).await? {
+                0 => return Ok(None),
+                len => self.end += len,
+            }
+        }
+    }
+
+    fn parse<M: Message + Default>(&mut self) -> Result<Option<M>, Error> {
+        let Some((header, rest)) = self.buffer[self.start..self.end].split_at_checked(HEADER_BYTES)
+        else {
+            return Ok(None);
+        };
+        let &[MAGIC, len, crc] = header.as_chunks().0 else {
+            return Err(Error::Malformed("this is not Flashweave's protocol"));
+        };
+        let len = u32::from_le_bytes(len) as usize;
+        if len > MAX_MESSAGE_BYTES {
+            return Err(Error::TooLarge(len));
+        }
+        let Some(body) = rest.get(..len) else { return Ok(None) };
+        if crc32_iscsi(body) != u32::from_le_bytes(crc) {
+            return Err(Error::Malformed("wrong checksum"));
+        }
+        self.start += HEADER_BYTES + len;
+        M::decode(body).map(Some).map_err(|_| Error::Malformed("it does not decode"))
+    }
+}
+
+/// Messages that wait to be sent. Those queued together leave in one system call.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    bytes: RefCell<Vec<u8>>,
+    filled: Event,
+    emptied: Event,
+}
+
+impl Outbox {
+    pub(crate) fn push(&self, message: &impl Message) -> Result<(), Error> {
+        let len = message.encoded_len();
+        if len > MAX_MESSAGE_BYTES {
+            return Err(Error::TooLarge(len));
+        }
+        let bytes = &mut *self.bytes.borrow_mut();
+        let start = bytes.len();
+        bytes.resize(start + HEADER_BYTES, 0);
+        message.encode(bytes).expect("a vector grows");
+        let (header, body) = bytes[start..].split_at_mut(HEADER_BYTES);
+        header.copy_from_slice(
+            [MAGIC, (len as u32).to_le_bytes(), crc32_iscsi(body).to_le_bytes()].as_flattened(),
+        );
+        self.filled.notify(1);
+        Ok(())
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.bytes.borrow().len() > MAX_BACKLOG_BYTES
+    }
+
+    pub(crate) async fn room(&self) {
+        while self.is_full() {
+            self.emptied.listen().await;
+        }
+    }
+
+    /// Sends until the socket fails.
+    pub(crate) async fn pump(&self, socket: &(dyn Socket + 'static)) -> Error {
+        loop {
+            let bytes = self.bytes.take();
+            self.emptied.notify(usize::MAX);
+            if bytes.is_empty() {
+                self.filled.listen().await;
+            } else if let Err(error) = socket.send_all(&bytes).await {
+                return error.into();
+            }
+        }
+    }
+}

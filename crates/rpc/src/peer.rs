@@ -1,0 +1,140 @@
+//! Calls to one process.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use flashweave_proto::{
+    Call, Code, Failure, GroupId, Hello, Origin, Reply, Request, Response, Rpc, expect_reply,
+};
+use flashweave_reactor::{Handle, Socket, Task};
+use futures_channel::oneshot;
+use futures_lite::future;
+
+use crate::PROTOCOL_VERSION;
+use crate::frame::{Error, Outbox, Reader};
+
+/// One process, over one connection that is opened when needed.
+pub struct Peer {
+    handle: Handle,
+    address: SocketAddr,
+    cluster: String,
+    link: RefCell<Option<(Rc<Link>, Task<()>)>>,
+}
+
+#[derive(Default)]
+struct Link {
+    outbox: Outbox,
+    last_id: Cell<u64>,
+    waiting: RefCell<BTreeMap<u64, oneshot::Sender<Result<Reply, Error>>>>,
+    responses: Cell<u64>,
+    broken: Cell<bool>,
+}
+
+impl Peer {
+    /// The process of this cluster that listens on `address`.
+    pub fn new(handle: &Handle, address: SocketAddr, cluster: &str) -> Self {
+        Self {
+            handle: handle.clone(),
+            address,
+            cluster: cluster.to_owned(),
+            link: RefCell::default(),
+        }
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Makes one attempt at a call. With no answer, it fails as [`Code::Unavailable`].
+    pub async fn call<R: Rpc>(
+        &self,
+        group: GroupId,
+        call: R,
+        timeout: Duration,
+    ) -> Result<R::Reply, Failure> {
+        let reply = self.exchange(group, None, call.into(), timeout).await;
+        expect_reply(reply.map_err(|error| {
+            Failure::new(Code::Unavailable, format!("{}: {error}", self.address))
+        })?)
+    }
+
+    /// Sends a message that has no reply, and may be lost.
+    pub fn notify(&self, group: GroupId, call: Call) {
+        if let Ok(link) = self.link()
+            && !link.outbox.is_full()
+        {
+            drop(link.outbox.push(&Request { id: 0, group, origin: None, call: Some(call) }));
+        }
+    }
+
+    pub(crate) async fn exchange(
+        &self,
+        group: GroupId,
+        origin: Option<Origin>,
+        call: Call,
+        timeout: Duration,
+    ) -> Result<Reply, Error> {
+        let link = self.link()?;
+        let (id, responses) = (link.last_id.get() + 1, link.responses.get());
+        link.last_id.set(id);
+        link.outbox.push(&Request { id, group, origin, call: Some(call) })?;
+        let (sender, receiver) = oneshot::channel();
+        link.waiting.borrow_mut().insert(id, sender);
+        if let Some(Ok(reply)) = self.handle.timeout(timeout, receiver).await {
+            return reply;
+        }
+        link.waiting.borrow_mut().remove(&id);
+        // TCP backs off for minutes, so a connection that has gone quite silent is not waited for.
+        if link.responses.get() == responses {
+            link.fail(&Error::TimedOut(timeout));
+        }
+        Err(Error::TimedOut(timeout))
+    }
+
+    fn link(&self) -> Result<Rc<Link>, Error> {
+        let mut current = self.link.borrow_mut();
+        if let Some((link, _)) = current.as_ref().filter(|(link, _)| !link.broken.get()) {
+            return Ok(link.clone());
+        }
+        let socket = self.handle.connect(self.address)?;
+        let link = Rc::new(Link::default());
+        link.outbox.push(&Hello { version: PROTOCOL_VERSION, cluster: self.cluster.clone() })?;
+        *current = Some((link.clone(), self.handle.spawn(link.clone().run(socket))));
+        Ok(link)
+    }
+}
+
+impl Link {
+    async fn run(self: Rc<Self>, socket: Box<dyn Socket>) {
+        let receive = async {
+            self.receive(&*socket)
+                .await
+                .err()
+                .unwrap_or(Error::Connection("it closed the connection".into()))
+        };
+        self.fail(&future::or(self.outbox.pump(&*socket), receive).await);
+    }
+
+    async fn receive(&self, socket: &(dyn Socket + 'static)) -> Result<(), Error> {
+        let mut reader = Reader::default();
+        while let Some(Response { id, reply }) = reader.next(socket).await? {
+            self.responses.set(self.responses.get() + 1);
+            if let (0, Some(Reply::Failure(failure))) = (id, &reply) {
+                return Err(Error::Refused(failure.clone()));
+            }
+            if let Some(caller) = self.waiting.borrow_mut().remove(&id) {
+                drop(caller.send(reply.ok_or(Error::Malformed("a reply of an unknown type"))));
+            }
+        }
+        Ok(())
+    }
+
+    fn fail(&self, error: &Error) {
+        self.broken.set(true);
+        self.waiting.take().into_values().for_each(|caller| drop(caller.send(Err(error.clone()))));
+    }
+}

@@ -1,0 +1,148 @@
+//! Calls to whichever node leads a Raft group.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use flashweave_proto::limits::MAX_CHANGE_BYTES;
+use flashweave_proto::{Call, Code, Failure, GroupId, Origin, Reply, Rpc, expect_reply};
+use flashweave_reactor::Handle;
+
+use crate::{Error, Peer};
+
+/// How long the first attempt may take. A node that is merely slow gets longer each time.
+const FIRST_ATTEMPT: Duration = Duration::from_millis(1500);
+const LONGEST_ATTEMPT: Duration = Duration::from_secs(8);
+const PAUSE: Duration = Duration::from_millis(25);
+const MAX_NODES: usize = 16;
+
+/// The metadata nodes of one cluster.
+pub struct Quorum {
+    handle: Handle,
+    cluster: String,
+    timeout: Duration,
+    nodes: RefCell<Vec<Rc<Peer>>>,
+    /// For each group, the index in `nodes` to try next.
+    guesses: RefCell<BTreeMap<GroupId, usize>>,
+}
+
+impl Quorum {
+    /// Starts from these nodes, at least one, and learns of others. A call gives up after `timeout`.
+    pub fn new(
+        handle: &Handle,
+        cluster: &str,
+        addresses: &[SocketAddr],
+        timeout: Duration,
+    ) -> Self {
+        assert!(!addresses.is_empty(), "a cluster has a metadata node");
+        let nodes =
+            addresses.iter().map(|&address| Rc::new(Peer::new(handle, address, cluster))).collect();
+        Self {
+            handle: handle.clone(),
+            cluster: cluster.to_owned(),
+            timeout,
+            nodes: RefCell::new(nodes),
+            guesses: RefCell::default(),
+        }
+    }
+
+    /// The reactor that it runs on.
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    /// How long a call keeps trying.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Makes a call that is safe to repeat.
+    pub async fn call<R: Rpc>(&self, group: GroupId, call: R) -> Result<R::Reply, Failure> {
+        expect_reply(self.exchange(group, None, &call.into()).await?)
+    }
+
+    pub(crate) async fn exchange(
+        &self,
+        group: GroupId,
+        origin: Option<Origin>,
+        call: &Call,
+    ) -> Result<Reply, Failure> {
+        if call.encoded_len() > MAX_CHANGE_BYTES {
+            let message = format!(
+                "a request of {} bytes is over the limit of {MAX_CHANGE_BYTES}",
+                call.encoded_len()
+            );
+            return Err(Failure::new(Code::TooLarge, message));
+        }
+        let deadline = self.handle.now() + self.timeout;
+        let mut patience = FIRST_ATTEMPT;
+        let mut findings = BTreeMap::new();
+        for attempt in 1.. {
+            let index = self.guesses.borrow().get(&group).copied().unwrap_or(0);
+            let node = self.nodes.borrow()[index].clone();
+            let limit =
+                patience.min(deadline.saturating_duration_since(self.handle.now())).max(PAUSE);
+            let finding = match node.exchange(group, origin, call.clone(), limit).await {
+                Ok(Reply::Failure(failure)) if failure.code() == Code::NotLeader => failure,
+                Ok(reply) => return Ok(reply),
+                Err(Error::Refused(failure)) => failure,
+                Err(error) => {
+                    if matches!(error, Error::TimedOut(_)) {
+                        patience = LONGEST_ATTEMPT.min(patience * 3 / 2);
+                    }
+                    Failure::new(Code::Unavailable, error.to_string())
+                }
+            };
+            self.redirect(group, index, finding.leader.as_deref());
+            findings.insert(node.address(), finding);
+            let nodes = self.nodes.borrow().len();
+            let all_refuse =
+                findings.values().filter(|finding| finding.code() == Code::Incompatible).count()
+                    == nodes;
+            if all_refuse || self.handle.now() >= deadline {
+                break;
+            }
+            if attempt > nodes {
+                self.handle.sleep(PAUSE).await;
+            }
+        }
+        Err(self.no_quorum(&findings))
+    }
+
+    /// Moves on from the node at `tried`, unless another call already has.
+    fn redirect(&self, group: GroupId, tried: usize, hint: Option<&str>) {
+        let mut nodes = self.nodes.borrow_mut();
+        let hinted = hint.and_then(|hint| hint.parse().ok()).and_then(|address: SocketAddr| {
+            if nodes.len() < MAX_NODES && nodes.iter().all(|node| node.address() != address) {
+                nodes.push(Rc::new(Peer::new(&self.handle, address, &self.cluster)));
+            }
+            nodes.iter().position(|node| node.address() == address)
+        });
+        let mut guesses = self.guesses.borrow_mut();
+        let guess = guesses.entry(group).or_default();
+        if *guess == tried {
+            *guess = hinted.unwrap_or((tried + 1) % nodes.len());
+        }
+    }
+
+    fn no_quorum(&self, findings: &BTreeMap<SocketAddr, Failure>) -> Failure {
+        let nodes: Vec<_> =
+            findings.iter().map(|(address, finding)| format!("{address}: {finding}")).collect();
+        let nodes = nodes.join("; ");
+        if findings.values().all(|finding| finding.code() == Code::Incompatible) {
+            return Failure::new(
+                Code::Incompatible,
+                format!("the metadata nodes refuse this client ({nodes})"),
+            );
+        }
+        let timeout = self.timeout;
+        Failure::new(
+            Code::Unavailable,
+            format!(
+                "no metadata quorum: timed out after {timeout:?} with no leader ({nodes}). A majority of the fsd nodes must be running"
+            ),
+        )
+    }
+}

@@ -1,0 +1,277 @@
+//! Reading: ask the least busy copy, check every block, and go to the next copy for what fails.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use crc_fast::crc32_iscsi;
+use flashweave_fabric::host::Host;
+use flashweave_fabric::{Digests, Error};
+use flashweave_nvme::Status;
+use flashweave_proto::limits::{BLOCK_BYTES, MAX_SMALL_BLOB_BYTES};
+use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Mirrored, SegmentId, Span};
+use flashweave_reactor::Handle;
+use futures_util::FutureExt;
+use futures_util::future::{try_join, try_join_all, try_join3};
+
+use crate::connections::Connections;
+use crate::{Buffers, checksum};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+/// A drive that has failed a read is asked last for this long.
+const SUSPICION: Duration = Duration::from_secs(10);
+/// Enough for 8 GiB of data.
+const CACHED_PAGES: usize = 2048;
+
+/// No copy gave the right bytes.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", .findings.join("; "))]
+pub struct ReadError {
+    /// Some copy could not be asked, so the data may well be intact.
+    pub unreachable: bool,
+    findings: Vec<String>,
+}
+
+/// A blob, with all that is needed to find it.
+#[derive(Clone, Copy)]
+pub struct Blob<'a> {
+    /// The cluster.
+    pub map: &'a ClusterMap,
+    /// Its segment's geometry.
+    pub geometry: &'a Mirrored,
+    /// Its place there.
+    pub place: BlobPlace,
+}
+
+/// Reads blobs, as the tenant's shared reader.
+pub struct Reader {
+    handle: Handle,
+    connections: Connections,
+    buffers: Buffers,
+    drives: RefCell<BTreeMap<DriveId, DriveLoad>>,
+    pages: RefCell<PageCache>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct DriveLoad {
+    busy_bytes: usize,
+    failed_at: Option<Instant>,
+}
+
+/// Blobs never change and segments' numbers are never used again, so nothing here goes stale.
+#[derive(Default)]
+struct PageCache {
+    pages: BTreeMap<(SegmentId, u64), Rc<[u8]>>,
+    oldest_first: VecDeque<(SegmentId, u64)>,
+}
+
+impl Reader {
+    /// A reader that is not yet connected to anything.
+    pub fn new(handle: &Handle, host: &Host, buffers: &Buffers) -> Self {
+        // The blobs' own checksums cover the data, from the writer's memory to ours.
+        let connections =
+            Connections::new(host, Digests { header: true, data: false }, PATIENCE, true);
+        Self {
+            handle: handle.clone(),
+            connections,
+            buffers: buffers.clone(),
+            drives: RefCell::default(),
+            pages: RefCell::default(),
+        }
+    }
+
+    /// Closes the connections that were not used since the last call.
+    pub fn close_unused(&self) {
+        self.connections.close_unused();
+    }
+
+    /// Fills `to` from a blob, starting at `offset` in it. After an error, `to` holds nothing of use.
+    ///
+    /// Whole blocks land straight in `to`. A checksum's part that is not wanted goes through a buffer.
+    pub async fn read(
+        &self,
+        blob: Blob<'_>,
+        offset: usize,
+        to: &mut [u8],
+    ) -> Result<(), ReadError> {
+        let (len, end) = (blob.place.length as usize, offset + to.len());
+        let unit = if blob.place.paged { BLOCK_BYTES } else { len };
+        let covering =
+            |start: usize, end: usize| start - start % unit..end.next_multiple_of(unit).min(len);
+        let through_buffer = async |start: usize, to: &mut [u8]| {
+            if !to.is_empty() {
+                let range = covering(start, start + to.len());
+                let mut buffer = self.buffers.take(range.len());
+                self.read_checked(blob, range.start, &mut buffer[..range.len()]).await?;
+                to.copy_from_slice(&buffer[start - range.start..][..to.len()]);
+            }
+            Ok(())
+        };
+        let whole = covering(offset, end);
+        if whole == (offset..end) {
+            return self.read_checked(blob, offset, to).await;
+        }
+        if whole.len() <= MAX_SMALL_BLOB_BYTES {
+            return Box::pin(through_buffer(offset, to)).await;
+        }
+        let (middle_start, middle_end) =
+            (offset.next_multiple_of(unit), if end == len { end } else { end - end % unit });
+        let (head, rest) = to.split_at_mut(middle_start - offset);
+        let (middle, tail) = rest.split_at_mut(middle_end - middle_start);
+        let parts = try_join3(
+            through_buffer(offset, head),
+            self.read_checked(blob, middle_start, middle),
+            through_buffer(middle_end, tail),
+        );
+        Box::pin(parts).await.map(drop)
+    }
+
+    /// Reads a range that checksums cover exactly.
+    async fn read_checked(
+        &self,
+        blob: Blob<'_>,
+        offset: usize,
+        mut to: &mut [u8],
+    ) -> Result<(), ReadError> {
+        if !blob.place.paged {
+            return self.read_vouched(blob, blob.place.offset, to).await;
+        }
+        let page = self.page(blob).shared();
+        let reads = blob.geometry.spans(blob.place.offset + offset as u64, to.len()).map(|span| {
+            let (part, start, page) = (
+                to.split_off_mut(..span.within.len()).unwrap_or_default(),
+                offset + span.within.start,
+                &page,
+            );
+            self.read_span(blob, span, part, async move |done, data| {
+                Ok(checksum::matching_prefix(&page.clone().await?, start + done, data))
+            })
+        });
+        try_join(page.clone(), try_join_all(reads)).await.map(drop)
+    }
+
+    /// Reads what the CRC in the blob's record covers, which lies in one column.
+    async fn read_vouched(
+        &self,
+        blob: Blob<'_>,
+        segment_offset: u64,
+        to: &mut [u8],
+    ) -> Result<(), ReadError> {
+        let Some(span) = blob.geometry.spans(segment_offset, to.len()).next() else {
+            return Ok(());
+        };
+        self.read_span(blob, span, to, async |_, data| {
+            Ok(if crc32_iscsi(data) == blob.place.crc { data.len() } else { 0 })
+        })
+        .await
+    }
+
+    async fn page(&self, blob: Blob<'_>) -> Result<Rc<[u8]>, ReadError> {
+        let key = (blob.place.segment, blob.place.offset);
+        if let Some(page) = self.pages.borrow().pages.get(&key) {
+            return Ok(page.clone());
+        }
+        let mut page = vec![0; BLOCK_BYTES];
+        Box::pin(self.read_vouched(blob, blob.place.page_offset(), &mut page)).await?;
+        let (page, cache) = (Rc::<[u8]>::from(page), &mut *self.pages.borrow_mut());
+        if cache.pages.insert(key, page.clone()).is_none() {
+            cache.oldest_first.push_back(key);
+        }
+        if cache.pages.len() > CACHED_PAGES
+            && let Some(oldest) = cache.oldest_first.pop_front()
+        {
+            cache.pages.remove(&oldest);
+        }
+        Ok(page)
+    }
+
+    /// Goes round a column's copies for as long as one of them brings the read further, so copies
+    /// that are damaged in different blocks still add up. `check` tells how much of a read is right.
+    async fn read_span(
+        &self,
+        blob: Blob<'_>,
+        span: Span,
+        to: &mut [u8],
+        check: impl AsyncFn(usize, &[u8]) -> Result<usize, ReadError>,
+    ) -> Result<(), ReadError> {
+        let mut copies = blob.geometry.columns[span.column].copies.clone();
+        let now = self.handle.now();
+        copies.sort_by_cached_key(|strip| {
+            let load = self.drives.borrow().get(&strip.drive).copied().unwrap_or_default();
+            (
+                load.failed_at.filter(|&failed| now - failed < SUSPICION),
+                load.busy_bytes,
+                self.handle.random(),
+            )
+        });
+        let mut error = ReadError { unreachable: false, findings: Vec::new() };
+        let mut done = 0;
+        for strip in copies.iter().cycle() {
+            let offset = strip.bytes().start + span.strip_offset + done as u64;
+            let finding =
+                match self.read_drive(blob.map, strip.drive, offset, &mut to[done..]).await {
+                    Ok(()) => match check(done, &to[done..]).await? {
+                        good if done + good == to.len() => return Ok(()),
+                        good => {
+                            if good > 0 {
+                                done += good;
+                                error = ReadError { unreachable: false, findings: Vec::new() };
+                            }
+                            "wrong checksum".to_owned()
+                        }
+                    },
+                    Err(failure) => {
+                        error.unreachable |=
+                            !matches!(failure, Error::Status(Status::UNRECOVERED_READ_ERROR));
+                        failure.to_string()
+                    }
+                };
+            error.findings.push(format!("{}: {finding}", blob.map.drive_name(strip.drive)));
+            let failed_before = self
+                .drives
+                .borrow_mut()
+                .entry(strip.drive)
+                .or_default()
+                .failed_at
+                .replace(self.handle.now());
+            if failed_before.is_none() {
+                tracing::info!(
+                    "a read of segment {} failed on {}: {finding}",
+                    blob.place.segment,
+                    blob.map.drive_name(strip.drive)
+                );
+            }
+            if error.findings.len() == copies.len() {
+                break;
+            }
+        }
+        Err(error)
+    }
+
+    async fn read_drive(
+        &self,
+        map: &ClusterMap,
+        drive: DriveId,
+        offset: u64,
+        to: &mut [u8],
+    ) -> Result<(), Error> {
+        self.drives.borrow_mut().entry(drive).or_default().busy_bytes += to.len();
+        let _busy = Busy { reader: self, drive, bytes: to.len() };
+        let (controller, namespace) =
+            self.connections.to_drive(map, drive, || map.cluster.reader_nqn()).await?;
+        controller.read(namespace, offset, to).await
+    }
+}
+
+struct Busy<'a> {
+    reader: &'a Reader,
+    drive: DriveId,
+    bytes: usize,
+}
+
+impl Drop for Busy<'_> {
+    fn drop(&mut self) {
+        self.reader.drives.borrow_mut().entry(self.drive).or_default().busy_bytes -= self.bytes;
+    }
+}

@@ -1,0 +1,200 @@
+//! Writing: append to every copy, and flush on the connections that carried the writes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use crc_fast::crc32_iscsi;
+use flashweave_fabric::host::{Controller, Host, Namespace};
+use flashweave_fabric::{Digests, Error};
+use flashweave_proto::limits::{BLOCK_BYTES, MAX_BLOB_BYTES, MAX_SMALL_BLOB_BYTES};
+use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Failure, Mirrored, Segment, Strip};
+use futures_util::future::try_join_all;
+
+use crate::checksum;
+use crate::connections::Connections;
+
+/// Longer than a reader's, since a Flush may have a large cache to empty.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A command failed. Nothing that the writer has not yet flushed can be relied on.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot write to {name}: {error}")]
+pub struct WriteError {
+    /// The drive.
+    pub drive: DriveId,
+    name: String,
+    error: Error,
+}
+
+/// One host NQN that may write. After its first failure it sends nothing more.
+///
+/// It uses both digests: a bit flipped on the way in would otherwise be stored, or would send a
+/// write to another's blocks, and be found only when it is too late to write again.
+pub struct Writer {
+    nqn: String,
+    connections: Connections,
+    failure: RefCell<Option<WriteError>>,
+    /// Commands that were started and have not succeeded. Cancelled ones stay counted.
+    unanswered: Cell<usize>,
+}
+
+impl Writer {
+    /// A writer that is not yet connected to anything.
+    pub fn new(host: &Host, nqn: String) -> Self {
+        let connections = Connections::new(host, Digests::BOTH, PATIENCE, false);
+        Self { nqn, connections, failure: RefCell::default(), unanswered: Cell::new(0) }
+    }
+
+    /// Whether every command that it has sent was answered, so that it can end without a fence.
+    pub fn is_quiet(&self) -> bool {
+        self.unanswered.get() == 0
+    }
+
+    /// Makes durable the writes to these drives that have completed.
+    pub async fn flush(
+        &self,
+        map: &ClusterMap,
+        drives: &BTreeSet<DriveId>,
+    ) -> Result<(), WriteError> {
+        let flushes = drives.iter().map(|&drive| {
+            self.run(map, drive, async |controller, namespace| controller.flush(namespace).await)
+        });
+        try_join_all(flushes).await.map(drop)
+    }
+
+    /// Gives up the contents of strips, durably.
+    pub async fn deallocate(&self, map: &ClusterMap, strips: &[Strip]) -> Result<(), WriteError> {
+        let mut ranges = BTreeMap::<_, Vec<_>>::new();
+        strips.iter().for_each(|strip| ranges.entry(strip.drive).or_default().push(strip.bytes()));
+        let commands = ranges.iter().map(|(&drive, ranges)| {
+            self.run(map, drive, async |controller, namespace| {
+                controller.deallocate(namespace, ranges).await
+            })
+        });
+        try_join_all(commands).await?;
+        self.flush(map, &ranges.into_keys().collect()).await
+    }
+
+    async fn run(
+        &self,
+        map: &ClusterMap,
+        drive: DriveId,
+        command: impl AsyncFnOnce(&Controller, Namespace) -> Result<(), Error>,
+    ) -> Result<(), WriteError> {
+        if let Some(failure) = self.failure.borrow().clone() {
+            return Err(failure);
+        }
+        self.unanswered.set(self.unanswered.get() + 1);
+        let attempt = async {
+            let (controller, namespace) =
+                self.connections.to_drive(map, drive, || self.nqn.clone()).await?;
+            command(&controller, namespace).await
+        };
+        attempt.await.map_err(|error| {
+            self.failure
+                .borrow_mut()
+                .get_or_insert(WriteError { drive, name: map.drive_name(drive), error })
+                .clone()
+        })?;
+        self.unanswered.set(self.unanswered.get() - 1);
+        Ok(())
+    }
+}
+
+/// Fills one leased segment, from its start. No byte of it is written twice.
+pub struct Appender {
+    writer: Rc<Writer>,
+    segment: Segment,
+    geometry: Mirrored,
+    end: Cell<u64>,
+    /// Blobs that were started and have not succeeded. Cancelled ones stay counted.
+    unanswered: Cell<usize>,
+}
+
+impl Appender {
+    /// An appender for a segment that `writer` has just leased.
+    pub fn new(writer: &Rc<Writer>, segment: Segment) -> Result<Self, Failure> {
+        let geometry = segment.mirrored()?.clone();
+        Ok(Self {
+            writer: writer.clone(),
+            segment,
+            geometry,
+            end: Cell::new(0),
+            unanswered: Cell::new(0),
+        })
+    }
+
+    /// The segment, as it was leased.
+    pub fn segment(&self) -> &Segment {
+        &self.segment
+    }
+
+    /// How far writes have reached, if every one of them was answered.
+    pub fn answered_bytes(&self) -> Option<u64> {
+        (self.unanswered.get() == 0).then(|| self.end.get())
+    }
+
+    /// Sets room aside for a blob of `len` bytes; or, if that is large, for as many whole blocks of
+    /// it as fit. `None` means that the segment is full.
+    pub fn reserve(&self, len: usize) -> Option<BlobPlace> {
+        let offset = self.end.get();
+        let room_beside_page =
+            (self.segment.capacity_bytes - offset).saturating_sub(BLOCK_BYTES as u64);
+        let len = match len {
+            0..=MAX_SMALL_BLOB_BYTES => len,
+            _ => len.min(MAX_BLOB_BYTES).min(room_beside_page as usize),
+        };
+        // One CRC can vouch only for what one copy returns, so a blob over two columns needs a page.
+        let paged = len > MAX_SMALL_BLOB_BYTES || self.geometry.spans(offset, len).count() > 1;
+        let place =
+            BlobPlace { segment: self.segment.id, offset, length: len as u32, crc: 0, paged };
+        (len > 0 && place.end() <= self.segment.capacity_bytes).then(|| {
+            self.end.set(place.end());
+            place
+        })
+    }
+
+    /// Writes a blob to every copy, and returns its place with its checksum.
+    ///
+    /// `blocks` is its data, padded to whole blocks. Being immutable, it is still what was
+    /// checksummed when it reaches the socket.
+    pub async fn write(
+        &self,
+        map: &ClusterMap,
+        place: BlobPlace,
+        blocks: Bytes,
+    ) -> Result<BlobPlace, WriteError> {
+        let data = &blocks[..place.length as usize];
+        let page = if place.paged { checksum::page_of(data).into() } else { Bytes::new() };
+        let crc = crc32_iscsi(if place.paged { &page } else { data });
+        let parts = [(place.offset, &blocks), (place.page_offset(), &page)];
+        let spans = parts.into_iter().flat_map(|(offset, bytes)| {
+            self.geometry.spans(offset, bytes.len()).map(move |span| (span, bytes))
+        });
+        let writes = spans.flat_map(|(span, bytes)| {
+            self.geometry.columns[span.column].copies.iter().map(move |strip| {
+                let (offset, data) =
+                    (strip.bytes().start + span.strip_offset, bytes.slice(span.within.clone()));
+                self.writer.run(map, strip.drive, async move |controller, namespace| {
+                    controller.write(namespace, offset, &data).await
+                })
+            })
+        });
+        self.unanswered.set(self.unanswered.get() + 1);
+        try_join_all(writes).await?;
+        self.unanswered.set(self.unanswered.get() - 1);
+        Ok(BlobPlace { crc, ..place })
+    }
+
+    /// The drives that must be flushed for a blob to be durable.
+    pub fn drives(&self, place: &BlobPlace) -> impl Iterator<Item = DriveId> {
+        let spans = self
+            .geometry
+            .spans(place.offset, (place.end() - place.offset) as usize)
+            .take(self.geometry.columns.len());
+        spans.flat_map(|span| &self.geometry.columns[span.column].copies).map(|strip| strip.drive)
+    }
+}

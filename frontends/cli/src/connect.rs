@@ -1,0 +1,36 @@
+//! The options that say which cluster a command is for.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use flashweave_client::{Client, Config};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cluster")]
+pub(crate) struct Connection {
+    /// The cluster file [default: $FLASHWEAVE_CLUSTER]
+    #[arg(long, global = true, value_name = "FILE")]
+    cluster: Option<PathBuf>,
+    /// How long to keep trying while there is no quorum, such as 30s [default: the cluster file's, or 15s]
+    #[arg(long, global = true, value_name = "TIME", value_parser = parse_timeout)]
+    timeout: Option<Duration>,
+}
+
+impl Connection {
+    pub(crate) fn client(&self) -> Result<Client> {
+        let named = self.cluster.clone().or_else(|| {
+            std::env::var_os(Config::ENV).filter(|path| !path.is_empty()).map(PathBuf::from)
+        });
+        let path = named.context("no cluster is named: set FLASHWEAVE_CLUSTER, or pass --cluster FILE. `flashweave up --dir lab` starts one")?;
+        let mut config = Config::load(path)?;
+        if let Some(timeout) = self.timeout {
+            config = config.with_timeout(timeout);
+        }
+        Ok(Client::new(config)?)
+    }
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
+    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
+}

@@ -1,0 +1,249 @@
+//! A lab's folder. `lab.toml` fixes its shape, and every other file follows from that.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use flashweave_config::{Name, Size, Version};
+use serde::{Deserialize, Serialize};
+
+use crate::output::word;
+
+/// Below the ports that Linux gives to outgoing connections, which could take a stopped node's.
+const PORTS: std::ops::Range<u16> = 10_000..32_000;
+const MIN_DRIVE_SIZE: Size = Size(16 << 20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum DriveKind {
+    File,
+    Memory,
+}
+
+/// What was asked for. What was not keeps its value, or gets the default.
+#[derive(Default)]
+pub(crate) struct Wishes {
+    pub(crate) targets: Option<u16>,
+    pub(crate) meta: Option<u16>,
+    pub(crate) drive: Option<DriveKind>,
+    pub(crate) drive_size: Option<Size>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Shape {
+    version: Version,
+    cluster: Name,
+    first_port: u16,
+    targets: u16,
+    meta: u16,
+    drive: DriveKind,
+    drive_size: Size,
+}
+
+/// A lab, locked against any other `up` or `down`.
+pub(crate) struct Lab {
+    folder: PathBuf,
+    shape: Shape,
+    pub(super) is_new: bool,
+    _lock: File,
+}
+
+/// One process of a lab.
+pub(super) struct Node {
+    pub(super) name: String,
+    /// The subcommand that runs it.
+    pub(super) daemon: &'static str,
+    pub(super) folder: PathBuf,
+}
+
+impl Node {
+    pub(super) fn config_file(&self) -> PathBuf {
+        self.folder.join(format!("{}.toml", self.daemon))
+    }
+}
+
+impl Lab {
+    pub(crate) fn open(folder: &Path) -> Result<Self> {
+        ensure!(
+            folder.join("lab.toml").exists(),
+            "{} holds no cluster; --dir names the folder that `flashweave up` was given",
+            folder.display()
+        );
+        Self::load(folder, lock(folder)?, false)
+    }
+
+    pub(crate) fn open_or_create(folder: &Path, wishes: &Wishes) -> Result<Self> {
+        ensure!(
+            wishes.meta.is_none_or(|meta| [1, 3, 5].contains(&meta)),
+            "--meta must be 1, 3 or 5: an even number survives no more failures"
+        );
+        ensure!(
+            wishes.drive_size.is_none_or(|size| size >= MIN_DRIVE_SIZE),
+            "--drive-size must be at least {MIN_DRIVE_SIZE}"
+        );
+        fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
+        let lock = lock(folder)?;
+        let is_new = !folder.join("lab.toml").exists();
+        if is_new {
+            ensure!(
+                !folder.join("cluster.toml").exists(),
+                "{} has a cluster.toml that `up` did not write; choose another --dir",
+                folder.display()
+            );
+            write_if_missing(&folder.join("lab.toml"), &toml::to_string(&Shape::new(wishes)?)?)?;
+        }
+        let lab = Self::load(folder, lock, is_new)?;
+        lab.shape
+            .check(wishes)
+            .with_context(|| format!("{} already holds a cluster", folder.display()))?;
+        lab.write_configurations()?;
+        Ok(lab)
+    }
+
+    fn load(folder: &Path, lock: File, is_new: bool) -> Result<Self> {
+        let shape: Shape = flashweave_config::load(&folder.join("lab.toml"))?;
+        ensure!(
+            shape.meta <= 5 && shape.targets <= 64 && PORTS.contains(&shape.first_port),
+            "lab.toml is not as `flashweave up` wrote it"
+        );
+        Ok(Self { folder: folder.canonicalize()?, shape, is_new, _lock: lock })
+    }
+
+    pub(crate) fn cluster_file(&self) -> PathBuf {
+        self.folder.join("cluster.toml")
+    }
+
+    /// The metadata nodes, and then the targets.
+    pub(super) fn nodes(&self) -> Vec<Node> {
+        let fsds = (1..=self.shape.meta).map(|n| (format!("fsd{n}"), "fsd"));
+        let targets = (1..=self.shape.targets).map(|n| (format!("t{n}"), "targetd"));
+        fsds.chain(targets)
+            .map(|(name, daemon)| Node { folder: self.folder.join(&name), name, daemon })
+            .collect()
+    }
+
+    /// Files that exist stay as they are, so that they can be edited.
+    fn write_configurations(&self) -> Result<()> {
+        let Shape { cluster, first_port, targets, meta, drive, drive_size, .. } = &self.shape;
+        let mut addresses = (*first_port..).map(|port| format!("\"127.0.0.1:{port}\""));
+        let mut next_address = || addresses.next().unwrap_or_default();
+        let fsds: Vec<_> = (0..*meta).map(|_| next_address()).collect();
+        let common = format!("version = 1\ncluster = \"{cluster}\"\n");
+        let metadata = format!("metadata = [{}]\n", fsds.join(", "));
+        let members: String = (1..)
+            .zip(&fsds)
+            .map(|(id, address)| {
+                format!("\n[[node]]\nid = {id}\nname = \"fsd{id}\"\naddress = {address}\n")
+            })
+            .collect();
+        let medium =
+            if *drive == DriveKind::File { "path = \"d0.img\"" } else { "kind = \"memory\"" };
+        let drive = format!(
+            "\n[[drive]]\nname = \"d0\"\n{medium}\nsize = {}\n",
+            serde_json::to_string(drive_size)?
+        );
+        for node in self.nodes() {
+            let own = match node.daemon {
+                "fsd" => {
+                    format!("data_dir = \"data\"\ndefault_copies = {}\n{members}", targets.min(&2))
+                }
+                _ => format!(
+                    "listen = {}\nmanage = {}\n{metadata}{drive}",
+                    next_address(),
+                    next_address()
+                ),
+            };
+            fs::create_dir_all(&node.folder)?;
+            write_if_missing(
+                &node.config_file(),
+                &format!("{common}name = \"{}\"\npid_file = \"pid\"\n{own}", node.name),
+            )?;
+        }
+        write_if_missing(&self.cluster_file(), &format!("{common}{metadata}"))
+    }
+}
+
+impl Shape {
+    fn new(wishes: &Wishes) -> Result<Self> {
+        let (targets, meta) = (wishes.targets.unwrap_or(4), wishes.meta.unwrap_or(3));
+        Ok(Self {
+            version: Version::default(),
+            cluster: format!("lab-{:08x}", fastrand::u32(..)).parse()?,
+            first_port: free_ports(meta + 2 * targets)?,
+            targets,
+            meta,
+            drive: wishes.drive.unwrap_or(DriveKind::File),
+            drive_size: wishes.drive_size.unwrap_or(Size(4 << 30)),
+        })
+    }
+
+    fn check(&self, wishes: &Wishes) -> Result<()> {
+        let differences = [
+            wishes
+                .targets
+                .is_some_and(|it| it != self.targets)
+                .then(|| format!("--targets {}", self.targets)),
+            wishes.meta.is_some_and(|it| it != self.meta).then(|| format!("--meta {}", self.meta)),
+            wishes
+                .drive
+                .is_some_and(|it| it != self.drive)
+                .then(|| format!("--drive {}", word(self.drive))),
+            wishes
+                .drive_size
+                .is_some_and(|it| it != self.drive_size)
+                .then(|| format!("--drive-size {}", self.drive_size)),
+        ];
+        let differences: Vec<_> = differences.into_iter().flatten().collect();
+        ensure!(
+            differences.is_empty(),
+            "it was made with {}; leave that option out, or choose another --dir",
+            differences.join(" and ")
+        );
+        Ok(())
+    }
+}
+
+fn lock(folder: &Path) -> Result<File> {
+    let lock = File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
+    lock.lock()?;
+    Ok(lock)
+}
+
+/// The first of `count` free ports in a row. Runs start on a grid, so that a lab with even one node
+/// running keeps others off all of its ports.
+fn free_ports(count: u16) -> Result<u16> {
+    const GRID: u16 = 16;
+    let count = count.next_multiple_of(GRID);
+    for _ in 0..200 {
+        let first = fastrand::u16(PORTS.start..PORTS.end - count) / GRID * GRID;
+        if (first..first + count).all(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
+        {
+            return Ok(first);
+        }
+    }
+    bail!(
+        "found no {count} free ports in a row on 127.0.0.1, between {} and {}",
+        PORTS.start,
+        PORTS.end
+    )
+}
+
+fn write_if_missing(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let draft = path.with_extension("new");
+        let mut file = File::create(&draft)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(draft, path)
+    };
+    if path.exists() {
+        Ok(())
+    } else {
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+}

@@ -1,0 +1,117 @@
+//! A cluster on one machine, in one folder: `up` and `down`.
+
+mod folder;
+mod processes;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use flashweave_config::Size;
+use serde_json::json;
+
+pub(crate) use self::folder::{DriveKind, Lab, Wishes};
+pub(crate) use self::processes::Processes;
+use crate::output::{self, say};
+
+/// Start a cluster on this machine, or restart those of its nodes that are dead
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  flashweave up --dir lab --targets 4 --drive-size 8GiB\n  export FLASHWEAVE_CLUSTER=lab/cluster.toml"
+)]
+pub(crate) struct Up {
+    /// The folder for its configuration, drives and logs
+    #[arg(long, default_value = "lab")]
+    dir: PathBuf,
+    /// How many targets, each with one drive and a failure domain of its own [default: 4]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=64))]
+    targets: Option<u16>,
+    /// How many metadata nodes: 1, 3 or 5 [default: 3]
+    #[arg(long)]
+    meta: Option<u16>,
+    /// What the drives are made of [default: file]
+    #[arg(long)]
+    drive: Option<DriveKind>,
+    /// The size of each drive, which takes space only as it fills [default: 4GiB]
+    #[arg(long, value_name = "SIZE")]
+    drive_size: Option<Size>,
+    /// What serves the I/O
+    #[arg(long, default_value = "native")]
+    engine: Engine,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Engine {
+    Native,
+    #[value(hide = true)]
+    Spdk,
+}
+
+impl Up {
+    pub(crate) fn run(&self) -> Result<()> {
+        if self.engine == Engine::Spdk {
+            bail!("this version has only the native engine; leave --engine out");
+        }
+        let wishes = Wishes {
+            targets: self.targets,
+            meta: self.meta,
+            drive: self.drive,
+            drive_size: self.drive_size,
+        };
+        let lab = Lab::open_or_create(&self.dir, &wishes)?;
+        let mut processes = Processes::new(&lab, false);
+        let (status, started) = processes.start_dead()?;
+        let cluster_file = self.dir.join("cluster.toml");
+        if self.json {
+            return output::json(
+                &json!({ "cluster_file": lab.cluster_file().to_string_lossy(), "started": started, "status": status }),
+            );
+        }
+        crate::status::warn_of_fallbacks(&status);
+        say(if started.is_empty() {
+            "Every node was already running.".to_owned()
+        } else {
+            format!("Started {}.", started.join(", "))
+        })?;
+        say(format!(
+            "The cluster serves, with {} of raw space. To use it:",
+            Size(status.capacity_bytes)
+        ))?;
+        say(format!(
+            "  export FLASHWEAVE_CLUSTER={}",
+            shell_word(&std::path::absolute(cluster_file)?.to_string_lossy())
+        ))
+    }
+}
+
+/// Stop a cluster that `up` started. Its data stays, unless its drives are memory
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  flashweave down --dir lab")]
+pub(crate) struct Down {
+    /// The cluster's folder
+    #[arg(long, default_value = "lab")]
+    dir: PathBuf,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Down {
+    pub(crate) fn run(&self) -> Result<()> {
+        let lab = Lab::open(&self.dir)?;
+        match Processes::new(&lab, false).stop_all()? {
+            stopped if self.json => output::json(&json!({ "stopped": stopped })),
+            stopped if stopped.is_empty() => say("No node was running."),
+            stopped => say(format!("Stopped {}.", stopped.join(", "))),
+        }
+    }
+}
+
+/// Quotes text that is meant to be pasted into a shell.
+fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

@@ -1,0 +1,123 @@
+//! `layout`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use flashweave_client::admin::{LayoutChange, Placement};
+use flashweave_client::{Client, Layout};
+use flashweave_config::Size;
+use serde::Serialize;
+
+use crate::output::{self, say};
+use crate::place::{cluster_path, in_cluster};
+
+/// Show or set how files are striped and mirrored
+#[derive(clap::Subcommand)]
+#[command(
+    after_help = "Example:\n  flashweave layout set fw:/checkpoints --stripe-count 8 --copies 2"
+)]
+pub(crate) enum LayoutCommand {
+    /// Show a directory's layout; or a file's, and which drives hold it
+    #[command(after_help = "Example:\n  flashweave layout get fw:/checkpoints/step-1000.pt")]
+    Get {
+        #[arg(value_parser = cluster_path())]
+        path: PathBuf,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Set the layout that a directory's new files and directories get
+    #[command(
+        after_help = "Example:\n  flashweave layout set fw:/checkpoints --stripe-count 8 --chunk-size 2MiB --copies 2"
+    )]
+    Set {
+        #[arg(value_parser = cluster_path())]
+        directory: PathBuf,
+        #[command(flatten)]
+        change: Change,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(required = true)]
+pub(crate) struct Change {
+    /// Over how many columns a large file is spread, from 1 to 64
+    #[arg(long, value_name = "COUNT")]
+    stripe_count: Option<u32>,
+    /// How much goes to one column before the next: a power of two from 4KiB to 64MiB
+    #[arg(long, value_name = "SIZE")]
+    chunk_size: Option<Size>,
+    /// How many failure domains hold each byte, from 1 to 3
+    #[arg(long, value_name = "COUNT")]
+    copies: Option<u32>,
+    /// Which pool of drives to use
+    #[arg(long, value_name = "NAME")]
+    pool: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    path: String,
+    #[serde(flatten)]
+    layout: Layout,
+    #[serde(flatten)]
+    placement: Option<Placement>,
+}
+
+impl LayoutCommand {
+    pub(crate) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Get { path, json } => {
+                let metadata = client.metadata(&path)?;
+                let placement = metadata.is_file().then(|| client.placement(&path)).transpose()?;
+                report(&path, metadata.layout, placement, json)
+            }
+            Self::Set {
+                directory,
+                change: Change { stripe_count, chunk_size, copies, pool },
+                json,
+            } => {
+                let change = LayoutChange {
+                    stripe_count,
+                    chunk_size: chunk_size.map(|size| size.0),
+                    copies,
+                    pool,
+                };
+                report(&directory, client.set_layout(&directory, change)?, None, json)
+            }
+        }
+    }
+}
+
+pub(crate) fn describe(layout: &Layout) -> String {
+    let Layout { stripe_count, chunk_size, copies, pool, .. } = layout;
+    format!(
+        "stripe-count {stripe_count}, chunk-size {}, copies {copies}, pool {pool}",
+        Size(*chunk_size)
+    )
+}
+
+fn report(path: &Path, layout: Layout, placement: Option<Placement>, json: bool) -> Result<()> {
+    let path = in_cluster(path);
+    if json {
+        return output::json(&Report { path, layout, placement });
+    }
+    say(format!("{path}: {}", describe(&layout)))?;
+    let Some(placement) = placement else { return Ok(()) };
+    if placement.drives.is_empty() {
+        return say("drives: none; all of it is in the metadata");
+    }
+    say(format!("drives: {}", placement.drives.join(", ")))?;
+    placement.segments.iter().try_for_each(|segment| {
+        let columns: Vec<_> = segment.columns.iter().map(|copies| copies.join("+")).collect();
+        say(format!(
+            "  {:>10} in segment {}: {}",
+            Size(segment.bytes),
+            segment.id,
+            columns.join("  ")
+        ))
+    })
+}

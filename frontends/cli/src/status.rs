@@ -1,0 +1,75 @@
+//! `status`.
+
+use anyhow::Result;
+use flashweave_client::Client;
+use flashweave_client::admin::{NodeState, Status};
+use flashweave_config::Size;
+
+use crate::output::{self, say, table, word};
+
+/// Show the nodes, the drives, and whether all data has all its copies
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  flashweave status --json")]
+pub(crate) struct ShowStatus {
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl ShowStatus {
+    pub(crate) fn run(&self, client: &Client) -> Result<()> {
+        let status = client.status()?;
+        if self.json {
+            return output::json(&status);
+        }
+        let health = if status.healthy {
+            "Healthy: all data has all its copies"
+        } else {
+            "DEGRADED: some data has copies on drives that are not up"
+        };
+        say(format!(
+            "{health}. {} of {} raw space in use.",
+            Size(status.used_bytes),
+            Size(status.capacity_bytes)
+        ))?;
+        match status.nodes.iter().filter(|node| node.state != NodeState::Up).count() {
+            0 => say("")?,
+            count => {
+                say(format!("{count} of {} nodes are not up.", status.nodes.len())).and(say(""))?
+            }
+        }
+        let nodes = status.nodes.iter().map(|node| {
+            let role = word(node.role) + if node.leader { " (leader)" } else { "" };
+            [
+                node.name.clone(),
+                role,
+                word(node.state),
+                node.pid.map_or("-".into(), |pid| pid.to_string()),
+                node.address.clone(),
+            ]
+        });
+        table(["NODE", "ROLE", "STATE", "PID", "ADDRESS"], nodes)?;
+        say("")?;
+        let drives = status.nodes.iter().flat_map(|node| &node.drives).map(|drive| {
+            let state = word(drive.state)
+                + &drive.error.as_ref().map_or(String::new(), |error| format!(": {error}"));
+            [
+                drive.name.clone(),
+                drive.pool.clone(),
+                state,
+                Size(drive.used_bytes).to_string(),
+                Size(drive.capacity_bytes).to_string(),
+                drive.path.clone(),
+            ]
+        });
+        table(["DRIVE", "POOL", "STATE", "USED", "SIZE", "PATH"], drives)?;
+        warn_of_fallbacks(&status);
+        Ok(())
+    }
+}
+
+pub(crate) fn warn_of_fallbacks(status: &Status) {
+    for node in &status.nodes {
+        node.fallbacks.iter().for_each(|fallback| tracing::warn!("{}: {fallback}", node.name));
+    }
+}

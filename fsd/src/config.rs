@@ -1,0 +1,102 @@
+//! `fsd`'s configuration file. `docs/configuration.md` describes each key.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use flashweave_config::{Address, Error, Invalid, Name, Size, Version, relative_to};
+use flashweave_proto::Layout;
+use serde::Deserialize;
+
+/// One metadata node.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// The file's format.
+    #[serde(default)]
+    pub version: Version,
+    /// The cluster that it belongs to.
+    pub cluster: Name,
+    /// Which of the nodes it is.
+    pub name: Name,
+    /// Where it keeps its logs and stores.
+    pub data_dir: PathBuf,
+    /// Permits an address other than loopback.
+    #[serde(default)]
+    pub allow_remote: bool,
+    /// The copies in the root directory's layout, when the cluster is founded.
+    #[serde(default = "default_copies")]
+    pub default_copies: u32,
+    /// A Raft log is compacted when it has grown by this much.
+    #[serde(default = "default_log_size")]
+    pub log_size: Size,
+    /// A file that holds the process id, and is locked while the process lives.
+    pub pid_file: Option<PathBuf>,
+    /// All metadata nodes, this one too. Every node has the same list.
+    #[serde(rename = "node")]
+    pub nodes: Vec<Member>,
+}
+
+/// One of the metadata nodes.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Member {
+    /// Its number in Raft, which never changes.
+    pub id: u64,
+    /// Its name.
+    pub name: Name,
+    /// Where it listens.
+    pub address: Address,
+}
+
+impl Config {
+    /// Reads and checks a file. Relative paths in it start from its folder.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let mut config: Self = flashweave_config::load(path)?;
+        config.check().map_err(|reason| Error::invalid(path, reason))?;
+        config
+            .pid_file
+            .iter_mut()
+            .chain([&mut config.data_dir])
+            .for_each(|named| *named = relative_to(path, named));
+        Ok(config)
+    }
+
+    /// This node, in a configuration that has been checked.
+    pub(crate) fn own(&self) -> &Member {
+        self.nodes.iter().find(|node| node.name == self.name).expect("the node is in its own list")
+    }
+
+    fn check(&self) -> Result<(), Invalid> {
+        let count = self.nodes.len();
+        let distinct = |key: fn(&Member) -> String| {
+            self.nodes.iter().map(key).collect::<BTreeSet<_>>().len() == count
+        };
+        let fault = if ![1, 3, 5].contains(&count) {
+            format!("there must be 1, 3 or 5 [[node]] tables, not {count}")
+        } else if !distinct(|node| node.id.to_string())
+            || !distinct(|node| node.name.to_string())
+            || !distinct(|node| node.address.0.to_string())
+        {
+            "each [[node]] needs an id, a name and an address of its own".to_owned()
+        } else if self.nodes.iter().any(|node| node.id == 0) {
+            "a node's id is at least 1".to_owned()
+        } else if self.nodes.iter().all(|node| node.name != self.name) {
+            format!("name is {}, but no [[node]] has that name", self.name)
+        } else if let Err(failure) = Layout::standard(self.default_copies).check() {
+            format!("default_copies: {failure}")
+        } else if !(Size(64 << 10)..=Size(1 << 30)).contains(&self.log_size) {
+            "log_size must be from 64KiB to 1GiB".to_owned()
+        } else {
+            return self.own().address.check_listen("this node's address", self.allow_remote);
+        };
+        Err(Invalid(fault))
+    }
+}
+
+fn default_copies() -> u32 {
+    2
+}
+
+fn default_log_size() -> Size {
+    Size(8 << 20)
+}

@@ -1,0 +1,119 @@
+//! What a group's leader does unasked. Every step may be cut off at any point, by a crash or by the
+//! loss of leadership, and the next leader finds in the log what is left to do.
+
+mod configure;
+mod expire;
+mod reclaim;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use flashweave_proto::{Code, Done, Failure, InitRegistry, InitShard, Layout, Sweep, TargetId};
+use futures_util::future::{join, join4};
+
+use crate::node::{Node, propose};
+
+/// How often each target is looked after.
+const ROUND: Duration = Duration::from_millis(500);
+
+pub(crate) async fn of_registry(node: Rc<Node>) {
+    loop {
+        let duties = async {
+            if node.map().is_err() {
+                report(
+                    "founding the registry",
+                    propose::<Done>(
+                        &node.registry,
+                        InitRegistry { cluster_id: node.handle.random() },
+                    )
+                    .await,
+                );
+            }
+            join(
+                node.expire_leases(&node.registry),
+                for_each_target(&node, "configuring a target", async |node, id| {
+                    node.keep_configured(id).await
+                }),
+            )
+            .await;
+        };
+        node.registry.while_leading(duties).await;
+    }
+}
+
+pub(crate) async fn of_shard(node: Rc<Node>) {
+    loop {
+        let duties = async {
+            if !node.has_root() {
+                let root_layout = Layout::standard(node.config.default_copies);
+                report(
+                    "founding the shard",
+                    propose::<Done>(&node.shard, InitShard { root_layout }).await,
+                );
+            }
+            report("ending the last leader's workers", node.end_workers().await);
+            let targets = for_each_target(&node, "fencing and reclaiming", async |node, id| {
+                node.look_after(id).await
+            });
+            let shares = repeat(&node, "balancing shares", async || node.balance_shares().await);
+            join4(
+                node.expire_leases(&node.shard),
+                targets,
+                shares,
+                repeat(&node, "sweeping", async || sweep(&node).await),
+            )
+            .await;
+        };
+        node.shard.while_leading(duties).await;
+    }
+}
+
+async fn sweep(node: &Node) -> Result<(), Failure> {
+    while node.shard.view()?.needs_sweep()? {
+        propose::<Done>(&node.shard, Sweep {}).await?;
+    }
+    Ok(())
+}
+
+/// Repeats a duty for each target, in a task of its own, so that a slow one holds up no other.
+async fn for_each_target(
+    node: &Rc<Node>,
+    what: &'static str,
+    duty: impl AsyncFn(&Node, TargetId) -> Result<(), Failure> + Copy + 'static,
+) {
+    let mut tasks = BTreeMap::new();
+    loop {
+        node.registry
+            .wait_until(|| node.map().is_ok_and(|map| map.targets.len() > tasks.len()))
+            .await;
+        for id in node.map().iter().flat_map(|map| &map.targets).map(|target| target.id) {
+            let own = node.clone();
+            tasks.entry(id).or_insert_with(|| {
+                node.handle
+                    .spawn(async move { repeat(&own, what, async || duty(&own, id).await).await })
+            });
+        }
+    }
+}
+
+/// Runs a duty every round, and logs a failure once rather than every time.
+async fn repeat(node: &Node, what: &str, duty: impl AsyncFn() -> Result<(), Failure>) {
+    let mut last = Ok(());
+    loop {
+        let outcome = duty().await;
+        if outcome != last {
+            report(what, outcome.clone());
+        }
+        last = outcome;
+        node.handle.sleep(ROUND).await;
+    }
+}
+
+fn report<T>(what: &str, outcome: Result<T, Failure>) {
+    if let Err(failure) = outcome
+        && failure.code() != Code::NotLeader
+    {
+        tracing::warn!("{what} failed: {failure}");
+    }
+}

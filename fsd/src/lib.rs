@@ -1,0 +1,21 @@
+//! The file system daemon. Each node holds a replica of the registry and of the shard.
+//!
+//! [`serve`] is the whole node, on any reactor. `service` answers calls, and `lease` and `placement`
+//! choose where data goes. `duties` is what a group's leader does unasked: configuring targets,
+//! ending silent leases, fencing, and reclaiming space. [`run`] starts a node from a [`Config`].
+#![forbid(unsafe_code)]
+
+mod config;
+mod daemon;
+mod duties;
+mod lease;
+mod node;
+mod peers;
+mod placement;
+mod service;
+mod shares;
+mod status;
+mod watch;
+
+pub use config::{Config, Member};
+pub use daemon::{Error, Files, run, serve};

@@ -1,0 +1,199 @@
+//! Choosing a segment's drives and size. It is a pure function of its arguments.
+
+use std::collections::BTreeMap;
+
+use flashweave_proto::limits::{CLUSTER_BYTES, MAX_STRIP_CLUSTERS};
+use flashweave_proto::{DriveId, Layout, PlacedColumn};
+
+/// A drive mirrors with those this near to it on the ring: 16 others. That keeps down the number of
+/// pairs whose joint loss would lose data, and still spreads a repair.
+const PARTNER_REACH: usize = 8;
+
+/// One drive of the layout's pool.
+#[derive(Clone, Debug)]
+pub(crate) struct Candidate<'a> {
+    pub(crate) drive: DriveId,
+    pub(crate) domain: &'a str,
+    /// Clusters that may be taken from it. Zero for a drive that is to be placed around.
+    pub(crate) room: u64,
+    /// Among drives with room, the lowest goes first.
+    pub(crate) rank: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Placement {
+    pub(crate) strip_clusters: u64,
+    pub(crate) columns: Vec<PlacedColumn>,
+}
+
+/// A segment of about `wanted_bytes`. Where there is little room, it has shorter strips, and then fewer columns.
+pub(crate) fn place(
+    candidates: &[Candidate<'_>],
+    layout: &Layout,
+    wanted_bytes: u64,
+) -> Option<Placement> {
+    let ring = ring(candidates);
+    let chunk_clusters = layout.chunk_bytes.div_ceil(CLUSTER_BYTES);
+    let mut columns =
+        wanted_bytes.div_ceil(layout.chunk_bytes).clamp(1, layout.stripe_count.into());
+    let mut strip_clusters = wanted_bytes
+        .div_ceil(columns * CLUSTER_BYTES)
+        .clamp(1, MAX_STRIP_CLUSTERS)
+        .next_power_of_two();
+    loop {
+        let shortest = if columns == 1 { 1 } else { chunk_clusters };
+        strip_clusters = strip_clusters.max(shortest);
+        if let Some(columns) = choose(&ring, columns, layout.copies(), strip_clusters) {
+            return Some(Placement { strip_clusters, columns });
+        }
+        match (strip_clusters > shortest, columns > 1) {
+            (true, _) => strip_clusters /= 2,
+            (false, true) => columns /= 2,
+            (false, false) => return None,
+        }
+    }
+}
+
+/// The drives in a circle, on which each failure domain's are evenly spread.
+fn ring<'c, 'a>(candidates: &'c [Candidate<'a>]) -> Vec<&'c Candidate<'a>> {
+    let mut domains = BTreeMap::<_, Vec<_>>::new();
+    candidates
+        .iter()
+        .for_each(|candidate| domains.entry(candidate.domain).or_default().push(candidate));
+    let angles = domains.values().flat_map(|drives| {
+        (0u64..).zip(drives).map(|(n, &drive)| (((2 * n + 1) << 32) / drives.len() as u64, drive))
+    });
+    let mut ring: Vec<_> = angles.collect();
+    ring.sort_by_key(|&(angle, _)| angle);
+    ring.into_iter().map(|(_, drive)| drive).collect()
+}
+
+fn choose(
+    ring: &[&Candidate<'_>],
+    columns: u64,
+    copies: u32,
+    strip_clusters: u64,
+) -> Option<Vec<PlacedColumn>> {
+    let mut strips = vec![0; ring.len()];
+    let are_near =
+        |a: usize, b: usize| a.abs_diff(b).min(ring.len() - a.abs_diff(b)) <= PARTNER_REACH;
+    let mut column = || {
+        let mut chosen: Vec<usize> = Vec::new();
+        for _ in 0..copies {
+            let fits = |&at: &usize| {
+                (strips[at] + 1) * strip_clusters <= ring[at].room
+                    && chosen.iter().all(|&other| ring[other].domain != ring[at].domain)
+            };
+            // A far partner is better than no write.
+            let best = (0..ring.len()).filter(fits).min_by_key(|&at| {
+                (!chosen.iter().all(|&other| are_near(at, other)), strips[at], ring[at].rank)
+            })?;
+            strips[best] += 1;
+            chosen.push(best);
+        }
+        Some(PlacedColumn { drives: chosen.into_iter().map(|at| ring[at].drive).collect() })
+    };
+    (0..columns).map(|_| column()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    use flashweave_proto::Layout;
+
+    use super::{Candidate, place};
+
+    const DOMAINS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
+
+    fn drives(domains: usize, each: usize, room: u64) -> Vec<Candidate<'static>> {
+        (0..domains * each)
+            .map(|n| Candidate {
+                drive: (n as u64).into(),
+                domain: DOMAINS[n / each],
+                room,
+                rank: 0,
+            })
+            .collect()
+    }
+
+    #[test]
+    fn copies_never_share_a_failure_domain_and_no_drive_is_overfilled() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let mut candidates = drives(random.usize(1..=6), random.usize(1..=4), 0);
+            candidates.iter_mut().for_each(|drive| {
+                (drive.room, drive.rank) = (random.u64(0..4) * random.u64(0..100), random.u64(..))
+            });
+            let layout = Layout {
+                stripe_count: random.u32(1..=16),
+                chunk_bytes: 4096 << random.u32(0..=14),
+                ..Layout::standard(random.u32(1..=3))
+            };
+            let with_room: BTreeSet<_> = candidates
+                .iter()
+                .filter(|drive| drive.room > 0)
+                .map(|drive| drive.domain)
+                .collect();
+            let placement = place(&candidates, &layout, 1 << random.u32(0..40));
+            assert_eq!(placement.is_some(), with_room.len() >= layout.copies() as usize);
+            let Some(placement) = placement else { continue };
+            assert!(
+                placement.columns.len() == 1
+                    || (placement.strip_clusters << 20).is_multiple_of(layout.chunk_bytes)
+            );
+            for column in placement.columns {
+                let domains: BTreeSet<_> = column
+                    .drives
+                    .iter()
+                    .map(|drive| candidates[drive.value as usize].domain)
+                    .collect();
+                assert_eq!(domains.len(), layout.copies() as usize);
+                for drive in column.drives {
+                    let room = &mut candidates[drive.value as usize].room;
+                    *room = room.checked_sub(placement.strip_clusters).expect("overfilled");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn more_columns_than_drives_share_the_drives_evenly() {
+        let placement = place(
+            &drives(4, 1, 1000),
+            &Layout { stripe_count: 8, ..Layout::standard(2) },
+            32 << 20,
+        )
+        .unwrap();
+        assert_eq!((placement.columns.len(), placement.strip_clusters), (8, 4));
+        for drive in 0..4 {
+            assert_eq!(
+                placement
+                    .columns
+                    .iter()
+                    .filter(|column| column.drives.contains(&drive.into()))
+                    .count(),
+                4
+            );
+        }
+    }
+
+    #[test]
+    fn a_drive_pairs_with_at_most_sixteen_others() {
+        let (mut random, mut candidates) = (fastrand::Rng::with_seed(2), drives(6, 12, 1000));
+        let mut partners = BTreeMap::<_, BTreeSet<_>>::new();
+        for _ in 0..2000 {
+            candidates.iter_mut().for_each(|drive| drive.rank = random.u64(..));
+            for column in place(&candidates, &Layout::standard(3), 1 << 30).unwrap().columns {
+                column.drives.iter().for_each(|&drive| {
+                    partners
+                        .entry(drive)
+                        .or_default()
+                        .extend(column.drives.iter().copied().filter(|&other| other != drive))
+                });
+            }
+        }
+        assert_eq!(partners.len(), 72);
+        assert!(partners.values().all(|others| (8..=16).contains(&others.len())));
+    }
+}

@@ -1,0 +1,182 @@
+//! Answering calls.
+
+use std::time::Duration;
+
+use flashweave_proto::{
+    Announce, BlockNamespace, Call, Code, Command, Done, Failure, GroupId, Lookup, Origin, Probe,
+    Renew, Reply, Request, SetLayout, expect_reply,
+};
+use flashweave_raft_meta::Group;
+use flashweave_rpc::Peer;
+
+use crate::lease::check_layout;
+use crate::node::{Lease, Node, propose, still_starting};
+use crate::watch::{CALL_TIMEOUT, parse_address};
+
+impl Node {
+    pub(crate) async fn answer(&self, request: Request) -> Result<Reply, Failure> {
+        let group = match request.group {
+            GroupId::REGISTRY => &self.registry,
+            GroupId::ROOT_SHARD => &self.shard,
+            other => {
+                return Err(Failure::new(Code::NotFound, format!("there is no group {other}")));
+            }
+        };
+        let origin = request.origin;
+        match request.call.ok_or_else(unknown_call)? {
+            Call::Raft(message) => group.step(message),
+            Call::SnapshotChunk(chunk) => group.receive_chunk(chunk).await?,
+            Call::GetNodeReport(_) => return Ok(self.report().into()),
+            call => {
+                group.check_leading().await?;
+                origin
+                    .into_iter()
+                    .for_each(|origin| self.renew(group, Lease::Session(origin.session)));
+                return match call {
+                    Call::OpenSession(open) => group.propose(None, open.into()).await,
+                    Call::CloseSession(close) => change(group, origin, close).await,
+                    Call::Renew(renew) => self.renew_leases(group, renew).map(Reply::from),
+                    call if group.id() == GroupId::REGISTRY => {
+                        self.answer_registry(origin, call).await
+                    }
+                    call => self.answer_shard(origin, call).await,
+                };
+            }
+        }
+        Ok(Done {}.into())
+    }
+
+    async fn answer_registry(&self, origin: Option<Origin>, call: Call) -> Result<Reply, Failure> {
+        let registry = &self.registry;
+        self.map()?;
+        match call {
+            Call::GetClusterMap(_) => {
+                Ok(registry.read().await?.cluster_map()?.ok_or_else(still_starting)?.into())
+            }
+            Call::Announce(announce) => self.register(&announce).await.map(Reply::from),
+            Call::RequestShares(request) => registry.propose(None, request.into()).await,
+            Call::CreateNamespace(create) => self.change_namespace(origin, create.into()).await,
+            Call::DeleteNamespace(delete) => self.change_namespace(origin, delete.into()).await,
+            _ => Err(unknown_call()),
+        }
+    }
+
+    async fn answer_shard(&self, origin: Option<Origin>, call: Call) -> Result<Reply, Failure> {
+        let shard = &self.shard;
+        if !self.has_root() {
+            return Err(still_starting());
+        }
+        match call {
+            Call::GetStatus(_) => self.status().await.map(Reply::from),
+            Call::Lookup(lookup) => Ok(shard.read().await?.lookup(&lookup)?.into()),
+            Call::List(list) => Ok(shard.read().await?.list(&list)?.into()),
+            Call::LeaseSegment(lease) => {
+                self.lease(origin.ok_or_else(needs_origin)?, lease).await.map(Reply::from)
+            }
+            Call::SetLayout(set) => self.set_layout(origin, set).await,
+            Call::Commit(command) => change(shard, origin, command).await,
+            Call::Truncate(command) => change(shard, origin, command).await,
+            Call::Discard(command) => change(shard, origin, command).await,
+            Call::Remove(command) => change(shard, origin, command).await,
+            Call::Rename(command) => change(shard, origin, command).await,
+            Call::SetAttributes(command) => change(shard, origin, command).await,
+            Call::OpenWriter(command) => change(shard, origin, command).await,
+            Call::EndWriter(command) => change(shard, origin, command).await,
+            Call::Seal(command) => change(shard, origin, command).await,
+            _ => Err(unknown_call()),
+        }
+    }
+
+    fn renew_leases(&self, group: &Group, renew: Renew) -> Result<Done, Failure> {
+        let view = group.view()?;
+        let leases =
+            renew.session.map(Lease::Session).into_iter().chain(renew.writer.map(Lease::Writer));
+        leases.for_each(|lease| self.renew(group, lease));
+        if renew.session.map(|id| view.has_session(id)).transpose()? == Some(false) {
+            return Err(Code::SessionExpired.into());
+        }
+        if renew.writer.map(|id| view.has_writer(id)).transpose()? == Some(false) {
+            return Err(Code::LeaseLost.into());
+        }
+        Ok(Done {})
+    }
+
+    async fn set_layout(&self, origin: Option<Origin>, set: SetLayout) -> Result<Reply, Failure> {
+        let view = self.shard.view()?;
+        // If the path leads nowhere, the state machine will say so.
+        if view.remembered(origin.ok_or_else(needs_origin)?)?.is_none()
+            && let Ok(found) =
+                view.lookup(&Lookup { at: set.at.clone(), follow: true, map_from: None })
+        {
+            check_layout(&*self.map()?, &found.inode.layout.changed(&set))?;
+        }
+        drop(view);
+        change(&self.shard, origin, set).await
+    }
+
+    /// Registers what the target says when it is asked, not what it once sent: that may be stale.
+    async fn register(&self, announce: &Announce) -> Result<Done, Failure> {
+        let peer =
+            Peer::new(&self.handle, parse_address(&announce.manage_address)?, &self.config.cluster);
+        let report = peer.call(GroupId::REGISTRY, Probe {}, CALL_TIMEOUT).await?;
+        let (map, name) = (self.map()?, &report.info.name);
+        if report.cluster_id.is_some_and(|id| id != map.cluster.id) {
+            let message = "this target's drives hold data that these metadata nodes do not know; were their data folders replaced?";
+            return Err(Failure::new(Code::Incompatible, message));
+        }
+        if let Some(known) = map.targets.iter().find(|target| target.info.name == *name) {
+            if known.info == report.info {
+                return Ok(Done {});
+            }
+            if known.info.manage_address != report.info.manage_address
+                && self.watch(known)?.report(Duration::ZERO).await.is_some()
+            {
+                return Err(Failure::new(
+                    Code::Exists,
+                    format!("another target is named {name}, at {}", known.info.manage_address),
+                ));
+            }
+        }
+        propose(&self.registry, report.info).await
+    }
+
+    /// Makes the change, and answers when the target has carried it out.
+    async fn change_namespace(
+        &self,
+        origin: Option<Origin>,
+        command: Command,
+    ) -> Result<Reply, Failure> {
+        let namespace: BlockNamespace =
+            expect_reply(change(&self.registry, origin, command).await?)?;
+        let target = self.map()?.drive(namespace.drive).ok_or(Code::Internal)?.target;
+        self.configure(target).await.map_err(|failure| match failure.code() {
+            Code::NotLeader => failure,
+            _ => Failure::new(
+                Code::Unavailable,
+                format!(
+                    "the change is recorded, and takes effect when its target answers: {failure}"
+                ),
+            ),
+        })?;
+        Ok(namespace.into())
+    }
+}
+
+async fn change(
+    group: &Group,
+    origin: Option<Origin>,
+    command: impl Into<Command>,
+) -> Result<Reply, Failure> {
+    group.propose(Some(origin.ok_or_else(needs_origin)?), command.into()).await
+}
+
+fn needs_origin() -> Failure {
+    Failure::new(Code::Invalid, "a change needs a session and a sequence number")
+}
+
+fn unknown_call() -> Failure {
+    Failure::new(
+        Code::Incompatible,
+        "this group does not know that call; is this node older than the client?",
+    )
+}

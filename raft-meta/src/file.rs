@@ -1,0 +1,73 @@
+//! The files that a replica keeps.
+
+use std::fmt::Debug;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+/// A file, whose calls block. What is written may be lost, in any order, until it is synced.
+pub trait DurableFile: Debug + Send + Sync {
+    /// Its length.
+    fn size(&self) -> io::Result<u64>;
+    /// Fills `buffer`.
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+    /// Writes all of `bytes`, growing the file if need be.
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Cuts it, or extends it with zeros.
+    fn resize(&self, len: u64) -> io::Result<()>;
+    /// Makes all of that durable.
+    fn sync(&self) -> io::Result<()>;
+}
+
+impl DurableFile for File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.read_exact_at(buffer, offset)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn resize(&self, len: u64) -> io::Result<()> {
+        self.set_len(len)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}
+
+/// The files of one replica. They are empty at first.
+pub struct GroupFiles {
+    /// The state machine's records.
+    pub store: Arc<dyn DurableFile>,
+    /// The log is in one of these, and moves to the other when it is compacted.
+    pub logs: [Arc<dyn DurableFile>; 2],
+}
+
+impl GroupFiles {
+    /// Opens or creates `NAME.store`, `NAME.log0` and `NAME.log1` in a folder that the caller has locked.
+    pub fn open(folder: &Path, name: &str) -> io::Result<Self> {
+        let open = |suffix| -> io::Result<Arc<dyn DurableFile>> {
+            let path = folder.join(format!("{name}.{suffix}"));
+            Ok(Arc::new(
+                File::options()
+                    .read(true)
+                    .write(true)
+                    .create(true)
+                    .truncate(false)
+                    .mode(0o600)
+                    .open(path)?,
+            ))
+        };
+        let files = Self { store: open("store")?, logs: [open("log0")?, open("log1")?] };
+        File::open(folder)?.sync_all()?;
+        Ok(files)
+    }
+}

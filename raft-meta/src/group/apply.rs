@@ -1,0 +1,80 @@
+//! Applying committed entries, and checkpointing the store.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use flashweave_proto::{LogEntry, LogPosition, RaftEntry};
+use futures_lite::future;
+use prost::Message;
+
+use super::Group;
+use crate::{Error, machine};
+
+/// The reactor does nothing else while one batch is applied.
+const BATCH_BYTES: usize = 256 << 10;
+
+impl Group {
+    pub(super) async fn apply(self: Rc<Self>) -> Result<Infallible, Error> {
+        loop {
+            if self.unapplied.borrow().is_empty() && !self.wants_checkpoint.get() {
+                self.store_has_work.listen().await;
+                continue;
+            }
+            let turn = self.store_turn.acquire().await;
+            self.apply_batch(&self.next_to_apply())?;
+            if self.wants_checkpoint.take() {
+                let (store, index) = (self.store.clone(), self.applied().index);
+                self.handle.blocking(move || store.checkpoint()).await?;
+                self.unsaved.borrow_mut().checkpoint = Some(index);
+                self.log_has_work.notify(1);
+            }
+            drop(turn);
+            future::yield_now().await;
+        }
+    }
+
+    fn next_to_apply(&self) -> Vec<RaftEntry> {
+        let mut unapplied = self.unapplied.borrow_mut();
+        let mut bytes = 0;
+        let full = unapplied.iter().position(|entry| {
+            bytes += entry.data.len();
+            bytes >= BATCH_BYTES
+        });
+        let count = full.map_or(unapplied.len(), |last| last + 1);
+        // A snapshot may have overtaken some.
+        let applied = self.applied().index;
+        unapplied.drain(..count).filter(|entry| entry.index > applied).collect()
+    }
+
+    fn apply_batch(&self, entries: &[RaftEntry]) -> Result<(), Error> {
+        let Some(last) =
+            entries.last().map(|last| LogPosition { index: last.index, term: last.term })
+        else {
+            return Ok(());
+        };
+        let replies = self.store.apply(last, |change| {
+            let commands = entries.iter().filter(|entry| !entry.data.is_empty());
+            let replies = commands.map(|entry| {
+                let decoded = LogEntry::decode(entry.data.clone()).map_err(|error| {
+                    Error::Damaged(format!("log entry {}: {error}", entry.index))
+                })?;
+                Ok((entry.index, machine::apply(change, self.id(), entry.index, decoded)?))
+            });
+            replies.collect::<Result<Vec<_>, Error>>()
+        })?;
+        self.with_raft(|raft| {
+            raft.mut_store().applied = last;
+            raft.advance_apply_to(last.index);
+        });
+        // Proposals are dropped when the term ends, so an index can only mean the entry that was proposed.
+        for (index, reply) in replies {
+            self.proposals
+                .borrow_mut()
+                .remove(&index)
+                .into_iter()
+                .for_each(|proposer| drop(proposer.send(reply.clone())));
+        }
+        self.progressed.notify(usize::MAX);
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! Ticking Raft, and carrying out what it asks for.
+
+use std::convert::Infallible;
+use std::mem;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::future;
+use raft::eraftpb::{Message, MessageType};
+use raft::{Config, RawNode, Ready};
+
+use super::Group;
+use crate::log::Entries;
+use crate::{Error, wire};
+
+const TICK: Duration = Duration::from_millis(100);
+const HEARTBEAT_TICKS: usize = 2;
+/// Two rounds of this fit in the three seconds that a failover may take.
+const ELECTION_TICKS: std::ops::Range<usize> = 7..12;
+/// A new cluster's first node stands for election on each of its first ticks, so that nobody waits.
+const FOUNDING_TICKS: usize = 5;
+
+pub(super) fn raft_config(id: u64, applied: u64) -> Config {
+    Config {
+        id,
+        applied,
+        heartbeat_tick: HEARTBEAT_TICKS,
+        election_tick: ELECTION_TICKS.start,
+        min_election_tick: ELECTION_TICKS.start,
+        max_election_tick: ELECTION_TICKS.end,
+        pre_vote: true,
+        check_quorum: true,
+        max_size_per_msg: 1 << 20,
+        max_inflight_msgs: 256,
+        max_uncommitted_size: 64 << 20,
+        max_committed_size_per_ready: 4 << 20,
+        ..Config::default()
+    }
+}
+
+impl Group {
+    pub(super) async fn drive(self: &Rc<Self>) -> Result<Infallible, Error> {
+        let mut clock = Clock::default();
+        let mut next_tick = self.handle.sleep(Duration::ZERO);
+        loop {
+            if let Some(error) = self.failure.take() {
+                return Err(error);
+            }
+            if self.handle.now() >= next_tick.deadline() {
+                self.with_raft(|raft| self.tick(raft, &mut clock));
+                // Ticks that a stall has missed are not made up for: the others were heard no better.
+                next_tick = self.handle.sleep(TICK);
+            }
+            self.ask_read_index();
+            while self.raft.borrow().has_ready() {
+                let mut ready = self.raft.borrow_mut().ready();
+                let messages = ready.take_messages();
+                self.take_on(ready);
+                self.send(messages);
+            }
+            future::or(self.raft_has_work.listen(), &mut next_tick).await;
+        }
+    }
+
+    fn tick(&self, raft: &mut RawNode<Entries>, clock: &mut Clock) {
+        // Raft would draw its time-out from a generator of its own, and a simulation would not replay.
+        let round = (raft.raft.term, raft.raft.election_elapsed);
+        if round.0 != clock.term || round.1 == 0 || clock.timeout == 0 {
+            clock.term = round.0;
+            clock.timeout =
+                ELECTION_TICKS.start + self.handle.random() as usize % ELECTION_TICKS.len();
+        }
+        raft.raft.set_randomized_election_timeout(clock.timeout);
+        raft.tick();
+        let voters = &self.membership.voters;
+        let founding = raft.raft.term == 0
+            && voters[0] == self.membership.node
+            && clock.ticks < FOUNDING_TICKS;
+        if raft.raft.leader_id == raft::INVALID_ID && (founding || voters.len() == 1) {
+            drop(raft.campaign());
+        }
+        clock.ticks += 1;
+    }
+
+    /// All readers that have come since the last round share one round of heartbeats.
+    fn ask_read_index(&self) {
+        let reads = &mut *self.reads.borrow_mut();
+        if !reads.unasked.is_empty() {
+            reads.last_round += 1;
+            reads.asked.insert(reads.last_round, mem::take(&mut reads.unasked));
+            self.raft.borrow_mut().read_index(reads.last_round.to_be_bytes().to_vec());
+        }
+    }
+
+    /// Hands a `Ready`'s parts to the tasks that deal with them.
+    fn take_on(&self, mut ready: Ready) {
+        let mut raft = self.raft.borrow_mut();
+        self.unsaved.borrow_mut().add(&mut ready, raft.mut_store());
+        self.log_has_work.notify(1);
+        if !ready.committed_entries().is_empty() {
+            self.unapplied
+                .borrow_mut()
+                .extend(ready.take_committed_entries().into_iter().map(wire::entry_from_raft));
+            self.store_has_work.notify(1);
+        }
+        for state in ready.take_read_states() {
+            let round = state.request_ctx.try_into().map_or(0, u64::from_be_bytes);
+            let readers = self.reads.borrow_mut().asked.remove(&round).into_iter().flatten();
+            readers.for_each(|reader| _ = reader.send(state.index));
+        }
+        raft.advance_append_async(ready);
+    }
+
+    pub(super) fn send(self: &Rc<Self>, messages: Vec<Message>) {
+        for message in messages {
+            let is_snapshot = message.msg_type == MessageType::MsgSnapshot;
+            let message = wire::message_from_raft(self.id(), message);
+            if is_snapshot { self.start_snapshot(message) } else { self.transport.send(message) }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Clock {
+    ticks: usize,
+    term: u64,
+    timeout: usize,
+}

@@ -1,0 +1,289 @@
+//! One replica of one Raft group.
+//!
+//! Three tasks share it. `drive` feeds Raft and sends its messages. `persist` writes the log, away
+//! from the reactor, so that heartbeats go on during a slow sync and whatever arrives meanwhile
+//! shares the next one. `apply` runs committed entries through the state machine.
+
+mod apply;
+mod drive;
+mod persist;
+mod snapshot;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::mem;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use async_lock::Semaphore;
+use event_listener::Event;
+use flashweave_proto::limits::{FEATURE_LEVEL, MAX_CHANGE_BYTES};
+use flashweave_proto::{
+    Code, Command, Failure, GroupId, LogEntry, LogPosition, Origin, RaftEntry, RaftMessage, Reply,
+    SnapshotChunk, StoreIdentity,
+};
+use flashweave_reactor::Handle;
+use futures_channel::oneshot;
+use futures_lite::future;
+use prost::Message;
+use raft::{RawNode, StateRole};
+
+use self::persist::Unsaved;
+use self::snapshot::Incoming;
+use crate::log::{Entries, LogFile};
+use crate::store::Store;
+use crate::{Error, GroupFiles, View, wire};
+
+/// Who a replica is.
+#[derive(Clone, Debug)]
+pub struct Membership {
+    /// The cluster's name.
+    pub cluster: String,
+    /// The group.
+    pub group: GroupId,
+    /// This node.
+    pub node: u64,
+    /// All nodes, in rising order.
+    pub voters: Vec<u64>,
+}
+
+/// How a replica reaches the others.
+pub trait Transport {
+    /// Sends a message to the node that it names. It may be lost.
+    fn send(&self, message: RaftMessage);
+
+    /// Sends a part of a snapshot, and tells whether it was taken.
+    fn send_chunk(
+        &self,
+        group: GroupId,
+        to: u64,
+        chunk: SnapshotChunk,
+    ) -> Pin<Box<dyn Future<Output = bool> + '_>>;
+
+    /// A node's address, for redirecting clients.
+    fn address(&self, node: u64) -> Option<String>;
+}
+
+/// One replica of one Raft group. Nothing happens until [`Group::run`] is polled.
+pub struct Group {
+    handle: Handle,
+    membership: Membership,
+    transport: Rc<dyn Transport>,
+    /// The log is compacted when it has grown by this much.
+    log_bytes: u64,
+    raft: RefCell<RawNode<Entries>>,
+    store: Arc<Store>,
+    /// Held while the store is written, since its own lock would block the reactor.
+    store_turn: Semaphore,
+    log_file: Cell<Option<LogFile>>,
+
+    /// The term in which this replica leads, or zero.
+    leads_in: Cell<u64>,
+    /// By log index.
+    proposals: RefCell<BTreeMap<u64, oneshot::Sender<Reply>>>,
+    reads: RefCell<Reads>,
+    unsaved: RefCell<Unsaved>,
+    unapplied: RefCell<Vec<RaftEntry>>,
+    wants_checkpoint: Cell<bool>,
+    incoming: Cell<Incoming>,
+    /// For each follower that is being sent a snapshot, its index.
+    outgoing: RefCell<BTreeMap<u64, u64>>,
+    failure: RefCell<Option<Error>>,
+
+    raft_has_work: Event,
+    log_has_work: Event,
+    store_has_work: Event,
+    /// Entries were applied, or the role changed.
+    progressed: Event,
+}
+
+/// Readers that wait to learn how far the store must have come.
+#[derive(Default)]
+struct Reads {
+    unasked: Vec<oneshot::Sender<u64>>,
+    asked: BTreeMap<u64, Vec<oneshot::Sender<u64>>>,
+    last_round: u64,
+}
+
+impl Group {
+    /// Recovers a replica from its files, or founds it if they are empty. It blocks.
+    pub fn open(
+        handle: &Handle,
+        membership: Membership,
+        files: GroupFiles,
+        transport: Rc<dyn Transport>,
+        log_bytes: u64,
+    ) -> Result<Rc<Self>, Error> {
+        let Membership { cluster, group, node, voters } = membership.clone();
+        let (store, applied) = Store::open(
+            files.store,
+            StoreIdentity { cluster, group, node, voters, ..StoreIdentity::default() },
+        )?;
+        let (mut log_file, batches) = LogFile::open(files.logs)?;
+        let (entries, rewrite) = Entries::recover(batches, applied, &membership.voters)?;
+        if rewrite {
+            log_file.rewrite(&entries.to_batch(), handle.random()).map_err(Error::Log)?;
+        }
+        let raft = RawNode::new(
+            &drive::raft_config(node, applied.index),
+            entries,
+            &slog::Logger::root(slog::Discard, slog::o!()),
+        );
+        Ok(Rc::new(Self {
+            handle: handle.clone(),
+            membership,
+            transport,
+            log_bytes,
+            raft: RefCell::new(raft.map_err(|error| Error::Damaged(error.to_string()))?),
+            store: Arc::new(store),
+            store_turn: Semaphore::new(1),
+            log_file: Cell::new(Some(log_file)),
+            leads_in: Cell::new(0),
+            proposals: RefCell::default(),
+            reads: RefCell::default(),
+            unsaved: RefCell::default(),
+            unapplied: RefCell::default(),
+            wants_checkpoint: Cell::new(false),
+            incoming: Cell::default(),
+            outgoing: RefCell::default(),
+            failure: RefCell::default(),
+            raft_has_work: Event::new(),
+            log_has_work: Event::new(),
+            store_has_work: Event::new(),
+            progressed: Event::new(),
+        }))
+    }
+
+    /// Runs the replica until it cannot go on.
+    pub async fn run(self: Rc<Self>) -> Error {
+        let persist = self.handle.spawn(self.clone().persist());
+        let apply = self.handle.spawn(self.clone().apply());
+        let Err(error) = future::or(future::or(persist, apply), self.drive()).await;
+        error
+    }
+
+    /// Which group it is.
+    pub fn id(&self) -> GroupId {
+        self.membership.group
+    }
+
+    /// How far this replica's store has come.
+    pub fn applied(&self) -> LogPosition {
+        self.raft.borrow().store().applied
+    }
+
+    /// Whether it leads, and has applied all that earlier leaders committed.
+    pub fn is_leading(&self) -> bool {
+        self.leads_in.get() != 0 && self.applied().term == self.leads_in.get()
+    }
+
+    /// Waits until it leads, and runs `duties` until it no longer does.
+    pub async fn while_leading(&self, duties: impl Future<Output = ()>) {
+        self.wait_until(|| self.is_leading()).await;
+        let term = self.leads_in.get();
+        future::or(self.wait_until(|| self.leads_in.get() != term), duties).await;
+    }
+
+    /// Waits until `condition` holds. It is looked at whenever entries have been applied.
+    pub async fn wait_until(&self, condition: impl Fn() -> bool) {
+        while !condition() {
+            self.progressed.listen().await;
+        }
+    }
+
+    /// Fails unless it leads. A new leader first catches up.
+    pub async fn check_leading(&self) -> Result<(), Failure> {
+        self.wait_until(|| self.leads_in.get() == 0 || self.is_leading()).await;
+        if self.is_leading() { Ok(()) } else { Err(self.not_leader()) }
+    }
+
+    /// This replica's records, which may lag behind the group's.
+    pub fn view(&self) -> Result<View, Error> {
+        self.store.view()
+    }
+
+    /// The records, with every change that was committed before the call.
+    pub async fn read(&self) -> Result<View, Failure> {
+        self.check_leading().await?;
+        let (sender, receiver) = oneshot::channel();
+        self.reads.borrow_mut().unasked.push(sender);
+        self.raft_has_work.notify(1);
+        let index = receiver.await.map_err(|_| self.not_leader())?;
+        self.wait_until(|| self.applied().index >= index).await;
+        Ok(self.view()?)
+    }
+
+    /// Commits and applies a command. After [`Code::NotLeader`] it may yet be applied.
+    pub async fn propose(
+        &self,
+        origin: Option<Origin>,
+        command: Command,
+    ) -> Result<Reply, Failure> {
+        if command.encoded_len() > MAX_CHANGE_BYTES {
+            return Err(Failure::new(
+                Code::TooLarge,
+                format!("a change has at most {MAX_CHANGE_BYTES} bytes"),
+            ));
+        }
+        self.check_leading().await?;
+        let entry = LogEntry {
+            feature_level: FEATURE_LEVEL,
+            time_ns: self.handle.unix_nanos(),
+            origin,
+            command: Some(command),
+        };
+        let (sender, receiver) = oneshot::channel();
+        let index = self.with_raft(|raft| {
+            raft.propose(Vec::new(), entry.encode_to_vec())
+                .map(|()| raft.raft.raft_log.last_index())
+        });
+        self.proposals.borrow_mut().insert(index.map_err(|_| self.not_leader())?, sender);
+        receiver.await.map_err(|_| self.not_leader())
+    }
+
+    /// Takes a message from another replica.
+    pub fn step(&self, message: RaftMessage) {
+        if message.snapshot.is_none() {
+            self.step_checked(message);
+        }
+    }
+
+    fn step_checked(&self, message: RaftMessage) {
+        self.with_raft(|raft| match wire::check(&message, &self.membership.voters, &raft.raft) {
+            // Raft refuses only what it should ignore.
+            Ok(()) => drop(raft.step(wire::message_to_raft(message, raft.store().conf_state()))),
+            Err(reason) => {
+                tracing::warn!("ignored a Raft message from node {}: {reason}", message.from)
+            }
+        });
+    }
+
+    /// Acts on Raft, and keeps the role in step with it.
+    fn with_raft<T>(&self, action: impl FnOnce(&mut RawNode<Entries>) -> T) -> T {
+        let mut raft = self.raft.borrow_mut();
+        let output = action(&mut raft);
+        let leads_in = if raft.raft.state == StateRole::Leader { raft.raft.term } else { 0 };
+        if self.leads_in.replace(leads_in) != leads_in {
+            tracing::info!(
+                "{} group {} in term {}",
+                if leads_in == 0 { "follows in" } else { "leads" },
+                self.id(),
+                raft.raft.term
+            );
+            self.proposals.take();
+            let reads = &mut *self.reads.borrow_mut();
+            drop((mem::take(&mut reads.unasked), mem::take(&mut reads.asked)));
+            self.progressed.notify(usize::MAX);
+        }
+        self.raft_has_work.notify(1);
+        output
+    }
+
+    fn not_leader(&self) -> Failure {
+        Failure {
+            leader: self.transport.address(self.raft.borrow().raft.leader_id),
+            ..Code::NotLeader.into()
+        }
+    }
+}

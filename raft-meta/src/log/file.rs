@@ -1,0 +1,209 @@
+//! The log on disk: batches, appended with one sync each.
+//!
+//! Each batch is a record that starts on a block of its own, so that a torn write cannot reach an
+//! earlier one. Only the last record can be torn; a bad one with a good one after it is damage.
+//! Compaction writes what remains as the first record of the other file. Files are overwritten in
+//! place, which spares the file system's journal, and a random salt tells old records from new.
+
+use std::io;
+use std::sync::Arc;
+
+use crc_fast::crc32_iscsi;
+use flashweave_proto::LogBatch;
+use flashweave_proto::limits::BLOCK_BYTES;
+use prost::Message;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{DurableFile, Error};
+
+const MAGIC: [u8; 8] = *b"FWRAFTLG";
+const VERSION: u32 = 1;
+/// The bytes of a header that its CRC does not cover.
+const UNCOVERED_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 8],
+    version: U32,
+    crc: U32,
+    generation: U64,
+    salt: U64,
+    len: U64,
+}
+
+pub(crate) struct LogFile {
+    files: [Arc<dyn DurableFile>; 2],
+    /// The file in use is this, modulo two.
+    generation: u64,
+    salt: u64,
+    end: u64,
+}
+
+impl LogFile {
+    /// Returns the batches in order. If there are none, the first write must be a [`LogFile::rewrite`].
+    pub(crate) fn open(files: [Arc<dyn DurableFile>; 2]) -> Result<(Self, Vec<LogBatch>), Error> {
+        let mut newest: Option<(Header, Vec<u8>)> = None;
+        for file in &files {
+            // What a killed process wrote is about to be relied on.
+            file.sync().map_err(Error::Log)?;
+            let mut bytes = vec![0; file.size().map_err(Error::Log)? as usize];
+            file.read(0, &mut bytes).map_err(Error::Log)?;
+            if let Some((header, _)) = parse(&bytes)?
+                && newest.as_ref().is_none_or(|(other, _)| other.generation < header.generation)
+            {
+                newest = Some((header, bytes));
+            }
+        }
+        let (first, bytes) = newest.unwrap_or_default();
+        let mut log =
+            Self { files, generation: first.generation.get(), salt: first.salt.get(), end: 0 };
+        let mut batches = Vec::new();
+        let mut offset = 0;
+        while offset < bytes.len() {
+            match parse(&bytes[offset..])
+                .ok()
+                .flatten()
+                .filter(|(header, _)| header.salt == first.salt)
+            {
+                None => offset += BLOCK_BYTES,
+                Some(_) if offset as u64 != log.end => {
+                    return Err(Error::Damaged(format!(
+                        "the Raft log has a bad record at byte {}",
+                        log.end
+                    )));
+                }
+                Some((_, body)) => {
+                    batches.push(
+                        LogBatch::decode(body)
+                            .map_err(|error| Error::Damaged(error.to_string()))?,
+                    );
+                    offset += (size_of::<Header>() + body.len()).next_multiple_of(BLOCK_BYTES);
+                    log.end = offset as u64;
+                }
+            }
+        }
+        if !batches.is_empty() {
+            log.retire_other().map_err(Error::Log)?;
+        }
+        Ok((log, batches))
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.end
+    }
+
+    pub(crate) fn append(&mut self, batch: &LogBatch) -> io::Result<()> {
+        let len = (batch.encoded_len() as u64).into();
+        let header = Header {
+            magic: MAGIC,
+            version: VERSION.into(),
+            crc: 0.into(),
+            generation: self.generation.into(),
+            salt: self.salt.into(),
+            len,
+        };
+        let mut record = header.as_bytes().to_vec();
+        batch.encode(&mut record).expect("a vector grows");
+        let crc = crc32_iscsi(&record[UNCOVERED_BYTES..]);
+        record[UNCOVERED_BYTES - 4..UNCOVERED_BYTES].copy_from_slice(&crc.to_le_bytes());
+        record.resize(record.len().next_multiple_of(BLOCK_BYTES), 0);
+        let file = &self.files[self.generation as usize % 2];
+        file.write(self.end, &record)?;
+        self.end += record.len() as u64;
+        file.sync()
+    }
+
+    /// Replaces the whole log by one batch.
+    pub(crate) fn rewrite(&mut self, batch: &LogBatch, salt: u64) -> io::Result<()> {
+        (self.generation, self.salt, self.end) = (self.generation + 1, salt, 0);
+        self.append(batch)?;
+        self.retire_other()
+    }
+
+    /// Otherwise damage to the file in use would silently bring the older log back.
+    fn retire_other(&self) -> io::Result<()> {
+        let other = &self.files[(self.generation as usize + 1) % 2];
+        other.write(0, &[0; BLOCK_BYTES])?;
+        other.sync()
+    }
+}
+
+/// The record at the start of `bytes`, if there is a whole one.
+fn parse(bytes: &[u8]) -> Result<Option<(Header, &[u8])>, Error> {
+    let Some((header, rest)) =
+        Header::read_from_prefix(bytes).ok().filter(|(header, _)| header.magic == MAGIC)
+    else {
+        return Ok(None);
+    };
+    if header.version > VERSION {
+        return Err(Error::Newer(format!("the Raft log has format version {}", header.version)));
+    }
+    let body = rest.get(..header.len.get() as usize);
+    Ok(body
+        .filter(|body| {
+            header.crc == crc32_iscsi(&bytes[UNCOVERED_BYTES..size_of::<Header>() + body.len()])
+        })
+        .map(|body| (header, body)))
+}
+
+#[cfg(test)]
+mod tests {
+    use flashweave_proto::LogBatch;
+
+    use super::LogFile;
+    use crate::{Error, GroupFiles};
+
+    fn batch(term: u64) -> LogBatch {
+        LogBatch { term, ..LogBatch::default() }
+    }
+
+    /// A log with the terms 1, 2 and 3, which lies in `logs[1]`.
+    fn three_batches() -> GroupFiles {
+        let files = GroupFiles::open(tempfile::tempdir().unwrap().path(), "group").unwrap();
+        let (mut log, _) = LogFile::open(files.logs.clone()).unwrap();
+        log.rewrite(&batch(1), 7).unwrap();
+        log.append(&batch(2)).unwrap();
+        log.append(&batch(3)).unwrap();
+        files
+    }
+
+    fn terms(files: &GroupFiles) -> Result<Vec<u64>, Error> {
+        Ok(LogFile::open(files.logs.clone())?.1.iter().map(|batch| batch.term).collect())
+    }
+
+    #[test]
+    fn a_torn_last_record_is_dropped_and_written_over() {
+        let files = three_batches();
+        files.logs[1].write(2 * 4096 + 41, &[0xff]).unwrap();
+        assert_eq!(terms(&files).unwrap(), [1, 2]);
+        LogFile::open(files.logs.clone()).unwrap().0.append(&batch(4)).unwrap();
+        assert_eq!(terms(&files).unwrap(), [1, 2, 4]);
+    }
+
+    #[test]
+    fn a_bad_record_before_a_good_one_is_damage() {
+        let files = three_batches();
+        files.logs[1].write(4096 + 41, &[0xff]).unwrap();
+        assert!(matches!(terms(&files), Err(Error::Damaged(_))));
+    }
+
+    #[test]
+    fn records_from_before_a_compaction_do_not_come_back() {
+        let files = three_batches();
+        let (mut log, _) = LogFile::open(files.logs.clone()).unwrap();
+        log.rewrite(&batch(4), 8).unwrap();
+        log.rewrite(&batch(5), 9).unwrap();
+        assert_eq!(terms(&files).unwrap(), [5]);
+        files.logs[1].write(41, &[0xff]).unwrap();
+        assert_eq!(terms(&files).unwrap(), [0; 0]);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused() {
+        let files = three_batches();
+        files.logs[1].write(8, &[2]).unwrap();
+        assert!(matches!(terms(&files), Err(Error::Newer(_))));
+    }
+}

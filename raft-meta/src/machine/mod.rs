@@ -1,0 +1,71 @@
+//! The state machines. What an entry does depends on the records and on the entry, and on nothing else.
+//!
+//! A command that is refused changes nothing, and its refusal is its reply.
+
+mod registry;
+mod session;
+mod shard;
+
+use flashweave_proto::limits::FEATURE_LEVEL;
+use flashweave_proto::{Code, Command, Counter, Done, GroupId, LogEntry, Reply, SessionId};
+
+pub use self::shard::{AllowList, OpenSpace};
+use crate::error::refuse;
+use crate::store::keys::{self, Sequence};
+use crate::store::{Change, Records};
+use crate::{Error, Fault};
+
+/// Applies one entry of a group's log.
+pub(crate) fn apply(
+    change: &mut Change<'_>,
+    group: GroupId,
+    index: u64,
+    entry: LogEntry,
+) -> Result<Reply, Error> {
+    let Some(command) = entry.command.filter(|_| entry.feature_level <= FEATURE_LEVEL) else {
+        return Err(Error::Newer(format!(
+            "log entry {index} has feature level {}",
+            entry.feature_level
+        )));
+    };
+    change.begin_entry(index, entry.time_ns);
+    let session = entry.origin.map(|origin| origin.session);
+    session::once(change, entry.origin, |change| {
+        Ok(change
+            .atomically(|change| execute(change, group, session, command))?
+            .unwrap_or_else(Reply::from))
+    })
+}
+
+fn execute(
+    change: &mut Change<'_>,
+    group: GroupId,
+    session: Option<SessionId>,
+    command: Command,
+) -> Result<Reply, Fault> {
+    let ended = match command {
+        Command::OpenSession(_) => return Ok(session::open(change)?.into()),
+        Command::CloseSession(_) => session.ok_or(Code::SessionExpired)?,
+        Command::ExpireSession(expire) => expire.session,
+        _ if group == GroupId::REGISTRY => return registry::execute(change, command),
+        _ => return shard::execute(change, session, command),
+    };
+    shard::discard_staged_files(change, ended)?;
+    session::close(change, ended)?;
+    Ok(Done {}.into())
+}
+
+/// A number that this sequence has not given before. The first is 1.
+fn next<T: From<u64>>(change: &mut Change<'_>, sequence: Sequence) -> Result<T, Error> {
+    let value = change.get(&keys::counter(sequence))?.map_or(0, |last| last.value) + 1;
+    change.put(&keys::counter(sequence), &Counter { value })?;
+    Ok(value.into())
+}
+
+fn done((): ()) -> Reply {
+    Done {}.into()
+}
+
+fn wrong_group<T>() -> Result<T, Fault> {
+    refuse(Code::Invalid, "this group does not take that command")
+}

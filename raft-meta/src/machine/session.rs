@@ -1,0 +1,85 @@
+//! Sessions, which make a change take effect once however often it is sent.
+
+use flashweave_proto::{Code, Failure, Origin, Reply, Response, Session, SessionId};
+
+use super::next;
+use crate::store::keys::{self, Sequence};
+use crate::store::{Change, Records};
+use crate::{Error, View};
+
+pub(super) fn open(change: &mut Change<'_>) -> Result<SessionId, Error> {
+    let id = next(change, Sequence::Session)?;
+    change.put(&keys::session(id), &Session::default())?;
+    Ok(id)
+}
+
+pub(super) fn close(change: &mut Change<'_>, id: SessionId) -> Result<(), Error> {
+    forget_replies(change, id, u64::MAX)?;
+    change.delete(&keys::session(id))
+}
+
+/// Runs `execute`, unless this origin has been seen before.
+///
+/// This comes before every other check. A commit that was applied, and whose reply was lost, must
+/// be answered as a success even if its lease has ended since, or the client would make it again.
+pub(super) fn once(
+    change: &mut Change<'_>,
+    origin: Option<Origin>,
+    execute: impl FnOnce(&mut Change<'_>) -> Result<Reply, Error>,
+) -> Result<Reply, Error> {
+    let Some(origin) = origin else { return execute(change) };
+    let Some(session) = change.get(&keys::session(origin.session))? else {
+        return Ok(Failure::from(Code::SessionExpired).into());
+    };
+    if let Some(reply) = remembered(change, origin)? {
+        return Ok(reply);
+    }
+    if origin.sequence < session.answered_below {
+        return Ok(Failure::new(Code::Stale, "the client has given this change up").into());
+    }
+    if origin.answered_below > session.answered_below {
+        forget_replies(change, origin.session, origin.answered_below)?;
+        change.put(
+            &keys::session(origin.session),
+            &Session { answered_below: origin.answered_below },
+        )?;
+    }
+    let reply = execute(change)?;
+    if change.get(&keys::session(origin.session))?.is_some() {
+        change.put(
+            &keys::reply(origin.session, origin.sequence),
+            &Response { id: 0, reply: Some(reply.clone()) },
+        )?;
+    }
+    Ok(reply)
+}
+
+fn remembered(records: &impl Records, origin: Origin) -> Result<Option<Reply>, Error> {
+    Ok(records
+        .get(&keys::reply(origin.session, origin.sequence))?
+        .and_then(|response| response.reply))
+}
+
+fn forget_replies(change: &mut Change<'_>, id: SessionId, below: u64) -> Result<(), Error> {
+    change
+        .scan(keys::replies(id).within(0..below), usize::MAX)?
+        .iter()
+        .try_for_each(|record| change.delete(&record.key))
+}
+
+impl View {
+    /// The reply that a change already had, if it has been applied.
+    pub fn remembered(&self, origin: Origin) -> Result<Option<Reply>, Error> {
+        remembered(self, origin)
+    }
+
+    /// Whether a session is open.
+    pub fn has_session(&self, id: SessionId) -> Result<bool, Error> {
+        Ok(self.get(&keys::session(id))?.is_some())
+    }
+
+    /// The open sessions.
+    pub fn sessions(&self) -> Result<Vec<SessionId>, Error> {
+        self.iter(keys::sessions().all())?.map(|record| Ok(record?.key.number(0).into())).collect()
+    }
+}

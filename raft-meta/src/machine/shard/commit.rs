@@ -1,0 +1,121 @@
+//! Changing what files hold. Size and extents always change together.
+
+use flashweave_proto::file_change::Subject;
+use flashweave_proto::file_outcome::Outcome;
+use flashweave_proto::limits::{MAX_FILE_BYTES, MAX_INLINE_BYTES};
+use flashweave_proto::piece::Content;
+use flashweave_proto::{
+    Code, Commit, Committed, Extent, FileChange, FileKind, FileOutcome, Inode, Piece, SessionId,
+    Truncate,
+};
+
+use super::{extents, path, segments, tree};
+use crate::Fault;
+use crate::error::refuse;
+use crate::store::{Change, keys};
+
+pub(super) fn commit(
+    change: &mut Change<'_>,
+    session: Option<SessionId>,
+    commit: Commit,
+) -> Result<Committed, Fault> {
+    let pieces = commit.files.iter().flat_map(|file| &file.pieces);
+    let mut leases: Vec<_> = pieces
+        .filter_map(|piece| match &piece.content {
+            Some(Content::Blob(blob)) => Some((blob.place.segment, blob.epoch)),
+            _ => None,
+        })
+        .collect();
+    leases.dedup();
+    for (segment, epoch) in leases {
+        segments::held(change, commit.writer.ok_or(Code::LeaseLost)?, segment, epoch)?;
+    }
+    let mut files = Vec::with_capacity(commit.files.len());
+    for file in commit.files {
+        let outcome = change.atomically(|change| change_file(change, session, file))?;
+        files.push(FileOutcome {
+            outcome: Some(outcome.map_or_else(Outcome::Failure, Outcome::Inode)),
+        });
+    }
+    Ok(Committed { files })
+}
+
+fn change_file(
+    change: &mut Change<'_>,
+    session: Option<SessionId>,
+    file: FileChange,
+) -> Result<Inode, Fault> {
+    let mut inode = match file.subject.ok_or(Code::Invalid)? {
+        Subject::Inode(id) => path::inode(change, id)?,
+        Subject::Create(create) => tree::create(change, session, create)?,
+    };
+    if !file.pieces.is_empty() {
+        check_is_file(&inode)?;
+        let base = if file.append { inode.size } else { 0 };
+        for piece in file.pieces {
+            write(change, &mut inode, base, piece)?;
+        }
+        tree::touch(change, &mut inode)?;
+    }
+    if let Some(at) = file.publish {
+        tree::publish(change, &mut inode, &at)?;
+    }
+    Ok(inode)
+}
+
+fn write(change: &mut Change<'_>, inode: &mut Inode, base: u64, piece: Piece) -> Result<(), Fault> {
+    let content = piece.content.ok_or(Code::Invalid)?;
+    let len = match &content {
+        Content::Inline(bytes) => bytes.len() as u64,
+        Content::Blob(blob) => blob.place.length.into(),
+    };
+    let start = base.saturating_add(piece.offset);
+    let end = start.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Code::TooLarge)?;
+    if len == 0 {
+        return refuse(Code::Invalid, "a piece cannot be empty");
+    }
+    match content {
+        Content::Inline(_) if end > MAX_INLINE_BYTES as u64 => {
+            return refuse(
+                Code::Invalid,
+                format!("an inode holds only a file's first {MAX_INLINE_BYTES} bytes"),
+            );
+        }
+        Content::Inline(bytes) => {
+            extents::punch(change, inode.id, start..end)?;
+            inode.inline.resize(inode.inline.len().max(end as usize), 0);
+            inode.inline[start as usize..end as usize].copy_from_slice(&bytes);
+        }
+        Content::Blob(new) => {
+            let blob = segments::add_blob(change, new.place)?;
+            extents::punch(change, inode.id, start..end)?;
+            change.put(
+                &keys::extent(inode.id, start),
+                &Extent { length: new.place.length, blob, blob_offset: 0 },
+            )?;
+        }
+    }
+    inode.size = inode.size.max(end);
+    Ok(())
+}
+
+/// Sets the size; or, if that would drop too many extents at once, goes a part of the way down.
+pub(super) fn truncate(change: &mut Change<'_>, truncate: Truncate) -> Result<Inode, Fault> {
+    let mut inode = path::inode(change, truncate.inode)?;
+    check_is_file(&inode)?;
+    if truncate.size > MAX_FILE_BYTES {
+        return Err(Code::TooLarge.into());
+    }
+    inode.size = extents::cut(change, inode.id, truncate.size)?;
+    inode.inline.truncate(inode.size as usize);
+    tree::touch(change, &mut inode)?;
+    Ok(inode)
+}
+
+fn check_is_file(inode: &Inode) -> Result<(), Fault> {
+    match inode.kind() {
+        FileKind::File => Ok(()),
+        FileKind::Directory => Err(Code::IsDirectory.into()),
+        FileKind::Symlink => refuse(Code::Invalid, "a symlink cannot be written"),
+    }
+}

@@ -1,0 +1,99 @@
+//! A file's extents. They never overlap, and each holds one reference to its blob.
+
+use std::ops::Range;
+
+use flashweave_proto::{Done, Extent, InodeId};
+
+use super::segments;
+use crate::store::{Change, Record, Records, keys};
+use crate::{Error, View};
+
+/// The most extents that one entry drops on behalf of a deletion or a truncation.
+const STEP_EXTENTS: usize = 2048;
+/// What a deletion drops at once. The rest is left to sweeps.
+const IMMEDIATE_EXTENTS: usize = 64;
+
+/// The extents that touch a range, in order.
+pub(super) fn touching(
+    records: &impl Records,
+    inode: InodeId,
+    range: Range<u64>,
+    limit: usize,
+) -> Result<Vec<Record<Extent>>, Error> {
+    let before = records.last(keys::extents(inode).within(0..range.start))?;
+    let reaching =
+        before.filter(|record| record.key.offset() + u64::from(record.value.length) > range.start);
+    reaching
+        .map(Ok)
+        .into_iter()
+        .chain(records.iter(keys::extents(inode).within(range))?)
+        .take(limit)
+        .collect()
+}
+
+/// Makes a range a hole, keeping the parts of extents that reach out of it.
+pub(super) fn punch(
+    change: &mut Change<'_>,
+    inode: InodeId,
+    range: Range<u64>,
+) -> Result<(), Error> {
+    for Record { key, value: extent } in touching(change, inode, range.clone(), usize::MAX)? {
+        let (start, end) = (key.offset(), key.offset() + u64::from(extent.length));
+        change.delete(&key)?;
+        let mut parts = 0;
+        for part in [start..range.start, range.end..end].into_iter().filter(|part| !part.is_empty())
+        {
+            let (length, skipped) = ((part.end - part.start) as u32, (part.start - start) as u32);
+            change.put(
+                &keys::extent(inode, part.start),
+                &Extent { length, blob_offset: extent.blob_offset + skipped, ..extent },
+            )?;
+            parts += 1;
+        }
+        segments::add_references(change, extent.blob, parts - 1)?;
+    }
+    Ok(())
+}
+
+/// Drops extents from the end down to `size`, or for one step. Returns where they now end at most.
+pub(super) fn cut(change: &mut Change<'_>, inode: InodeId, size: u64) -> Result<u64, Error> {
+    cut_some(change, inode, size, STEP_EXTENTS)
+}
+
+fn cut_some(
+    change: &mut Change<'_>,
+    inode: InodeId,
+    size: u64,
+    limit: usize,
+) -> Result<u64, Error> {
+    let last_to_drop =
+        change.iter(keys::extents(inode).from(size))?.rev().nth(limit - 1).transpose()?;
+    let end = last_to_drop.map_or(size, |record| record.key.offset());
+    punch(change, inode, end..u64::MAX)?;
+    Ok(end)
+}
+
+/// Drops the extents of an inode that is gone: a few at once, and any others by sweeps.
+pub(super) fn doom(change: &mut Change<'_>, inode: InodeId) -> Result<(), Error> {
+    if cut_some(change, inode, 0, IMMEDIATE_EXTENTS)? > 0 {
+        change.put(&keys::doomed_file(inode), &Done {})?;
+    }
+    Ok(())
+}
+
+pub(super) fn sweep(change: &mut Change<'_>) -> Result<(), Error> {
+    const FILES: usize = 8;
+    for doomed in change.scan(keys::doomed_files().all(), FILES)? {
+        if cut_some(change, doomed.key.number(0).into(), 0, STEP_EXTENTS / FILES)? == 0 {
+            change.delete(&doomed.key)?;
+        }
+    }
+    Ok(())
+}
+
+impl View {
+    /// Whether deleted files still have extents.
+    pub fn needs_sweep(&self) -> Result<bool, Error> {
+        Ok(self.first(keys::doomed_files().all())?.is_some())
+    }
+}

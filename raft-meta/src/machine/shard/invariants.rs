@@ -1,0 +1,166 @@
+//! What must hold of a shard after every entry. The check reads everything into memory, so it is for tests.
+
+use std::collections::BTreeMap;
+
+use flashweave_proto::{BlobId, FileKind, InodeId, SegmentId, Strip};
+
+use crate::store::{Record, Records, keys};
+use crate::{Error, View};
+
+macro_rules! ensure {
+    ($holds:expr, $($message:tt)*) => {
+        if !$holds {
+            return Err(Error::Damaged(format!($($message)*)));
+        }
+    };
+}
+
+impl View {
+    /// Checks that the records agree with each other, and that no cluster is lost or used twice.
+    pub fn check_invariants(&self) -> Result<(), Error> {
+        self.check_tree()?;
+        self.check_blobs(self.count_references()?)?;
+        self.check_space()
+    }
+
+    fn check_tree(&self) -> Result<(), Error> {
+        let mut unreached: BTreeMap<_, _> =
+            self.values(keys::inodes().all())?.into_iter().map(|inode| (inode.id, inode)).collect();
+        let mut directories = Vec::from_iter(unreached.remove(&InodeId::ROOT));
+        while let Some(directory) = directories.pop() {
+            let before = directories.len();
+            for entry in self.values(keys::entries(directory.id).all())? {
+                let child = unreached.remove(&entry.inode);
+                ensure!(child.is_some(), "inode {} is missing, or has two names", entry.inode);
+                directories.extend(child.filter(|child| child.kind() == FileKind::Directory));
+            }
+            let children = &directories[before..];
+            ensure!(
+                children.iter().all(|child| child.parent == Some(directory.id)),
+                "a child of {} names another parent",
+                directory.id
+            );
+            ensure!(
+                directory.links as usize == 2 + children.len(),
+                "directory {} has a wrong count of links",
+                directory.id
+            );
+        }
+        for (id, inode) in unreached {
+            let session = inode.staged_by.unwrap_or_default();
+            ensure!(
+                self.has_session(session)? && self.get(&keys::staged_file(session, id))?.is_some(),
+                "inode {id} has no name"
+            );
+        }
+        Ok(())
+    }
+
+    fn count_references(&self) -> Result<BTreeMap<BlobId, u32>, Error> {
+        let (mut references, mut last_end) = (BTreeMap::new(), (0, 0));
+        for record in self.iter(keys::all_extents().all())? {
+            let Record { key, value: extent } = record?;
+            let (id, end) = (InodeId::from(key.number(0)), key.offset() + u64::from(extent.length));
+            ensure!(
+                extent.length > 0 && last_end <= (id.value, key.offset()),
+                "extents of inode {id} overlap"
+            );
+            last_end = (id.value, end);
+            match self.get(&keys::inode(id))? {
+                Some(inode) => {
+                    ensure!(end <= inode.size, "inode {id} has an extent beyond its size")
+                }
+                None => ensure!(
+                    self.get(&keys::doomed_file(id))?.is_some(),
+                    "the extents of inode {id} are lost"
+                ),
+            }
+            let blob = self.require(&keys::blob(extent.blob))?;
+            ensure!(
+                extent.blob_offset + extent.length <= blob.place.length,
+                "inode {id} has an extent beyond its blob"
+            );
+            *references.entry(extent.blob).or_default() += 1;
+        }
+        Ok(references)
+    }
+
+    fn check_blobs(&self, references: BTreeMap<BlobId, u32>) -> Result<(), Error> {
+        let mut live = BTreeMap::<SegmentId, (u64, u64)>::new();
+        for record in self.iter(keys::blobs().all())? {
+            let Record { key, value: blob } = record?;
+            let (id, place) = (BlobId::from(key.number(0)), blob.place);
+            ensure!(
+                references.get(&id) == Some(&blob.references),
+                "blob {id} has a wrong count of references"
+            );
+            ensure!(
+                self.get(&keys::blob_in(place.segment, place.offset))? == Some(id),
+                "blob {id} is not indexed"
+            );
+            ensure!(
+                place.end() <= self.require(&keys::segment(place.segment))?.committed_bytes,
+                "blob {id} is not committed"
+            );
+            let (blobs, bytes) = live.entry(place.segment).or_default();
+            (*blobs, *bytes) = (*blobs + 1, *bytes + place.end() - place.offset);
+        }
+        for segment in self.values(keys::segments().all())? {
+            let (id, counted) = (segment.id, live.remove(&segment.id).unwrap_or_default());
+            ensure!(
+                counted == (segment.live_blobs, segment.live_bytes),
+                "segment {id} has wrong totals"
+            );
+            match segment.holder {
+                Some(writer) => ensure!(
+                    self.has_writer(writer)?
+                        && self.get(&keys::segment_held(writer, id))?.is_some(),
+                    "segment {id} has lost its holder"
+                ),
+                None => ensure!(segment.live_blobs > 0, "segment {id} is sealed and empty"),
+            }
+        }
+        Ok(())
+    }
+
+    fn check_space(&self) -> Result<(), Error> {
+        let segments = self.values(keys::segments().all())?;
+        let total = |strips: &[Strip]| strips.iter().map(|strip| strip.clusters).sum::<u64>();
+        for space in self.values(keys::spaces().all())? {
+            let drive = space.drive;
+            let is_here = |strip: &&Strip| strip.drive == drive && strip.clusters > 0;
+            let on_drive =
+                segments.iter().filter(|segment| segment.strips().any(|strip| is_here(&strip)));
+            ensure!(
+                on_drive.map(|segment| segment.id).eq(self.values(keys::segments_on(drive).all())?),
+                "the index of drive {drive} is wrong"
+            );
+            let live: Vec<_> = segments
+                .iter()
+                .flat_map(|segment| segment.strips())
+                .filter(is_here)
+                .copied()
+                .collect();
+            let garbage: Vec<_> = self
+                .values(keys::garbage_on(drive).all())?
+                .iter()
+                .map(|garbage| garbage.strip)
+                .collect();
+            ensure!(
+                total(&garbage) == space.garbage && total(&live) + space.garbage == space.used,
+                "the accounts of drive {drive} are wrong"
+            );
+            ensure!(space.used <= space.quota, "drive {drive} is used beyond its grant");
+            let mut all = [live, garbage, self.values(keys::free_runs(drive).all())?].concat();
+            all.sort_by_key(|strip| strip.first_cluster);
+            let end = all.iter().try_fold(0, |end, strip| {
+                (strip.first_cluster == end).then_some(end + strip.clusters)
+            });
+            ensure!(
+                end == Some(space.addresses),
+                "an address of drive {drive} is lost or used twice"
+            );
+        }
+        Ok(())
+    }
+}

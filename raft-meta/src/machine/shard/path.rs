@@ -1,0 +1,137 @@
+//! From a path to an inode, as POSIX resolves it. A symlink's absolute target starts at the tenant's root.
+
+use flashweave_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES, MAX_PATH_BYTES, MAX_SYMLINK_HOPS};
+use flashweave_proto::{Code, FileKind, Inode, InodeId, Location};
+
+use crate::error::refuse;
+use crate::store::{Records, keys};
+use crate::{Error, Fault};
+
+/// Where a path leads.
+pub(super) struct Resolved {
+    /// The directory and the name in it. There is none if the path is empty, or ends in `.` or `..`.
+    pub(super) slot: Option<Slot>,
+    /// What is there.
+    pub(super) inode: Option<Inode>,
+    /// The path ends in a slash.
+    pub(super) wants_directory: bool,
+}
+
+pub(super) struct Slot {
+    pub(super) directory: Inode,
+    pub(super) name: Vec<u8>,
+}
+
+pub(super) fn inode(records: &impl Records, id: InodeId) -> Result<Inode, Fault> {
+    Ok(records.get(&keys::inode(id))?.ok_or(Code::NotFound)?)
+}
+
+/// The inode at the end of a path, which must exist.
+pub(super) fn find(records: &impl Records, at: &Location, follow: bool) -> Result<Inode, Fault> {
+    Ok(resolve(records, at, follow || at.path.ends_with(b"/"))?.inode.ok_or(Code::NotFound)?)
+}
+
+/// Walks a path, all but whose last part must exist. `follow` is for a symlink in that last part.
+pub(super) fn resolve(
+    records: &impl Records,
+    at: &Location,
+    follow: bool,
+) -> Result<Resolved, Fault> {
+    check_path(&at.path)?;
+    let mut resolved = Resolved {
+        slot: None,
+        inode: Some(inode(records, at.base)?),
+        wants_directory: at.path.ends_with(b"/"),
+    };
+    let mut names: Vec<_> = names_reversed(&at.path).collect();
+    let mut hops = 0;
+    while let Some(name) = names.pop() {
+        let directory = resolved.inode.take().ok_or(Code::NotFound)?;
+        if directory.kind() != FileKind::Directory {
+            return Err(Code::NotDirectory.into());
+        }
+        if name.len() > MAX_NAME_BYTES {
+            return refuse(
+                Code::NameTooLong,
+                format!("File name too long: a name has at most {MAX_NAME_BYTES} bytes"),
+            );
+        }
+        let child = |id| records.require(&keys::inode(id));
+        (resolved.inode, resolved.slot) = match name.as_slice() {
+            b"." => (Some(directory), None),
+            b".." => (Some(child(directory.parent.unwrap_or(directory.id))?), None),
+            _ => match records
+                .get(&keys::entry(directory.id, &name))?
+                .map(|entry| child(entry.inode))
+                .transpose()?
+            {
+                Some(link) if link.kind() == FileKind::Symlink && (follow || !names.is_empty()) => {
+                    hops += 1;
+                    if hops > MAX_SYMLINK_HOPS {
+                        return refuse(
+                            Code::SymlinkLoop,
+                            format!(
+                                "Too many levels of symbolic links: at most {MAX_SYMLINK_HOPS} are followed"
+                            ),
+                        );
+                    }
+                    resolved.wants_directory |= names.is_empty() && link.inline.ends_with(b"/");
+                    names.extend(names_reversed(&link.inline));
+                    (
+                        Some(if link.inline.starts_with(b"/") {
+                            child(InodeId::ROOT)?
+                        } else {
+                            directory
+                        }),
+                        None,
+                    )
+                }
+                found => (found, Some(Slot { directory, name })),
+            },
+        };
+    }
+    if resolved.wants_directory
+        && resolved.inode.as_ref().is_some_and(|inode| inode.kind() != FileKind::Directory)
+    {
+        return Err(Code::NotDirectory.into());
+    }
+    Ok(resolved)
+}
+
+pub(super) fn check_path(path: &[u8]) -> Result<(), Fault> {
+    if path.len() > MAX_PATH_BYTES {
+        return refuse(
+            Code::NameTooLong,
+            format!("File name too long: a path has at most {MAX_PATH_BYTES} bytes"),
+        );
+    }
+    if path.contains(&0) {
+        return refuse(Code::Invalid, "a path cannot hold a zero byte");
+    }
+    Ok(())
+}
+
+/// A directory and those above it, up to but without the root.
+pub(super) fn ancestry(records: &impl Records, directory: &Inode) -> Result<Vec<InodeId>, Error> {
+    let (mut chain, mut at, mut parent) = (Vec::new(), directory.id, directory.parent);
+    while let Some(above) = parent {
+        chain.push(at);
+        (at, parent) = (above, records.require(&keys::inode(above))?.parent);
+    }
+    Ok(chain)
+}
+
+/// Checks that a directory may go into one with this ancestry.
+pub(super) fn check_depth(ancestry: &[InodeId]) -> Result<(), Fault> {
+    if ancestry.len() >= MAX_DEPTH {
+        return refuse(
+            Code::NameTooLong,
+            format!("File name too long: directories nest at most {MAX_DEPTH} deep"),
+        );
+    }
+    Ok(())
+}
+
+fn names_reversed(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    path.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty()).map(<[u8]>::to_vec)
+}

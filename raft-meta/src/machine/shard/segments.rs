@@ -1,0 +1,186 @@
+//! Segments, and the blobs in them. A segment goes when it is sealed and its last blob has gone.
+
+use flashweave_proto::limits::{BLOCK_BYTES, MAX_BLOB_BYTES, MAX_SMALL_BLOB_BYTES};
+use flashweave_proto::segment::Geometry;
+use flashweave_proto::{
+    Blob, BlobId, BlobPlace, Code, DriveId, Seal, Segment, SegmentId, Strip, WriterId,
+};
+
+use super::space;
+use crate::error::refuse;
+use crate::machine::next;
+use crate::store::keys::{self, Sequence};
+use crate::store::{Change, Records};
+use crate::{Error, Fault, View};
+
+/// What is known of the commands that a segment's holder sent.
+#[derive(Clone, Copy)]
+pub(super) enum Sent {
+    /// All were answered, and none reached beyond this offset.
+    Answered(u64),
+    /// Some may still arrive.
+    Unknown,
+}
+
+/// The segment, if this writer still holds it at this epoch.
+pub(super) fn held(
+    change: &Change<'_>,
+    writer: WriterId,
+    id: SegmentId,
+    epoch: u64,
+) -> Result<Segment, Fault> {
+    let segment = change.get(&keys::segment(id))?;
+    Ok(segment
+        .filter(|segment| segment.holder == Some(writer) && segment.epoch == epoch)
+        .ok_or(Code::LeaseLost)?)
+}
+
+/// Records a blob, with one reference, in a segment whose lease has been checked.
+pub(super) fn add_blob(change: &mut Change<'_>, place: BlobPlace) -> Result<BlobId, Fault> {
+    let mut segment = change.require(&keys::segment(place.segment))?;
+    let len = place.length as usize;
+    let before = change.last(keys::blobs_in(segment.id).within(0..place.end()))?;
+    let occupied_until = before
+        .map(|record| change.require(&keys::blob(record.value)))
+        .transpose()?
+        .map_or(0, |blob| blob.place.end());
+    let fits = len <= MAX_BLOB_BYTES
+        && place.offset >= occupied_until
+        && place.end() <= segment.capacity_bytes;
+    let checkable = || {
+        Ok::<_, Fault>(
+            place.paged
+                || len <= MAX_SMALL_BLOB_BYTES
+                    && segment.mirrored()?.spans(place.offset, len).count() == 1,
+        )
+    };
+    if !fits || !place.offset.is_multiple_of(BLOCK_BYTES as u64) || !checkable()? {
+        return refuse(
+            Code::Invalid,
+            format!("no blob of {len} bytes can lie at {} in segment {}", place.offset, segment.id),
+        );
+    }
+    let id = next(change, Sequence::Blob)?;
+    change.put(&keys::blob(id), &Blob { place, references: 1 })?;
+    change.put(&keys::blob_in(segment.id, place.offset), &id)?;
+    segment.committed_bytes = segment.committed_bytes.max(place.end());
+    segment.live_blobs += 1;
+    segment.live_bytes += place.end() - place.offset;
+    change.put(&keys::segment(segment.id), &segment)?;
+    Ok(id)
+}
+
+pub(super) fn add_references(change: &mut Change<'_>, id: BlobId, count: i32) -> Result<(), Error> {
+    let Blob { place, references } = change.require(&keys::blob(id))?;
+    let references = references.saturating_add_signed(count);
+    if references > 0 {
+        return change.put(&keys::blob(id), &Blob { place, references });
+    }
+    change.delete(&keys::blob(id))?;
+    change.delete(&keys::blob_in(place.segment, place.offset))?;
+    let mut segment = change.require(&keys::segment(place.segment))?;
+    segment.live_blobs -= 1;
+    segment.live_bytes -= place.end() - place.offset;
+    if segment.live_blobs == 0 && segment.holder.is_none() {
+        return trim(change, segment, u64::MAX);
+    }
+    change.put(&keys::segment(segment.id), &segment)
+}
+
+pub(super) fn give_back(change: &mut Change<'_>, request: &Seal) -> Result<(), Fault> {
+    let segment = held(change, request.writer, request.segment, request.epoch)?;
+    Ok(seal(change, segment, Sent::Answered(request.sent_bytes))?)
+}
+
+pub(super) fn seal_on_drive(change: &mut Change<'_>, drive: DriveId) -> Result<(), Error> {
+    open_on_drive(change, drive)?
+        .into_iter()
+        .try_for_each(|segment| seal(change, segment, Sent::Unknown))
+}
+
+/// Ends the lease, and frees all beyond the committed length.
+pub(super) fn seal(change: &mut Change<'_>, mut segment: Segment, sent: Sent) -> Result<(), Error> {
+    let Some(holder) = segment.holder.take() else { return Ok(()) };
+    change.delete(&keys::segment_held(holder, segment.id))?;
+    segment.epoch += 1;
+    let touched_bytes = match sent {
+        Sent::Answered(bytes) => bytes.max(segment.committed_bytes),
+        Sent::Unknown => {
+            segment.unconfirmed = Some(holder);
+            u64::MAX
+        }
+    };
+    trim(change, segment, touched_bytes)
+}
+
+/// Cuts a sealed segment down to what is live. What lies beyond `touched_bytes` was never written,
+/// so it needs no Deallocate and is free at once.
+fn trim(change: &mut Change<'_>, mut segment: Segment, touched_bytes: u64) -> Result<(), Error> {
+    let kept_bytes = if segment.live_blobs == 0 { 0 } else { segment.committed_bytes };
+    let touched_bytes = touched_bytes.min(segment.capacity_bytes);
+    for strip in segment.strips() {
+        change.delete(&keys::segment_on(strip.drive, segment.id))?;
+    }
+    let Some(Geometry::Mirrored(geometry)) = &mut segment.geometry else {
+        return Err(Error::Newer(format!("segment {} has an unknown geometry", segment.id)));
+    };
+    for column in 0..geometry.columns.len() {
+        let [kept, touched] =
+            [kept_bytes, touched_bytes].map(|bytes| geometry.column_clusters(column, bytes));
+        for strip in &mut geometry.columns[column].copies {
+            let part = |from: u64, to: u64| Strip {
+                first_cluster: strip.first_cluster + from,
+                clusters: to - from,
+                ..*strip
+            };
+            space::discard(change, part(kept, touched), segment.unconfirmed)?;
+            space::free(change, part(touched, strip.clusters))?;
+            strip.clusters = kept;
+        }
+    }
+    if kept_bytes == 0 {
+        return change.delete(&keys::segment(segment.id));
+    }
+    segment.capacity_bytes = kept_bytes;
+    segment.version += 1;
+    store(change, &segment)
+}
+
+/// Stores a segment, and lists it under the drives that it lies on.
+pub(super) fn store(change: &mut Change<'_>, segment: &Segment) -> Result<(), Error> {
+    for strip in segment.strips().filter(|strip| strip.clusters > 0) {
+        change.put(&keys::segment_on(strip.drive, segment.id), &segment.id)?;
+    }
+    change.put(&keys::segment(segment.id), segment)
+}
+
+/// Found through the writers, who are few beside a drive's segments.
+fn open_on_drive(records: &impl Records, drive: DriveId) -> Result<Vec<Segment>, Error> {
+    let mut open = Vec::new();
+    for writer in records.scan(keys::writers().all(), usize::MAX)? {
+        for id in records.values(keys::segments_held(writer.key.number(0).into()).all())? {
+            open.extend(
+                Some(records.require(&keys::segment(id))?)
+                    .filter(|segment| segment.strips().any(|strip| strip.drive == drive)),
+            );
+        }
+    }
+    Ok(open)
+}
+
+impl View {
+    /// Whether a writer holds a segment that lies on this drive.
+    pub fn has_open_segments(&self, drive: DriveId) -> Result<bool, Error> {
+        Ok(!open_on_drive(self, drive)?.is_empty())
+    }
+
+    /// Whether a copy of any file's data lies on this drive.
+    pub fn holds_data(&self, drive: DriveId) -> Result<bool, Error> {
+        for record in self.iter(keys::segments_on(drive).all())? {
+            if self.require(&keys::segment(record?.value))?.live_blobs > 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

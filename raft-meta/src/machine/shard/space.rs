@@ -1,0 +1,158 @@
+//! The shard's space on each drive: how many clusters it may use, and which addresses are free.
+//!
+//! Its quota is never above what the registry has granted. So it lowers the quota before it tells
+//! the registry, and raises it only after the registry has answered.
+
+use flashweave_proto::{
+    Code, DriveId, DriveSpace, Garbage, Share, Shares, Strip, TargetId, WriterId,
+};
+
+use crate::error::refuse;
+use crate::store::{Change, Records, keys};
+use crate::{Error, Fault, View};
+
+/// The shard's space on one drive.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OpenSpace {
+    /// The accounts.
+    pub space: DriveSpace,
+    /// The longest strip that could be allocated now.
+    pub longest_strip: u64,
+}
+
+pub(super) fn want(change: &mut Change<'_>, wishes: &[Share]) -> Result<Shares, Error> {
+    let mut shares = Vec::new();
+    for wish in wishes {
+        let mut space = change.get(&keys::space(wish.drive))?.unwrap_or(DriveSpace {
+            drive: wish.drive,
+            target: wish.target,
+            ..DriveSpace::default()
+        });
+        space.wanted = wish.clusters.max(space.used);
+        space.quota = space.quota.min(space.wanted);
+        space.serial += 1;
+        space.asking = true;
+        change.put(&keys::space(space.drive), &space)?;
+        shares.push(Share { serial: space.serial, clusters: space.wanted, ..*wish });
+    }
+    Ok(Shares { shares })
+}
+
+pub(super) fn granted(change: &mut Change<'_>, shares: &[Share]) -> Result<(), Error> {
+    for share in shares {
+        let Some(space) =
+            change.get(&keys::space(share.drive))?.filter(|space| space.serial == share.serial)
+        else {
+            continue;
+        };
+        let addresses = space.addresses.max(share.addresses);
+        add_free_run(
+            change,
+            Strip {
+                drive: space.drive,
+                first_cluster: space.addresses,
+                clusters: addresses - space.addresses,
+            },
+        )?;
+        change.put(
+            &keys::space(space.drive),
+            &DriveSpace { quota: share.clusters, asking: false, addresses, ..space },
+        )?;
+    }
+    Ok(())
+}
+
+/// Cuts a strip from the shortest free run that holds it.
+pub(super) fn allocate(
+    change: &mut Change<'_>,
+    drive: DriveId,
+    clusters: u64,
+) -> Result<(Strip, TargetId), Fault> {
+    let space =
+        change.get(&keys::space(drive))?.filter(|space| space.used + clusters <= space.quota);
+    let run = change.first(keys::free_runs_by_length(drive).from(clusters))?;
+    let (Some(space), Some(run)) = (space, run.map(|record| record.value)) else {
+        return refuse(Code::Busy, "another writer took the space first");
+    };
+    remove_free_run(change, run)?;
+    add_free_run(
+        change,
+        Strip {
+            drive,
+            first_cluster: run.first_cluster + clusters,
+            clusters: run.clusters - clusters,
+        },
+    )?;
+    change.put(&keys::space(drive), &DriveSpace { used: space.used + clusters, ..space })?;
+    Ok((Strip { clusters, ..run }, space.target))
+}
+
+/// Makes a strip garbage, which still counts as used.
+pub(super) fn discard(
+    change: &mut Change<'_>,
+    strip: Strip,
+    after: Option<WriterId>,
+) -> Result<(), Error> {
+    if strip.clusters == 0 {
+        return Ok(());
+    }
+    change.put(&keys::garbage(strip.drive, strip.first_cluster), &Garbage { strip, after })?;
+    account(change, strip.drive, |space| space.garbage += strip.clusters)
+}
+
+/// Frees garbage that has been deallocated and flushed.
+pub(super) fn reclaim(change: &mut Change<'_>, strip: Strip) -> Result<(), Error> {
+    change.delete(&keys::garbage(strip.drive, strip.first_cluster))?;
+    account(change, strip.drive, |space| space.garbage -= strip.clusters)?;
+    free(change, strip)
+}
+
+/// Frees a strip that takes no space on its drive, and that no command is on its way to.
+pub(super) fn free(change: &mut Change<'_>, strip: Strip) -> Result<(), Error> {
+    account(change, strip.drive, |space| space.used -= strip.clusters)?;
+    add_free_run(change, strip)
+}
+
+fn account(
+    change: &mut Change<'_>,
+    drive: DriveId,
+    edit: impl FnOnce(&mut DriveSpace),
+) -> Result<(), Error> {
+    let mut space = change.require(&keys::space(drive))?;
+    edit(&mut space);
+    change.put(&keys::space(drive), &space)
+}
+
+fn add_free_run(change: &mut Change<'_>, mut run: Strip) -> Result<(), Error> {
+    if run.clusters == 0 {
+        return Ok(());
+    }
+    let before = change
+        .last(keys::free_runs(run.drive).within(0..run.first_cluster))?
+        .map(|record| record.value);
+    let before =
+        before.filter(|before| before.first_cluster + before.clusters == run.first_cluster);
+    let after = change.get(&keys::free_run(run.drive, run.first_cluster + run.clusters))?;
+    for neighbour in [before, after].into_iter().flatten() {
+        remove_free_run(change, neighbour)?;
+        run.first_cluster = run.first_cluster.min(neighbour.first_cluster);
+        run.clusters += neighbour.clusters;
+    }
+    change.put(&keys::free_run(run.drive, run.first_cluster), &run)?;
+    change.put(&keys::free_run_by_length(&run), &run)
+}
+
+fn remove_free_run(change: &mut Change<'_>, run: Strip) -> Result<(), Error> {
+    change.delete(&keys::free_run(run.drive, run.first_cluster))?;
+    change.delete(&keys::free_run_by_length(&run))
+}
+
+impl View {
+    /// The shard's space on a drive, which is all zeros before its first grant.
+    pub fn space(&self, drive: DriveId) -> Result<OpenSpace, Error> {
+        let space = self.get(&keys::space(drive))?.unwrap_or_default();
+        let longest_run =
+            self.last(keys::free_runs_by_length(drive).all())?.map_or(0, |run| run.value.clusters);
+        Ok(OpenSpace { space, longest_strip: longest_run.min(space.quota - space.used) })
+    }
+}

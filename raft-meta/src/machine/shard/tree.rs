@@ -1,0 +1,248 @@
+//! Names and attributes: creating, removing and renaming.
+
+use flashweave_proto::{
+    Code, Counter, Create, CreateMode, DirectoryEntry, Done, FileKind, Inode, InodeId, Layout,
+    Location, Remove, Rename, SessionId, SetAttributes, SetLayout,
+};
+
+use super::extents;
+use super::path::{self, Resolved, Slot};
+use crate::error::refuse;
+use crate::machine::next;
+use crate::store::keys::{self, Sequence};
+use crate::store::{Change, Records};
+use crate::{Error, Fault};
+
+const MODE_BITS: u32 = 0o7777;
+
+pub(super) fn initialize(change: &mut Change<'_>, layout: Layout) -> Result<(), Error> {
+    if change.get(&keys::inode(InodeId::ROOT))?.is_some() {
+        return Ok(());
+    }
+    change.put(&keys::counter(Sequence::Inode), &Counter { value: 1 })?;
+    let kind = FileKind::Directory.into();
+    touch(
+        change,
+        &mut Inode { id: InodeId::ROOT, kind, mode: 0o1777, links: 2, layout, ..Inode::default() },
+    )
+}
+
+/// Stores an inode whose contents have changed.
+pub(super) fn touch(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
+    inode.modified_ns = change.time_ns;
+    save(change, inode)
+}
+
+/// Stores an inode whose attributes have changed.
+fn save(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
+    inode.changed_ns = change.time_ns;
+    change.put(&keys::inode(inode.id), inode)
+}
+
+pub(super) fn create(
+    change: &mut Change<'_>,
+    session: Option<SessionId>,
+    create: Create,
+) -> Result<Inode, Fault> {
+    let (how, kind) = (create.how(), create.kind());
+    let is_file = kind == FileKind::File;
+    if how != CreateMode::Exclusive && kind == FileKind::Directory
+        || create.symlink_target.is_some() != (kind == FileKind::Symlink)
+    {
+        return refuse(
+            Code::Invalid,
+            "a directory is created exclusively, and only a symlink has a target",
+        );
+    }
+    let Resolved { slot, inode: old, wants_directory } =
+        path::resolve(change, &create.at, is_file && how != CreateMode::Exclusive)?;
+    let (slot, old) = match (slot, old) {
+        (_, Some(_)) if how == CreateMode::Exclusive => return Err(Code::Exists.into()),
+        (_, Some(old)) if old.kind() == FileKind::Directory => return Err(Code::IsDirectory.into()),
+        (_, Some(old)) if how == CreateMode::Open => return Ok(old),
+        _ if wants_directory && kind != FileKind::Directory => {
+            return Err(Code::NotDirectory.into());
+        }
+        (slot, old) => (slot.ok_or(Code::Exists)?, old),
+    };
+    let id = slot.directory.id.sibling(next(change, Sequence::Inode)?).ok_or(Code::NoSpace)?;
+    let kept = old.as_ref().filter(|old| old.kind() == kind);
+    let (mode, uid, gid) = kept.map_or((create.mode & MODE_BITS, create.uid, create.gid), |old| {
+        (old.mode, old.uid, old.gid)
+    });
+    let layout = slot.directory.layout.clone();
+    let mut inode = Inode {
+        id,
+        kind: kind.into(),
+        mode,
+        uid,
+        gid,
+        links: 1,
+        layout,
+        modified_ns: change.time_ns,
+        ..Inode::default()
+    };
+    if kind == FileKind::Directory {
+        path::check_depth(&path::ancestry(change, &slot.directory)?)?;
+        inode.links = 2;
+    }
+    if let Some(target) = create.symlink_target {
+        path::check_path(&target)?;
+        if target.is_empty() {
+            return Err(Code::NotFound.into());
+        }
+        (inode.size, inode.inline) = (target.len() as u64, target);
+    }
+    if how == CreateMode::Stage {
+        let session = session.ok_or(Code::SessionExpired)?;
+        (inode.links, inode.staged_by) = (0, Some(session));
+        change.put(&keys::staged_file(session, id), &Done {})?;
+        save(change, &mut inode)?;
+    } else {
+        link(change, &slot, &mut inode, old)?;
+    }
+    Ok(inode)
+}
+
+/// Gives a staged file its name.
+pub(super) fn publish(
+    change: &mut Change<'_>,
+    inode: &mut Inode,
+    at: &Location,
+) -> Result<(), Fault> {
+    let Some(session) = inode.staged_by.take() else {
+        return refuse(Code::Invalid, "the file already has a name");
+    };
+    let Resolved { slot, inode: old, .. } = path::resolve(change, at, true)?;
+    let slot = slot
+        .filter(|_| old.as_ref().is_none_or(|old| old.kind() != FileKind::Directory))
+        .ok_or(Code::IsDirectory)?;
+    change.delete(&keys::staged_file(session, inode.id))?;
+    inode.links = 1;
+    link(change, &slot, inode, old)
+}
+
+pub(super) fn discard(change: &mut Change<'_>, id: InodeId) -> Result<(), Error> {
+    let Some(session) = change.get(&keys::inode(id))?.and_then(|inode| inode.staged_by) else {
+        return Ok(());
+    };
+    change.delete(&keys::staged_file(session, id))?;
+    destroy(change, id)
+}
+
+pub(in crate::machine) fn discard_staged_files(
+    change: &mut Change<'_>,
+    session: SessionId,
+) -> Result<(), Error> {
+    let staged = change.scan(keys::staged_files(session).all(), usize::MAX)?;
+    staged.iter().try_for_each(|record| discard(change, record.key.number(1).into()))
+}
+
+pub(super) fn remove(change: &mut Change<'_>, remove: &Remove) -> Result<(), Fault> {
+    let (slot, inode) = named(change, &remove.at)?;
+    check_replaceable(change, &inode, remove.directory)?;
+    unlink(change, &slot, &inode)?;
+    Ok(destroy(change, inode.id)?)
+}
+
+pub(super) fn rename(change: &mut Change<'_>, rename: &Rename) -> Result<(), Fault> {
+    let (from, mut inode) = named(change, &rename.from)?;
+    let Resolved { slot, inode: old, wants_directory } = path::resolve(change, &rename.to, false)?;
+    let to = slot.ok_or(Code::Exists)?;
+    let is_directory = inode.kind() == FileKind::Directory;
+    match &old {
+        Some(_) if rename.no_replace => return Err(Code::Exists.into()),
+        Some(old) if old.id == inode.id => return Ok(()),
+        Some(old) => check_replaceable(change, old, is_directory)?,
+        None if wants_directory && !is_directory => return Err(Code::NotDirectory.into()),
+        None => {}
+    }
+    if is_directory {
+        let ancestry = path::ancestry(change, &to.directory)?;
+        if ancestry.contains(&inode.id) {
+            return refuse(Code::Invalid, "a directory cannot be moved into itself");
+        }
+        path::check_depth(&ancestry)?;
+    }
+    unlink(change, &from, &inode)?;
+    link(change, &to, &mut inode, old)
+}
+
+pub(super) fn set_attributes(change: &mut Change<'_>, set: &SetAttributes) -> Result<Inode, Fault> {
+    let mut inode = path::find(change, &set.at, true)?;
+    inode.mode = set.mode.map_or(inode.mode, |mode| mode & MODE_BITS);
+    inode.uid = set.uid.unwrap_or(inode.uid);
+    inode.gid = set.gid.unwrap_or(inode.gid);
+    inode.modified_ns = set.modified_ns.unwrap_or(inode.modified_ns);
+    save(change, &mut inode)?;
+    Ok(inode)
+}
+
+pub(super) fn set_layout(change: &mut Change<'_>, set: &SetLayout) -> Result<Inode, Fault> {
+    let mut inode = path::find(change, &set.at, true)?;
+    if inode.kind() != FileKind::Directory {
+        return refuse(
+            Code::NotDirectory,
+            "Not a directory: a file keeps the layout that it was created with",
+        );
+    }
+    inode.layout = inode.layout.changed(set);
+    inode.layout.check()?;
+    save(change, &mut inode)?;
+    Ok(inode)
+}
+
+/// A name and its inode, for a command that takes the name away.
+fn named(change: &Change<'_>, at: &Location) -> Result<(Slot, Inode), Fault> {
+    match path::resolve(change, at, false)? {
+        Resolved { inode: None, .. } => Err(Code::NotFound.into()),
+        Resolved { slot: None, .. } => {
+            refuse(Code::Invalid, "the root, \".\" and \"..\" cannot be removed or renamed")
+        }
+        Resolved { slot: Some(slot), inode: Some(inode), .. } => Ok((slot, inode)),
+    }
+}
+
+fn check_replaceable(change: &Change<'_>, inode: &Inode, as_directory: bool) -> Result<(), Fault> {
+    match (inode.kind() == FileKind::Directory, as_directory) {
+        (true, false) => Err(Code::IsDirectory.into()),
+        (false, true) => Err(Code::NotDirectory.into()),
+        (true, true) if change.first(keys::entries(inode.id).all())?.is_some() => {
+            Err(Code::NotEmpty.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Stores an inode under a name, and destroys the inode that had the name.
+fn link(
+    change: &mut Change<'_>,
+    slot: &Slot,
+    inode: &mut Inode,
+    replaced: Option<Inode>,
+) -> Result<(), Fault> {
+    if let Some(old) = replaced {
+        unlink(change, slot, &old)?;
+        destroy(change, old.id)?;
+    }
+    let mut directory = change.require(&keys::inode(slot.directory.id))?;
+    if inode.kind() == FileKind::Directory {
+        directory.links = directory.links.checked_add(1).ok_or(Code::TooLarge)?;
+        inode.parent = Some(directory.id);
+    }
+    change.put(&keys::entry(directory.id, &slot.name), &DirectoryEntry { inode: inode.id })?;
+    touch(change, &mut directory)?;
+    Ok(save(change, inode)?)
+}
+
+fn unlink(change: &mut Change<'_>, slot: &Slot, inode: &Inode) -> Result<(), Error> {
+    let mut directory = change.require(&keys::inode(slot.directory.id))?;
+    directory.links -= u32::from(inode.kind() == FileKind::Directory);
+    change.delete(&keys::entry(directory.id, &slot.name))?;
+    touch(change, &mut directory)
+}
+
+fn destroy(change: &mut Change<'_>, id: InodeId) -> Result<(), Error> {
+    change.delete(&keys::inode(id))?;
+    extents::doom(change, id)
+}

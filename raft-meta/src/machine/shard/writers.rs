@@ -1,0 +1,207 @@
+//! Writers: who may send writes to which target, and what must wait until they no longer can.
+//!
+//! A writer is admitted on a target by its first lease there. If it ends with commands unanswered,
+//! its admissions stay, revoked, until each target confirms the fence. Garbage that it may still
+//! write to waits for that. Deallocate is a write too, so `fsd` reclaims garbage as a writer.
+
+use flashweave_proto::limits::{CLUSTER_BYTES, MAX_STRIP_CLUSTERS};
+use flashweave_proto::segment::Geometry;
+use flashweave_proto::{
+    Admission, Claim, ClaimGarbage, Code, Column, Counter, DriveId, Fenced, Garbage, Mirrored,
+    PlaceSegment, Segment, SessionId, TargetId, Writer, WriterId,
+};
+
+use super::segments::{self, Sent};
+use super::space;
+use crate::error::refuse;
+use crate::machine::next;
+use crate::store::keys::{self, Sequence};
+use crate::store::{Change, Records};
+use crate::{Error, Fault, View};
+
+/// The most strips in one claim.
+const CLAIM_STRIPS: usize = 256;
+
+/// Who may write to one target.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AllowList {
+    /// The log index at which it last changed.
+    pub version: u64,
+    /// Those who may.
+    pub writers: Vec<WriterId>,
+    /// Those who no longer may, and whose fence the target has yet to confirm.
+    pub revoked: Vec<WriterId>,
+}
+
+pub(super) fn open(change: &mut Change<'_>, session: Option<SessionId>) -> Result<WriterId, Error> {
+    let id = next(change, Sequence::Writer)?;
+    change.put(&keys::writer(id), &Writer { session, targets: Vec::new() })?;
+    Ok(id)
+}
+
+pub(super) fn end(change: &mut Change<'_>, id: WriterId, confirmed: bool) -> Result<(), Error> {
+    let Some(writer) = change.get(&keys::writer(id))? else { return Ok(()) };
+    for segment in change.values(keys::segments_held(id).all())? {
+        let sent = if confirmed { Sent::Answered(u64::MAX) } else { Sent::Unknown };
+        segments::seal(change, change.require(&keys::segment(segment))?, sent)?;
+    }
+    for target in writer.targets {
+        set_admission(change, target, id, (!confirmed).then_some(Admission { revoked: true }))?;
+    }
+    change.delete(&keys::writer(id))
+}
+
+pub(super) fn fenced(change: &mut Change<'_>, fenced: &Fenced) -> Result<(), Error> {
+    for &writer in &fenced.writers {
+        let key = keys::admission(fenced.target, writer);
+        if change.get(&key)?.is_some_and(|admission| admission.revoked) {
+            change.delete(&key)?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn lease(change: &mut Change<'_>, place: &PlaceSegment) -> Result<Segment, Fault> {
+    let strip_bytes = place.strip_clusters.min(MAX_STRIP_CLUSTERS) * CLUSTER_BYTES;
+    let whole_chunks = place.columns.len() == 1 || strip_bytes.is_multiple_of(place.chunk_bytes);
+    if !(1..=MAX_STRIP_CLUSTERS).contains(&place.strip_clusters)
+        || place.columns.is_empty()
+        || place.chunk_bytes == 0
+        || !whole_chunks
+    {
+        return refuse(Code::Invalid, "a segment needs columns, and strips of whole chunks");
+    }
+    let mut columns = Vec::new();
+    for column in &place.columns {
+        let mut copies = Vec::new();
+        for &drive in &column.drives {
+            let (strip, target) = space::allocate(change, drive, place.strip_clusters)?;
+            admit(change, place.writer, target)?;
+            copies.push(strip);
+        }
+        columns.push(Column { copies });
+    }
+    let segment = Segment {
+        id: next(change, Sequence::Segment)?,
+        epoch: 1,
+        version: 1,
+        holder: Some(place.writer),
+        capacity_bytes: strip_bytes * columns.len() as u64,
+        geometry: Some(Geometry::Mirrored(Mirrored { chunk_bytes: place.chunk_bytes, columns })),
+        ..Segment::default()
+    };
+    change.put(&keys::segment_held(place.writer, segment.id), &segment.id)?;
+    segments::store(change, &segment)?;
+    Ok(segment)
+}
+
+pub(super) fn claim_garbage(change: &mut Change<'_>, claim: &ClaimGarbage) -> Result<Claim, Fault> {
+    let garbage = reclaimable(change, claim.target, &claim.drives)?;
+    let writer = open(change, None)?;
+    admit(change, writer, claim.target)?;
+    for &Garbage { strip, .. } in &garbage {
+        change.put(
+            &keys::garbage(strip.drive, strip.first_cluster),
+            &Garbage { strip, after: Some(writer) },
+        )?;
+    }
+    Ok(Claim { writer, strips: garbage.iter().map(|garbage| garbage.strip).collect() })
+}
+
+pub(super) fn free_garbage(change: &mut Change<'_>, claim: &Claim) -> Result<(), Fault> {
+    change.get(&keys::writer(claim.writer))?.ok_or(Code::LeaseLost)?;
+    for &strip in &claim.strips {
+        if change.get(&keys::garbage(strip.drive, strip.first_cluster))?
+            != Some(Garbage { strip, after: Some(claim.writer) })
+        {
+            return Err(Code::LeaseLost.into());
+        }
+        space::reclaim(change, strip)?;
+    }
+    Ok(end(change, claim.writer, true)?)
+}
+
+fn admit(change: &mut Change<'_>, id: WriterId, target: TargetId) -> Result<(), Fault> {
+    let mut writer = change.get(&keys::writer(id))?.ok_or(Code::LeaseLost)?;
+    if !writer.targets.contains(&target) {
+        writer.targets.push(target);
+        change.put(&keys::writer(id), &writer)?;
+        set_admission(change, target, id, Some(Admission { revoked: false }))?;
+    }
+    Ok(())
+}
+
+fn set_admission(
+    change: &mut Change<'_>,
+    target: TargetId,
+    writer: WriterId,
+    admission: Option<Admission>,
+) -> Result<(), Error> {
+    match admission {
+        Some(admission) => change.put(&keys::admission(target, writer), &admission)?,
+        None => change.delete(&keys::admission(target, writer))?,
+    }
+    change.put(&keys::allow_list_version(target), &Counter { value: change.index })
+}
+
+/// Garbage on these drives of one target, to which nothing can still arrive.
+fn reclaimable(
+    records: &impl Records,
+    target: TargetId,
+    drives: &[DriveId],
+) -> Result<Vec<Garbage>, Error> {
+    let mut found = Vec::new();
+    for &drive in drives {
+        for record in records.iter(keys::garbage_on(drive).all())? {
+            let garbage = record?.value;
+            if garbage
+                .after
+                .map(|writer| records.get(&keys::admission(target, writer)))
+                .transpose()?
+                .flatten()
+                .is_none()
+            {
+                found.push(garbage);
+            }
+            if found.len() == CLAIM_STRIPS {
+                return Ok(found);
+            }
+        }
+    }
+    Ok(found)
+}
+
+impl View {
+    /// The log index at which a target's allow-list last changed.
+    pub fn allow_list_version(&self, target: TargetId) -> Result<u64, Error> {
+        Ok(self.get(&keys::allow_list_version(target))?.map_or(0, |version| version.value))
+    }
+
+    /// Who may write to a target.
+    pub fn allow_list(&self, target: TargetId) -> Result<AllowList, Error> {
+        let mut list =
+            AllowList { version: self.allow_list_version(target)?, ..AllowList::default() };
+        for record in self.scan(keys::admissions(target).all(), usize::MAX)? {
+            if record.value.revoked { &mut list.revoked } else { &mut list.writers }
+                .push(record.key.number(1).into());
+        }
+        Ok(list)
+    }
+
+    /// Whether a writer has not ended.
+    pub fn has_writer(&self, id: WriterId) -> Result<bool, Error> {
+        Ok(self.get(&keys::writer(id))?.is_some())
+    }
+
+    /// The writers that have not ended.
+    pub fn writers(&self) -> Result<Vec<(WriterId, Writer)>, Error> {
+        self.iter(keys::writers().all())?
+            .map(|record| record.map(|record| (record.key.number(0).into(), record.value)))
+            .collect()
+    }
+
+    /// Whether these drives of one target hold garbage that may be reclaimed now.
+    pub fn has_reclaimable(&self, target: TargetId, drives: &[DriveId]) -> Result<bool, Error> {
+        Ok(!reclaimable(self, target, drives)?.is_empty())
+    }
+}

@@ -1,0 +1,222 @@
+//! Every key in the store: one byte for its kind, and then big-endian numbers, so that keys sort as they do.
+
+use std::marker::PhantomData;
+
+use flashweave_proto::{
+    Admission, Blob, BlobId, BlockNamespace, Cluster, Counter, DirectoryEntry, Done, Drive,
+    DriveId, DriveSpace, Extent, Garbage, Inode, InodeId, Response, Segment, SegmentId, Session,
+    SessionId, Strip, Target, TargetId, Writer, WriterId,
+};
+
+/// The snapshot epoch that ends the keys of inodes, directory entries and extents. There are no
+/// snapshots, so all records are of the first.
+const EPOCH: u64 = 1;
+
+/// The key of a record of type `V`, or the start of such keys.
+pub(crate) struct Key<V>(Vec<u8>, PhantomData<V>);
+
+/// The keys from `start` up to, and without, `end`.
+pub(crate) struct KeyRange<V> {
+    pub(super) start: Key<V>,
+    pub(super) end: Key<V>,
+}
+
+impl<V> Key<V> {
+    fn new(kind: u8) -> Self {
+        let mut bytes = Vec::with_capacity(32);
+        bytes.push(kind);
+        Self(bytes, PhantomData)
+    }
+
+    pub(super) fn from_bytes(bytes: &[u8]) -> Self {
+        Self(bytes.to_vec(), PhantomData)
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn and(self, number: u64) -> Self {
+        self.and_bytes(&number.to_be_bytes())
+    }
+
+    fn and_bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    /// The number at this place, counting from zero after the kind.
+    pub(crate) fn number(&self, place: usize) -> u64 {
+        self.0[1..].as_chunks().0.get(place).copied().map_or(0, u64::from_be_bytes)
+    }
+
+    /// All keys that start with this one.
+    pub(crate) fn all(self) -> KeyRange<V> {
+        let mut end = self.0.clone();
+        while end.pop_if(|last| *last == u8::MAX).is_some() {}
+        *end.last_mut().expect("no kind is 0xff") += 1;
+        KeyRange { start: self, end: Self(end, PhantomData) }
+    }
+
+    /// The keys that start with this one, and whose next number is at least `start`.
+    pub(crate) fn from(self, start: u64) -> KeyRange<V> {
+        let all = self.all();
+        KeyRange { start: all.start.and(start), end: all.end }
+    }
+
+    /// The keys that start with this one, and whose next number is in `range`.
+    pub(crate) fn within(self, range: std::ops::Range<u64>) -> KeyRange<V> {
+        KeyRange {
+            start: Self::from_bytes(&self.0).and(range.start),
+            end: self.and(range.end.max(range.start)),
+        }
+    }
+}
+
+/// Declares a kind of record: a function for the start of its keys, and one for a whole key.
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $kind:literal: $all:ident($($scope:ident: $scope_type:ty)?), $one:ident($last:ident: $last_type:ty) -> $value:ty;)*) => {$(
+        $(#[$doc])*
+        pub(crate) fn $all($($scope: $scope_type)?) -> Key<$value> {
+            Key::new($kind)$(.and($scope.value))?
+        }
+
+        pub(crate) fn $one($($scope: $scope_type,)? $last: $last_type) -> Key<$value> {
+            $all($($scope)?).and(Number::get($last))
+        }
+    )*};
+}
+
+trait Number {
+    fn get(self) -> u64;
+}
+
+impl Number for u64 {
+    fn get(self) -> u64 {
+        self
+    }
+}
+
+macro_rules! numbers {
+    ($($id:ty),*) => {$(
+        impl Number for $id {
+            fn get(self) -> u64 {
+                self.value
+            }
+        }
+    )*};
+}
+
+numbers!(BlobId, DriveId, InodeId, SegmentId, SessionId, TargetId, WriterId);
+
+kinds! {
+    0x02: sessions(), session(id: SessionId) -> Session;
+    /// The replies that a session may still ask for again.
+    0x03: replies(session: SessionId), reply(sequence: u64) -> Response;
+
+    0x11: targets(), target(id: TargetId) -> Target;
+    0x12: drives(), drive(id: DriveId) -> Drive;
+
+    /// Files that have no name yet.
+    0x23: staged_files(session: SessionId), staged_file(inode: InodeId) -> Done;
+    /// Inodes that are gone, and whose extents are not yet.
+    0x24: doomed_files(), doomed_file(inode: InodeId) -> Done;
+    0x25: blobs(), blob(id: BlobId) -> Blob;
+    0x26: blobs_in(segment: SegmentId), blob_in(offset: u64) -> BlobId;
+    0x27: segments(), segment(id: SegmentId) -> Segment;
+    0x28: segments_on(drive: DriveId), segment_on(segment: SegmentId) -> SegmentId;
+    0x29: writers(), writer(id: WriterId) -> Writer;
+    0x2a: segments_held(writer: WriterId), segment_held(segment: SegmentId) -> SegmentId;
+    0x2b: admissions(target: TargetId), admission(writer: WriterId) -> Admission;
+    /// The log index at which a target's allow-list last changed.
+    0x2c: allow_list_versions(), allow_list_version(target: TargetId) -> Counter;
+    0x2d: spaces(), space(drive: DriveId) -> DriveSpace;
+    0x2e: garbage_on(drive: DriveId), garbage(first_cluster: u64) -> Garbage;
+    /// Free addresses. Runs that touch are always joined.
+    0x2f: free_runs(drive: DriveId), free_run(first_cluster: u64) -> Strip;
+}
+
+/// What identifiers are counted out for.
+#[derive(Clone, Copy)]
+pub(crate) enum Sequence {
+    Session = 1,
+    Target = 2,
+    Drive = 3,
+    Inode = 4,
+    Blob = 5,
+    Segment = 6,
+    Writer = 7,
+}
+
+pub(crate) fn counter(sequence: Sequence) -> Key<Counter> {
+    Key::new(0x01).and(sequence as u64)
+}
+
+pub(crate) fn cluster() -> Key<Cluster> {
+    Key::new(0x10)
+}
+
+pub(crate) fn block_namespaces() -> Key<BlockNamespace> {
+    Key::new(0x13)
+}
+
+pub(crate) fn block_namespace(name: &str) -> Key<BlockNamespace> {
+    block_namespaces().and_bytes(name.as_bytes())
+}
+
+pub(crate) fn inodes() -> Key<Inode> {
+    Key::new(0x20)
+}
+
+pub(crate) fn inode(id: InodeId) -> Key<Inode> {
+    inodes().and(id.value).and(EPOCH)
+}
+
+pub(crate) fn entries(directory: InodeId) -> Key<DirectoryEntry> {
+    Key::new(0x21).and(directory.value)
+}
+
+/// No name holds a zero byte, so one ends the name without upsetting the order.
+pub(crate) fn entry(directory: InodeId, name: &[u8]) -> Key<DirectoryEntry> {
+    entries(directory).and_bytes(name).and_bytes(&[0]).and(EPOCH)
+}
+
+pub(crate) fn entries_after(directory: InodeId, name: &[u8]) -> KeyRange<DirectoryEntry> {
+    KeyRange {
+        start: entries(directory).and_bytes(name).and_bytes(&[1]),
+        end: entries(directory).all().end,
+    }
+}
+
+impl Key<DirectoryEntry> {
+    pub(crate) fn name(&self) -> &[u8] {
+        &self.0[9..self.0.len() - 9]
+    }
+}
+
+pub(crate) fn all_extents() -> Key<Extent> {
+    Key::new(0x22)
+}
+
+pub(crate) fn extents(inode: InodeId) -> Key<Extent> {
+    all_extents().and(inode.value)
+}
+
+pub(crate) fn extent(inode: InodeId, offset: u64) -> Key<Extent> {
+    extents(inode).and(offset).and(EPOCH)
+}
+
+impl Key<Extent> {
+    pub(crate) fn offset(&self) -> u64 {
+        self.number(1)
+    }
+}
+
+/// The free runs again, shortest first.
+pub(crate) fn free_runs_by_length(drive: DriveId) -> Key<Strip> {
+    Key::new(0x30).and(drive.value)
+}
+
+pub(crate) fn free_run_by_length(run: &Strip) -> Key<Strip> {
+    free_runs_by_length(run.drive).and(run.clusters).and(run.first_cluster)
+}

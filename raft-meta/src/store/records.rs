@@ -1,0 +1,121 @@
+//! Typed reading and writing of records.
+
+use prost::Message;
+use redb::{ReadableTable, Table};
+
+use super::keys::{Key, KeyRange};
+use super::{Bytes, decode};
+use crate::{Error, Fault};
+
+/// A record that a scan found.
+pub(crate) struct Record<V> {
+    pub(crate) key: Key<V>,
+    pub(crate) value: V,
+}
+
+/// Records that can be read: a view, or a change in the making.
+pub(crate) trait Records {
+    fn table(&self) -> &impl ReadableTable<Bytes, Bytes>;
+
+    fn get<V: Message + Default>(&self, key: &Key<V>) -> Result<Option<V>, Error> {
+        self.table().get(key.bytes())?.map(|value| decode(value.value())).transpose()
+    }
+
+    /// A record that another one names, and that therefore exists.
+    fn require<V: Message + Default>(&self, key: &Key<V>) -> Result<V, Error> {
+        self.get(key)?
+            .ok_or_else(|| Error::Damaged(format!("the record {:02x?} is missing", key.bytes())))
+    }
+
+    /// The records of a range, in the order of their keys.
+    fn iter<V: Message + Default>(
+        &self,
+        range: KeyRange<V>,
+    ) -> Result<impl DoubleEndedIterator<Item = Result<Record<V>, Error>>, Error> {
+        Ok(self.table().range(range.start.bytes()..range.end.bytes())?.map(|item| {
+            let (key, value) = item?;
+            Ok(Record { key: Key::from_bytes(key.value()), value: decode(value.value())? })
+        }))
+    }
+
+    fn scan<V: Message + Default>(
+        &self,
+        range: KeyRange<V>,
+        limit: usize,
+    ) -> Result<Vec<Record<V>>, Error> {
+        self.iter(range)?.take(limit).collect()
+    }
+
+    /// All values of a range that is known to be small.
+    fn values<V: Message + Default>(&self, range: KeyRange<V>) -> Result<Vec<V>, Error> {
+        self.iter(range)?.map(|record| Ok(record?.value)).collect()
+    }
+
+    fn first<V: Message + Default>(&self, range: KeyRange<V>) -> Result<Option<Record<V>>, Error> {
+        self.iter(range)?.next().transpose()
+    }
+
+    fn last<V: Message + Default>(&self, range: KeyRange<V>) -> Result<Option<Record<V>>, Error> {
+        self.iter(range)?.next_back().transpose()
+    }
+}
+
+/// The records, while entries are applied to them.
+pub(crate) struct Change<'t> {
+    table: Table<'t, Bytes, Bytes>,
+    /// Each key that was written, with what it held before.
+    undo: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    /// The log index of the entry that is being applied.
+    pub(crate) index: u64,
+    /// That entry's time.
+    pub(crate) time_ns: i64,
+}
+
+impl<'t> Change<'t> {
+    pub(super) fn new(table: Table<'t, Bytes, Bytes>) -> Self {
+        Self { table, undo: Vec::new(), index: 0, time_ns: 0 }
+    }
+
+    pub(crate) fn begin_entry(&mut self, index: u64, time_ns: i64) {
+        self.undo.clear();
+        (self.index, self.time_ns) = (index, time_ns);
+    }
+
+    pub(crate) fn put<V: Message>(&mut self, key: &Key<V>, value: &V) -> Result<(), Error> {
+        let old = self.table.insert(key.bytes(), value.encode_to_vec().as_slice())?;
+        self.undo.push((key.bytes().to_vec(), old.map(|old| old.value().to_vec())));
+        Ok(())
+    }
+
+    pub(crate) fn delete<V>(&mut self, key: &Key<V>) -> Result<(), Error> {
+        let old = self.table.remove(key.bytes())?;
+        self.undo.push((key.bytes().to_vec(), old.map(|old| old.value().to_vec())));
+        Ok(())
+    }
+
+    /// Runs `step`. If that is refused, whatever it wrote is taken back.
+    pub(crate) fn atomically<T>(
+        &mut self,
+        step: impl FnOnce(&mut Self) -> Result<T, Fault>,
+    ) -> Result<Result<T, flashweave_proto::Failure>, Error> {
+        let mark = self.undo.len();
+        let failure = match step(self) {
+            Ok(output) => return Ok(Ok(output)),
+            Err(Fault::Fatal(error)) => return Err(error),
+            Err(Fault::Refused(failure)) => failure,
+        };
+        for (key, old) in self.undo.drain(mark..).rev() {
+            match old {
+                Some(old) => self.table.insert(key.as_slice(), old.as_slice())?,
+                None => self.table.remove(key.as_slice())?,
+            };
+        }
+        Ok(Err(failure))
+    }
+}
+
+impl Records for Change<'_> {
+    fn table(&self) -> &impl ReadableTable<Bytes, Bytes> {
+        &self.table
+    }
+}

@@ -1,0 +1,124 @@
+//! Between our own messages and the `raft` crate's, whose protobuf library never sees the network.
+
+use flashweave_proto::{GroupId, LogPosition, RaftEntry, RaftMessage};
+use raft::eraftpb::{ConfState, Entry, Message, MessageType, Snapshot};
+use raft::{Raft, Storage};
+
+/// What replicas send each other. The crate's other types are its own internal signals.
+const KINDS: [MessageType; 9] = [
+    MessageType::MsgAppend,
+    MessageType::MsgAppendResponse,
+    MessageType::MsgRequestVote,
+    MessageType::MsgRequestVoteResponse,
+    MessageType::MsgSnapshot,
+    MessageType::MsgHeartbeat,
+    MessageType::MsgHeartbeatResponse,
+    MessageType::MsgRequestPreVote,
+    MessageType::MsgRequestPreVoteResponse,
+];
+
+fn kind(message: &RaftMessage) -> Option<MessageType> {
+    KINDS.into_iter().find(|&kind| kind as i32 == message.kind)
+}
+
+/// Refuses what no correct replica sends, and what the `raft` crate would panic on.
+pub(crate) fn check(
+    message: &RaftMessage,
+    voters: &[u64],
+    raft: &Raft<impl Storage>,
+) -> Result<(), &'static str> {
+    const SANE: u64 = u64::MAX / 2;
+    let kind = kind(message).ok_or("its type is unknown")?;
+    let current = message.term >= raft.term;
+    let mut entries = message.entries.iter().zip(1..);
+    if message.to != raft.id || message.from == raft.id || !voters.contains(&message.from) {
+        Err("it is not from another node of this cluster to this one")
+    } else if message.term == 0 && kind != MessageType::MsgRequestPreVoteResponse
+        || message.term.max(message.index) > SANE
+    {
+        Err("its term or index cannot be")
+    } else if (kind == MessageType::MsgSnapshot)
+        != message.snapshot.is_some_and(|position| (1..SANE).contains(&position.index))
+    {
+        Err("its snapshot does not fit its type")
+    } else if !entries.all(|(entry, after)| {
+        entry.index == message.index + after && (1..=message.term).contains(&entry.term)
+    }) {
+        Err("its entries are not in order")
+    } else if kind == MessageType::MsgAppend && message.index > 0 && message.log_term == 0 {
+        Err("it follows an entry of no term")
+    } else if current
+        && kind == MessageType::MsgAppendResponse
+        && !message.reject
+        && message.index > raft.raft_log.last_index()
+    {
+        Err("it acknowledges entries that do not exist")
+    } else if current
+        && kind == MessageType::MsgHeartbeat
+        && message.commit > raft.raft_log.last_index()
+    {
+        Err("this node once had entries that it now lacks; has its data folder been lost?")
+    } else {
+        Ok(())
+    }
+}
+
+/// Converts a message that has passed [`check`].
+pub(crate) fn message_to_raft(message: RaftMessage, conf_state: ConfState) -> Message {
+    Message {
+        msg_type: kind(&message).unwrap_or_default(),
+        from: message.from,
+        to: message.to,
+        term: message.term,
+        log_term: message.log_term,
+        index: message.index,
+        commit: message.commit,
+        commit_term: message.commit_term,
+        reject: message.reject,
+        reject_hint: message.reject_hint,
+        context: message.context,
+        entries: message.entries.into_iter().map(entry_to_raft).collect(),
+        snapshot: message.snapshot.map(|position| snapshot_to_raft(position, conf_state)).into(),
+        ..Message::default()
+    }
+}
+
+pub(crate) fn message_from_raft(group: GroupId, message: Message) -> RaftMessage {
+    RaftMessage {
+        group,
+        kind: message.msg_type as i32,
+        from: message.from,
+        to: message.to,
+        term: message.term,
+        log_term: message.log_term,
+        index: message.index,
+        commit: message.commit,
+        commit_term: message.commit_term,
+        reject: message.reject,
+        reject_hint: message.reject_hint,
+        snapshot: snapshot_position(message.get_snapshot()),
+        context: message.context,
+        entries: message.entries.into_iter().map(entry_from_raft).collect(),
+    }
+}
+
+pub(crate) fn entry_to_raft(entry: RaftEntry) -> Entry {
+    Entry { term: entry.term, index: entry.index, data: entry.data, ..Entry::default() }
+}
+
+pub(crate) fn entry_from_raft(entry: Entry) -> RaftEntry {
+    RaftEntry { term: entry.term, index: entry.index, data: entry.data }
+}
+
+pub(crate) fn snapshot_to_raft(position: LogPosition, conf_state: ConfState) -> Snapshot {
+    let mut snapshot = Snapshot::default();
+    let metadata = snapshot.mut_metadata();
+    (metadata.index, metadata.term) = (position.index, position.term);
+    metadata.set_conf_state(conf_state);
+    snapshot
+}
+
+pub(crate) fn snapshot_position(snapshot: &Snapshot) -> Option<LogPosition> {
+    let metadata = snapshot.get_metadata();
+    (metadata.index > 0).then_some(LogPosition { index: metadata.index, term: metadata.term })
+}

@@ -1,0 +1,162 @@
+//! `targetd`'s configuration file. `docs/configuration.md` describes each key.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use flashweave_config::{Address, Error, Invalid, Name, Size, Version, relative_to};
+use flashweave_reactor::Spin;
+use serde::{Deserialize, Deserializer, de};
+
+const MAX_REACTORS: usize = 256;
+
+/// One storage node.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(default, rename = "version")]
+    _version: Version,
+    /// The cluster that it belongs to.
+    pub cluster: Name,
+    /// Its name there.
+    pub name: Name,
+    /// Two copies never lie in one failure domain. The default is the target's own name.
+    pub failure_domain: Option<Name>,
+    /// Where it serves NVMe/TCP.
+    pub listen: Address,
+    /// Where `fsd` manages it.
+    pub manage: Address,
+    /// The `fsd` nodes to announce itself to.
+    pub metadata: Vec<Address>,
+    /// Permits addresses other than loopback.
+    #[serde(default)]
+    pub allow_remote: bool,
+    /// How many reactors to run, on whichever cores the kernel picks. The default is one.
+    pub reactors: Option<usize>,
+    /// Instead of `reactors`: one reactor pinned to each of these cores.
+    #[serde(default)]
+    pub cores: Vec<usize>,
+    /// How long a reactor polls before it sleeps, or `"always"`.
+    #[serde(default = "default_spin", deserialize_with = "spin")]
+    pub spin: Spin,
+    /// Each reactor's budget for data in flight.
+    #[serde(default = "default_buffer_memory")]
+    pub buffer_memory: Size,
+    /// A file that holds the process id, and is locked while the process lives.
+    pub pid_file: Option<PathBuf>,
+    /// Its drives.
+    #[serde(rename = "drive")]
+    pub drives: Vec<DriveConfig>,
+}
+
+/// One drive.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DriveConfig {
+    /// Its name within the target.
+    pub name: Name,
+    /// What it is made of.
+    #[serde(default)]
+    pub kind: DriveKind,
+    /// A block device, or a file.
+    pub path: Option<PathBuf>,
+    /// The size of a memory drive, or of a file that is yet to be created.
+    pub size: Option<Size>,
+    /// The pool that layouts know it by.
+    pub pool: Option<Name>,
+}
+
+/// What a drive is made of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DriveKind {
+    /// A block device or a file.
+    #[default]
+    File,
+    /// Memory, whose contents end with the process.
+    Memory,
+}
+
+impl Config {
+    /// Reads and checks a file. Relative paths in it start from its folder.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let mut config: Self = flashweave_config::load(path)?;
+        config.check().map_err(|reason| Error::invalid(path, reason))?;
+        let drives = config.drives.iter_mut().filter_map(|drive| drive.path.as_mut());
+        drives.chain(&mut config.pid_file).for_each(|named| *named = relative_to(path, named));
+        Ok(config)
+    }
+
+    /// For each reactor, the core that it is pinned to.
+    pub(crate) fn reactor_cores(&self) -> Vec<Option<usize>> {
+        match self.cores.as_slice() {
+            [] => vec![None; self.reactors.unwrap_or(1)],
+            cores => cores.iter().copied().map(Some).collect(),
+        }
+    }
+
+    fn check(&self) -> Result<(), Invalid> {
+        self.listen.check_listen("listen", self.allow_remote)?;
+        self.manage.check_listen("manage", self.allow_remote)?;
+        let require =
+            |holds: bool, fault: &str| if holds { Ok(()) } else { Err(Invalid(fault.to_owned())) };
+        require(self.listen != self.manage, "listen and manage need different ports")?;
+        require(
+            !self.metadata.is_empty(),
+            "metadata must list the address of at least one fsd node",
+        )?;
+        require(
+            self.reactors.is_none() || self.cores.is_empty(),
+            "set either reactors or cores, not both",
+        )?;
+        let reactors = self.reactors.unwrap_or(self.cores.len().max(1));
+        require(
+            (1..=MAX_REACTORS).contains(&reactors),
+            &format!("there must be 1 to {MAX_REACTORS} reactors"),
+        )?;
+        require(
+            self.cores.iter().all(|&core| core < rustix::thread::CpuSet::MAX_CPU),
+            "cores names a core that cannot exist",
+        )?;
+        require(
+            self.buffer_memory >= Size(1 << 20),
+            "buffer_memory must be at least 1MiB, the largest command",
+        )?;
+        require(!self.drives.is_empty(), "a target needs at least one [[drive]]")?;
+        let mut names = BTreeSet::new();
+        for DriveConfig { name, kind, path, size, .. } in &self.drives {
+            require(names.insert(name), &format!("two drives are named {name}"))?;
+            match kind {
+                DriveKind::File => require(
+                    path.is_some(),
+                    &format!("drive {name} needs a path, or kind = \"memory\""),
+                )?,
+                DriveKind::Memory => require(
+                    path.is_none() && size.is_some(),
+                    &format!("memory drive {name} needs a size, and no path"),
+                )?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Long enough to span a drive's read, or a host's turn-around.
+fn default_spin() -> Spin {
+    Spin::For(Duration::from_micros(200))
+}
+
+fn default_buffer_memory() -> Size {
+    Size(64 << 20)
+}
+
+fn spin<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Spin, D::Error> {
+    match String::deserialize(deserializer)?.trim().to_lowercase().as_str() {
+        "always" => Ok(Spin::Always),
+        text => humantime::parse_duration(text).map(Spin::For).map_err(|_| {
+            de::Error::custom(format!(
+                "{text:?} is neither \"always\" nor a time such as \"200us\""
+            ))
+        }),
+    }
+}

@@ -1,0 +1,170 @@
+//! What lies where on a drive. `docs/formats.md` has the picture.
+
+use crc_fast::crc32_iscsi;
+use flashweave_config::Size;
+use flashweave_nvme::padded;
+use flashweave_proto::Catalog;
+use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES};
+use prost::Message;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::DriveError;
+
+const MAGIC: [u8; 16] = *b"FLASHWEAVE DRIVE";
+const VERSION: u32 = 1;
+const MIN_BYTES: u64 = 16 << 20;
+
+/// Two slots, written in turn, so that a torn write leaves the other.
+pub(super) const CATALOG_OFFSETS: [u64; 2] = [256 << 10, 512 << 10];
+pub(super) const CATALOG_BYTES: usize = 256 << 10;
+pub(super) const MAP_OFFSET: u64 = CLUSTER_BYTES;
+
+/// A drive promises no more than that one sector is written whole, so each has its own CRC.
+const SECTOR_BYTES: usize = 512;
+const ENTRIES_PER_SECTOR: usize = 63;
+pub(super) const ENTRIES_PER_BLOCK: usize = ENTRIES_PER_SECTOR * (BLOCK_BYTES / SECTOR_BYTES);
+
+/// The first bytes of a drive, written once.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Label {
+    magic: [u8; 16],
+    version: U32,
+    pub(super) clusters: U32,
+    pub(super) uuid: [u8; 16],
+    cluster_name: [u8; 64],
+    crc: U32,
+}
+
+impl Label {
+    pub(super) fn new(uuid: [u8; 16], clusters: u32, cluster_name: &str) -> Self {
+        let cluster_name = padded(cluster_name, 0);
+        let label = Self {
+            magic: MAGIC,
+            version: VERSION.into(),
+            clusters: clusters.into(),
+            uuid,
+            cluster_name,
+            crc: 0.into(),
+        };
+        Self { crc: crc_of_all_but_last(label.as_bytes()).into(), ..label }
+    }
+
+    /// Reads a block that [`is_labelled`].
+    pub(super) fn decode(block: &[u8], cluster_name: &str) -> Result<Self, DriveError> {
+        let (label, _) = Self::read_from_prefix(block).map_err(|_| DriveError::Damaged("label"))?;
+        if label.version > VERSION {
+            Err(DriveError::Newer(label.version.get()))
+        } else if label.crc != crc_of_all_but_last(label.as_bytes()) {
+            Err(DriveError::Damaged("label"))
+        } else if label.cluster_name != padded::<64>(cluster_name, 0) {
+            Err(DriveError::OtherCluster(
+                String::from_utf8_lossy(&label.cluster_name).replace('\0', ""),
+            ))
+        } else {
+            Ok(label)
+        }
+    }
+}
+
+pub(crate) fn is_labelled(start: &[u8]) -> bool {
+    start.starts_with(&MAGIC)
+}
+
+pub(crate) fn is_blank(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |all, byte| all | byte) == 0
+}
+
+/// How many clusters of data a drive of this size holds.
+pub(crate) fn clusters_for(bytes: u64) -> Result<u32, DriveError> {
+    if bytes < MIN_BYTES {
+        return Err(DriveError::TooSmall { actual: Size(bytes), needed: Size(MIN_BYTES) });
+    }
+    // A namespace may be twice the drive's size, and its clusters are numbered in 32 bits.
+    let whole = (bytes / CLUSTER_BYTES).min(u64::from(u32::MAX / 2)) as u32;
+    Ok(whole - (data_offset(whole) / CLUSTER_BYTES) as u32)
+}
+
+pub(super) fn map_bytes(clusters: u32) -> u64 {
+    u64::from(clusters).div_ceil(ENTRIES_PER_BLOCK as u64) * BLOCK_BYTES as u64
+}
+
+pub(super) fn data_offset(clusters: u32) -> u64 {
+    (MAP_OFFSET + map_bytes(clusters)).next_multiple_of(CLUSTER_BYTES)
+}
+
+/// Who has one cluster of the drive.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct MapEntry {
+    /// The namespace's number in the catalog, or zero if the cluster is free.
+    pub(super) owner: U32,
+    /// Which of the namespace's clusters it is.
+    pub(super) address: U32,
+}
+
+/// Lays up to [`ENTRIES_PER_BLOCK`] entries out in one block.
+pub(super) fn encode_map(entries: &[MapEntry], block: &mut [u8]) {
+    block.fill(0);
+    for (entries, sector) in entries.chunks(ENTRIES_PER_SECTOR).zip(block.chunks_mut(SECTOR_BYTES))
+    {
+        sector[..size_of_val(entries)].copy_from_slice(entries.as_bytes());
+        let crc = crc_of_all_but_last(sector);
+        sector[SECTOR_BYTES - 4..].copy_from_slice(&crc.to_le_bytes());
+    }
+}
+
+/// Reads whole blocks of the map. A sector that was never written holds free entries.
+pub(super) fn decode_map(blocks: &[u8], entries: &mut [MapEntry]) -> Result<(), DriveError> {
+    for (entries, sector) in entries.chunks_mut(ENTRIES_PER_SECTOR).zip(blocks.chunks(SECTOR_BYTES))
+    {
+        if is_blank(sector) {
+            continue;
+        }
+        if !sector.ends_with(&crc_of_all_but_last(sector).to_le_bytes()) {
+            return Err(DriveError::Damaged("cluster map"));
+        }
+        let len = size_of_val(entries);
+        entries.as_mut_bytes().copy_from_slice(&sector[..len]);
+    }
+    Ok(())
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct CatalogHeader {
+    /// Of all that follows it.
+    crc: U32,
+    len: U32,
+    generation: U64,
+}
+
+/// Whole blocks for a slot, or `None` if the catalog does not fit one.
+pub(super) fn encode_catalog(catalog: &Catalog, generation: u64) -> Option<Vec<u8>> {
+    let header = CatalogHeader {
+        crc: 0.into(),
+        len: (catalog.encoded_len() as u32).into(),
+        generation: generation.into(),
+    };
+    let mut bytes = [header.as_bytes(), &catalog.encode_to_vec()].concat();
+    let crc = crc32_iscsi(&bytes[4..]);
+    bytes[..4].copy_from_slice(&crc.to_le_bytes());
+    bytes.resize(bytes.len().next_multiple_of(BLOCK_BYTES), 0);
+    (bytes.len() <= CATALOG_BYTES).then_some(bytes)
+}
+
+/// A slot's generation and catalog, if it checks. One that was never written is generation zero.
+pub(super) fn decode_catalog(slot: &[u8]) -> Option<(u64, Catalog)> {
+    if is_blank(slot) {
+        return Some(Default::default());
+    }
+    let (header, rest) = CatalogHeader::read_from_prefix(slot).ok()?;
+    let body = rest.get(..header.len.get() as usize)?;
+    let intact = header.crc == crc32_iscsi(&slot[4..size_of::<CatalogHeader>() + body.len()]);
+    Some((header.generation.get(), Catalog::decode(intact.then_some(body)?).ok()?))
+}
+
+fn crc_of_all_but_last(record: &[u8]) -> u32 {
+    crc32_iscsi(&record[..record.len() - 4])
+}

@@ -1,0 +1,111 @@
+//! The drive's side of the map: who owns each cluster, and which are free. No I/O.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::mem;
+use std::ops::Range;
+
+use flashweave_proto::limits::BLOCK_BYTES;
+
+use super::Volume;
+use super::format::{self, ENTRIES_PER_BLOCK, MAP_OFFSET, MapEntry};
+
+/// How many clusters are zeroed in one go, ahead of need.
+const ZEROING_BATCH: u32 = 64;
+
+pub(super) struct ClusterMap {
+    entries: Vec<MapEntry>,
+    /// Blocks of `entries` that differ from the drive's.
+    changed: BTreeSet<usize>,
+    /// Free, and known to read as zeros.
+    zeroed: VecDeque<u32>,
+    /// Free, with unknown contents: a crash may leave data in clusters that the map never recorded.
+    unknown: VecDeque<Range<u32>>,
+    zeroed_since_sync: bool,
+}
+
+/// What a flush must write.
+pub(super) struct Changes {
+    /// Some of the clusters in them may still hold old data, behind zeros in the drive's cache.
+    pub(super) sync_first: bool,
+    /// Each with its offset on the drive.
+    pub(super) blocks: Vec<(u64, Vec<u8>)>,
+}
+
+impl ClusterMap {
+    pub(super) fn new(entries: Vec<MapEntry>) -> Self {
+        let free =
+            (0..).zip(&entries).filter(|(_, entry)| entry.owner == 0).map(|(cluster, _)| cluster);
+        Self {
+            unknown: runs(free).into(),
+            entries,
+            changed: BTreeSet::new(),
+            zeroed: VecDeque::new(),
+            zeroed_since_sync: false,
+        }
+    }
+
+    /// Gives an address a cluster, unless it has one. Fails if no zeroed cluster is at hand.
+    pub(super) fn try_map(&mut self, volume: &Volume, address: u32) -> bool {
+        if volume.cluster(address).is_none() {
+            let Some(cluster) = self.zeroed.pop_front() else { return false };
+            self.set(cluster, MapEntry { owner: volume.owner.into(), address: address.into() });
+            volume.map(address, cluster);
+        }
+        true
+    }
+
+    /// Takes an address's cluster away. The cluster is not free until it is [`ClusterMap::release`]d.
+    pub(super) fn unmap(&mut self, volume: &Volume, address: u32) -> Option<u32> {
+        volume.unmap(address).inspect(|&cluster| self.set(cluster, MapEntry::default()))
+    }
+
+    /// Takes some free clusters to be zeroed and then released.
+    pub(super) fn take_unknown(&mut self) -> Option<Range<u32>> {
+        let run = self.unknown.pop_front()?;
+        let end = run.end.min(run.start + ZEROING_BATCH);
+        if end < run.end {
+            self.unknown.push_front(end..run.end);
+        }
+        Some(run.start..end)
+    }
+
+    pub(super) fn release(&mut self, clusters: Range<u32>, zeroed: bool) {
+        if zeroed {
+            self.zeroed.extend(clusters);
+            self.zeroed_since_sync = true;
+        } else {
+            self.unknown.push_back(clusters);
+        }
+    }
+
+    /// The caller must write these, and sync.
+    pub(super) fn take_changes(&mut self) -> Changes {
+        let encode = |block: usize| {
+            let mut bytes = vec![0; BLOCK_BYTES];
+            format::encode_map(
+                self.entries.chunks(ENTRIES_PER_BLOCK).nth(block).unwrap_or_default(),
+                &mut bytes,
+            );
+            (MAP_OFFSET + (block * BLOCK_BYTES) as u64, bytes)
+        };
+        let blocks: Vec<_> = mem::take(&mut self.changed).into_iter().map(encode).collect();
+        Changes { sync_first: mem::take(&mut self.zeroed_since_sync) && !blocks.is_empty(), blocks }
+    }
+
+    fn set(&mut self, cluster: u32, entry: MapEntry) {
+        self.entries[cluster as usize] = entry;
+        self.changed.insert(cluster as usize / ENTRIES_PER_BLOCK);
+    }
+}
+
+/// Joins rising numbers into ranges.
+pub(super) fn runs(clusters: impl IntoIterator<Item = u32>) -> Vec<Range<u32>> {
+    let mut runs: Vec<Range<u32>> = Vec::new();
+    for cluster in clusters {
+        match runs.last_mut() {
+            Some(run) if run.end == cluster => run.end += 1,
+            _ => runs.push(cluster..cluster + 1),
+        }
+    }
+    runs
+}

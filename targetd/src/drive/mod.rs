@@ -1,0 +1,85 @@
+//! A drive: its label, its catalog of namespaces, and the thin map from those to its clusters.
+//!
+//! Three invariants hold across any crash:
+//! - a cluster is zero, durably, before the map on the drive gives it an owner;
+//! - the map on the drive has let go of a cluster before the cluster is given out again;
+//! - no command that looked a cluster up is still running when the cluster is given out again.
+
+pub(crate) mod format;
+mod grace;
+mod map;
+mod open;
+mod port;
+mod volume;
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use async_lock::Semaphore;
+use flashweave_proto::{Catalog, DriveHealth, DriveInfo};
+
+use self::grace::Grace;
+pub(crate) use self::grace::Pin;
+use self::map::ClusterMap;
+pub(crate) use self::port::Port;
+pub(crate) use self::volume::Volume;
+use crate::lock;
+
+/// What all reactors share of one drive. Each does its I/O through a port of its own.
+pub struct Drive {
+    pub(crate) info: DriveInfo,
+    data_offset: u64,
+    contents: Mutex<Contents>,
+    /// Taken only to map or unmap a cluster. Looking one up goes to the [`Volume`], without a lock.
+    map: Mutex<ClusterMap>,
+    grace: Grace,
+    failure: OnceLock<String>,
+    zeroing: Semaphore,
+    flushing: Semaphore,
+    flushes_started: AtomicU64,
+    flushes_finished: AtomicU64,
+}
+
+struct Contents {
+    generation: u64,
+    catalog: Catalog,
+    volumes: Vec<Arc<Volume>>,
+}
+
+impl Drive {
+    pub(crate) fn catalog(&self) -> Catalog {
+        lock(&self.contents).catalog.clone()
+    }
+
+    pub(crate) fn volumes(&self) -> Vec<Arc<Volume>> {
+        lock(&self.contents).volumes.clone()
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    pub(crate) fn health(&self) -> DriveHealth {
+        let mapped_clusters = self.volumes().iter().map(|volume| volume.mapped_clusters()).sum();
+        DriveHealth {
+            uuid: self.info.uuid.clone(),
+            failure: self.failure.get().cloned(),
+            mapped_clusters,
+        }
+    }
+
+    fn check(&self) -> io::Result<()> {
+        if self.has_failed() { Err(io::Error::other("the drive has failed")) } else { Ok(()) }
+    }
+
+    /// After a failed sync, nobody knows which writes were lost, and a later sync would not say.
+    fn fail(&self, error: &io::Error) {
+        if self.failure.set(error.to_string()).is_ok() {
+            tracing::error!(
+                "drive {} has failed, and serves nothing more: {error}",
+                self.info.name
+            );
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! One reactor's I/O to one drive: allocating, zeroing, flushing, and saving the catalog.
+
+use std::cell::RefCell;
+use std::io;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use flashweave_proto::Catalog;
+use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_reactor::{Disk, DiskOp, Handle, Pool};
+use futures_util::future::join_all;
+
+use super::format::{self, CATALOG_OFFSETS};
+use super::grace::Counters;
+use super::map::runs;
+use super::{Drive, Pin, Volume};
+use crate::lock;
+
+/// Blocks of the map that are written at once.
+const MAP_WRITE_DEPTH: usize = 64;
+
+pub(crate) struct Port {
+    pub(crate) drive: Arc<Drive>,
+    pub(crate) disk: Rc<dyn Disk>,
+    handle: Handle,
+    pool: Rc<RefCell<Pool>>,
+    counters: Arc<Counters>,
+}
+
+impl Port {
+    pub(crate) fn new(
+        handle: &Handle,
+        drive: &Arc<Drive>,
+        disk: Rc<dyn Disk>,
+        pool: &Rc<RefCell<Pool>>,
+    ) -> Self {
+        Self {
+            drive: drive.clone(),
+            disk,
+            handle: handle.clone(),
+            pool: pool.clone(),
+            counters: drive.grace.join(),
+        }
+    }
+
+    /// Where a byte of a volume lies on the drive, if it is mapped. That holds until [`Port::unpin`].
+    pub(crate) fn locate(&self, volume: &Volume, offset: u64) -> Option<(u64, Pin)> {
+        let pin = self.drive.grace.pin(&self.counters);
+        let Some(cluster) = volume.cluster(address_of(offset)) else {
+            self.unpin(pin);
+            return None;
+        };
+        Some((self.offset_of(cluster) + offset % CLUSTER_BYTES, pin))
+    }
+
+    pub(crate) fn unpin(&self, pin: Pin) {
+        self.counters.unpin(pin);
+    }
+
+    /// Maps the cluster that holds `offset`.
+    ///
+    /// Flashweave's writers start again when a connection breaks. Other hosts reconnect and assume
+    /// that what was answered is still there, so their mappings are saved at once.
+    pub(crate) async fn allocate(&self, volume: &Volume, offset: u64) -> io::Result<()> {
+        if volume.spec.access.admits_writers {
+            return self.map(volume, address_of(offset)).await;
+        }
+        volume.settling.fetch_add(1, SeqCst);
+        let result = async {
+            self.map(volume, address_of(offset)).await?;
+            self.flush().await
+        };
+        let result = result.await;
+        volume.settling.fetch_sub(1, SeqCst);
+        result
+    }
+
+    async fn map(&self, volume: &Volume, address: u32) -> io::Result<()> {
+        let try_map = || {
+            let mut map = lock(&self.drive.map);
+            if volume.deleted.load(SeqCst) {
+                Err(io::ErrorKind::NotFound)
+            } else {
+                Ok(map.try_map(volume, address))
+            }
+        };
+        if try_map()? {
+            return Ok(());
+        }
+        let _turn = self.drive.zeroing.acquire().await;
+        while !try_map()? {
+            let clusters =
+                lock(&self.drive.map).take_unknown().ok_or(io::ErrorKind::StorageFull)?;
+            self.zero_and_release(clusters).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes ranges of a volume read as zeros, and frees the whole clusters in them.
+    pub(crate) async fn zero(
+        &self,
+        volume: &Volume,
+        mut ranges: Vec<Range<u64>>,
+    ) -> io::Result<()> {
+        ranges.sort_by_key(|range| range.start);
+        ranges.dedup_by(|next, last| {
+            next.start <= last.end && {
+                last.end = last.end.max(next.end);
+                true
+            }
+        });
+        let mut freed = Vec::new();
+        let mut edges = Vec::new();
+        for Range { start, end } in ranges {
+            let whole_start = start.next_multiple_of(CLUSTER_BYTES).min(end);
+            let whole_end = (end - end % CLUSTER_BYTES).max(whole_start);
+            edges.extend(
+                [start..whole_start, whole_end..end].into_iter().filter(|edge| !edge.is_empty()),
+            );
+            let mut map = lock(&self.drive.map);
+            freed.extend(
+                (address_of(whole_start)..address_of(whole_end))
+                    .filter_map(|address| map.unmap(volume, address)),
+            );
+        }
+        self.free(freed).await?;
+        for edge in edges {
+            if let Some((offset, pin)) = self.locate(volume, edge.start) {
+                let result = self.disk.run(offset, DiskOp::Zero(edge.end - edge.start)).await;
+                self.unpin(pin);
+                result?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings clusters that were just unmapped back into use.
+    async fn free(&self, mut clusters: Vec<u32>) -> io::Result<()> {
+        if clusters.is_empty() {
+            return Ok(());
+        }
+        self.drive.grace.wait(&self.handle).await;
+        self.flush().await?;
+        clusters.sort_unstable();
+        let mut result = Ok(());
+        for run in runs(clusters) {
+            result = result.and(self.zero_and_release(run).await);
+        }
+        result
+    }
+
+    async fn zero_and_release(&self, clusters: Range<u32>) -> io::Result<()> {
+        let result = self
+            .disk
+            .run(
+                self.offset_of(clusters.start),
+                DiskOp::Zero(clusters.len() as u64 * CLUSTER_BYTES),
+            )
+            .await;
+        lock(&self.drive.map).release(clusters, result.is_ok());
+        result.map(drop)
+    }
+
+    /// Makes every completed write durable, and the map with it. Callers that wait together share one flush.
+    pub(crate) async fn flush(&self) -> io::Result<()> {
+        let drive = &*self.drive;
+        let started_before = drive.flushes_started.load(SeqCst);
+        let _turn = drive.flushing.acquire().await;
+        drive.check()?;
+        if drive.flushes_finished.load(SeqCst) > started_before {
+            return Ok(());
+        }
+        let number = drive.flushes_started.fetch_add(1, SeqCst) + 1;
+        let changes = lock(&drive.map).take_changes();
+        if changes.sync_first {
+            self.vital(0, DiskOp::Sync).await?;
+        }
+        for blocks in changes.blocks.chunks(MAP_WRITE_DEPTH) {
+            join_all(blocks.iter().map(|(offset, bytes)| self.write(*offset, bytes)))
+                .await
+                .into_iter()
+                .try_for_each(|result| result)?;
+        }
+        self.vital(0, DiskOp::Sync).await?;
+        drive.flushes_finished.store(number, SeqCst);
+        Ok(())
+    }
+
+    /// Replaces the catalog, durably, and then creates and deletes volumes to match. One caller at a time.
+    pub(crate) async fn save_catalog(&self, catalog: Catalog) -> io::Result<()> {
+        self.drive.check()?;
+        let (mut generation, same_namespaces) = {
+            let contents = lock(&self.drive.contents);
+            (contents.generation, contents.catalog.namespaces == catalog.namespaces)
+        };
+        // Both slots learn of a new namespace, so that damage to one cannot lose its data.
+        for _ in 0..if same_namespaces { 1 } else { 2 } {
+            generation += 1;
+            let bytes = format::encode_catalog(&catalog, generation)
+                .ok_or_else(|| io::Error::other("the drive's catalog is full"))?;
+            self.write(CATALOG_OFFSETS[generation as usize % 2], &bytes).await?;
+            self.vital(0, DiskOp::Sync).await?;
+        }
+        let mut deleted = self.drive.volumes();
+        let volumes = catalog.namespaces.iter().map(|entry| {
+            match deleted.iter().position(|volume| volume.owner == entry.owner) {
+                Some(at) => deleted.swap_remove(at),
+                None => Arc::new(Volume::new(entry)),
+            }
+        });
+        let volumes = volumes.collect();
+        *lock(&self.drive.contents) = super::Contents { generation, catalog, volumes };
+        for volume in deleted {
+            volume.deleted.store(true, SeqCst);
+            self.zero(&volume, Vec::from_iter(Some(0..volume.bytes()))).await?;
+        }
+        Ok(())
+    }
+
+    async fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let mut buffer = self.pool.borrow_mut().take(bytes.len());
+        buffer[..bytes.len()].copy_from_slice(bytes);
+        self.vital(offset, DiskOp::Write(buffer, 0..bytes.len())).await
+    }
+
+    /// Runs a sync, or a write of the drive's own records. If it fails, so does the drive.
+    async fn vital(&self, offset: u64, op: DiskOp) -> io::Result<()> {
+        let buffer = self.disk.run(offset, op).await.inspect_err(|error| self.drive.fail(error))?;
+        buffer.into_iter().for_each(|buffer| self.pool.borrow_mut().give(buffer));
+        Ok(())
+    }
+
+    fn offset_of(&self, cluster: u32) -> u64 {
+        self.drive.data_offset + u64::from(cluster) * CLUSTER_BYTES
+    }
+}
+
+fn address_of(offset: u64) -> u32 {
+    (offset / CLUSTER_BYTES) as u32
+}

@@ -1,0 +1,69 @@
+//! Why a target cannot start.
+
+use std::io;
+use std::net::SocketAddr;
+
+use flashweave_config::Size;
+
+/// Why a target cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// One of its drives is refused.
+    #[error("drive {name} ({path}) {reason}")]
+    Drive {
+        /// The drive's name in the configuration.
+        name: String,
+        /// Its path.
+        path: String,
+        /// Why.
+        reason: DriveError,
+    },
+    /// A port is not to be had.
+    #[error("cannot listen on {0}: {1}")]
+    Listen(SocketAddr, io::Error),
+    /// A thread, a core or a reactor is not to be had.
+    #[error("cannot start a reactor: {0}")]
+    Reactor(io::Error),
+}
+
+/// Why a drive is refused. Nothing has been written to a drive that is.
+#[derive(Debug, thiserror::Error)]
+pub enum DriveError {
+    /// It has no label, and is not blank.
+    #[error(
+        "holds data that is not Flashweave's, and was left untouched. To give that data up, delete the file, or zero the device with `blkdiscard --zeroout`"
+    )]
+    Foreign,
+    /// Its label names another cluster.
+    #[error("belongs to cluster {0:?}, and was left untouched")]
+    OtherCluster(String),
+    /// Another process has it, or it is mounted.
+    #[error("is in use: it is mounted, or listed twice, or another process holds it")]
+    InUse,
+    /// It cannot hold the label, the map and some data.
+    #[error("is too small: it has {actual}, and needs {needed}")]
+    TooSmall {
+        /// Its size.
+        actual: Size,
+        /// The least that would do.
+        needed: Size,
+    },
+    /// A later release formatted it.
+    #[error("has format version {0}, which needs a newer Flashweave")]
+    Newer(u32),
+    /// Its own records do not check.
+    #[error("has a damaged {0}, and was left untouched")]
+    Damaged(&'static str),
+    /// It does not exist, and there is no size to create it with.
+    #[error("does not exist; to have a file created, give the drive a size")]
+    Absent,
+    /// The system refused.
+    #[error("cannot be used: {0}")]
+    Io(io::Error),
+}
+
+impl From<io::Error> for DriveError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}

@@ -1,0 +1,75 @@
+//! The Connect command.
+
+use std::mem::offset_of;
+use std::time::Duration;
+
+use flashweave_nvme::Status;
+use flashweave_nvme::fabrics::{self, Connect, ConnectData, DYNAMIC_CONTROLLER};
+use zerocopy::FromBytes;
+
+use super::{MAX_DEPTH, Queue, Request, Step};
+
+/// A discovery controller with no keep-alive does not stay for ever.
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(120);
+/// In the result of Connect Invalid Parameters: the offset is in the data, not in the command.
+const IN_DATA: usize = 1 << 16;
+
+impl Queue {
+    pub(super) fn connect(&mut self, request: &mut Request) -> Step {
+        let command: Connect = zerocopy::transmute!(request.command);
+        let outcome = ConnectData::ref_from_bytes(request.data())
+            .map_or(Err((Status::SEQUENCE_ERROR, 0)), |data| self.bind(&command, data));
+        match outcome {
+            Ok(controller_id) => Step::Done(Status::SUCCESS, controller_id.into()),
+            Err((Status::CONNECT_INVALID_PARAMETERS, field)) => {
+                Step::Done(Status::CONNECT_INVALID_PARAMETERS, field as u64)
+            }
+            Err((status, _)) => Step::Done(status, 0),
+        }
+    }
+
+    /// Returns the controller's identifier; or a status, and the field to blame if that status names one.
+    fn bind(&mut self, command: &Connect, data: &ConnectData) -> Result<u16, (Status, usize)> {
+        let invalid = |field| (Status::CONNECT_INVALID_PARAMETERS, field);
+        let subsystem_field = IN_DATA | offset_of!(ConnectData, subsystem_nqn);
+        let controller_field = IN_DATA | offset_of!(ConnectData, controller_id);
+        if command.record_format != 0 {
+            return Err((Status::INCOMPATIBLE_FORMAT, 0));
+        }
+        if !(1..MAX_DEPTH).contains(&command.sq_size.get()) {
+            return Err(invalid(offset_of!(Connect, sq_size)));
+        }
+        let subsystem_nqn = fabrics::nqn(&data.subsystem_nqn).ok_or(invalid(subsystem_field))?;
+        let host_nqn = fabrics::nqn(&data.host_nqn)
+            .ok_or(invalid(IN_DATA | offset_of!(ConnectData, host_nqn)))?;
+        let (target, closer) = (&self.lane.target, self.closer.clone());
+        let controller = match command.queue_id.get() {
+            0 if data.controller_id != DYNAMIC_CONTROLLER => return Err(invalid(controller_field)),
+            0 => target
+                .create_controller(subsystem_nqn, host_nqn, data.host_id, closer)
+                .map_err(|status| (status, subsystem_field))?,
+            id => {
+                let controller = target.controller(data.controller_id.get());
+                let controller = controller.filter(|it| {
+                    it.subsystem_nqn == subsystem_nqn
+                        && it.host_nqn == host_nqn
+                        && it.host_id == data.host_id
+                });
+                let controller = controller.ok_or(invalid(controller_field))?;
+                controller
+                    .add_io_queue(id, closer)
+                    .map_err(|status| (status, offset_of!(Connect, queue_id)))?;
+                controller
+            }
+        };
+        self.id = command.queue_id.get();
+        self.depth = command.sq_size.get() + 1;
+        self.head = 1;
+        self.flow_control = command.attributes & Connect::DISABLE_FLOW_CONTROL == 0;
+        self.set_keep_alive(if self.id == 0 { command.keep_alive_ms.get() } else { 0 });
+        if controller.is_discovery() && self.keep_alive.is_zero() {
+            self.keep_alive = DISCOVERY_TIMEOUT;
+        }
+        Ok(self.controller.insert(controller).id)
+    }
+}
