@@ -102,6 +102,7 @@ impl Inbound {
     /// Gives the staging buffer back, if nothing is in it and no data is due.
     pub fn rest(&mut self, pool: &mut Pool) {
         if !self.has_staged() && self.data_len == 0 {
+            (self.start, self.end) = (0, 0);
             self.staging.take().into_iter().for_each(|buffer| pool.give(buffer));
         }
     }

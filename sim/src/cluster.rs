@@ -1,0 +1,280 @@
+//! The nodes of a simulated cluster: starting them, and crashing them.
+
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use flashweave_client::engine::Engine;
+use flashweave_fsd::Files;
+use flashweave_proto::{
+    ClusterStatus, DEFAULT_POOL, DriveInfo, GetStatus, GroupId, RaftMessage, SnapshotChunk,
+    TargetInfo,
+};
+use flashweave_raft_meta::{Group, GroupFiles, Membership, Transport};
+use flashweave_reactor::{Disk, Handle};
+use flashweave_targetd::{Drive, Lane, Target, manage, serve_tcp};
+
+use crate::file::{POWER_CUT, SimFile};
+use crate::network::address;
+use crate::{Machine, SimDisk, World};
+
+/// The simulated cluster's name.
+pub const CLUSTER: &str = "sim";
+const FIRST_FSD: Machine = 1;
+const FIRST_TARGET: Machine = 10;
+const NVME_PORT: u16 = 4420;
+const RPC_PORT: u16 = 7420;
+/// Small, so that logs are compacted, and snapshots sent, all the time.
+const LOG_BYTES: u64 = 128 << 10;
+/// Longer than any outage, so that every call has a definite outcome.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(200);
+
+/// The size of a cluster.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// How many metadata nodes.
+    pub fsds: u8,
+    /// How many targets, each with one drive.
+    pub targets: u8,
+    /// The size of each drive.
+    pub drive_bytes: u64,
+    /// Each target's budget for buffers.
+    pub buffer_bytes: usize,
+}
+
+impl Default for Shape {
+    fn default() -> Self {
+        Self { fsds: 3, targets: 3, drive_bytes: 128 << 20, buffer_bytes: 16 << 20 }
+    }
+}
+
+/// The nodes, and what they store.
+pub struct Cluster {
+    world: Rc<World>,
+    handle: Handle,
+    shape: Shape,
+    /// For each metadata node, the store and the two logs of the registry, and then of the shard.
+    files: Vec<[[SimFile; 3]; 2]>,
+    disks: Vec<SimDisk>,
+}
+
+impl Cluster {
+    /// Starts every node, and waits until all serve.
+    pub async fn start(world: &Rc<World>, handle: &Handle, shape: Shape) -> Rc<Self> {
+        let files = (0..shape.fsds).map(|_| Default::default()).collect();
+        let disks = (0..shape.targets).map(|_| SimDisk::new(world)).collect();
+        let cluster =
+            Rc::new(Self { world: world.clone(), handle: handle.clone(), shape, files, disks });
+        cluster.restart_dead().await;
+        cluster
+    }
+
+    /// The metadata nodes' machines.
+    pub fn fsds(&self) -> Vec<Machine> {
+        (FIRST_FSD..FIRST_FSD + self.shape.fsds).collect()
+    }
+
+    /// The targets' machines.
+    pub fn targets(&self) -> Vec<Machine> {
+        (FIRST_TARGET..FIRST_TARGET + self.shape.targets).collect()
+    }
+
+    /// All nodes' machines.
+    pub fn nodes(&self) -> Vec<Machine> {
+        [self.fsds(), self.targets()].concat()
+    }
+
+    /// A target's drive.
+    pub fn disk(&self, target: Machine) -> &SimDisk {
+        &self.disks[usize::from(target - FIRST_TARGET)]
+    }
+
+    /// Where a metadata node listens, or where a target is managed.
+    pub fn rpc_address(&self, node: Machine) -> SocketAddr {
+        address(node, RPC_PORT)
+    }
+
+    /// Where the metadata nodes listen.
+    pub fn metadata(&self) -> Vec<SocketAddr> {
+        self.fsds().into_iter().map(|fsd| self.rpc_address(fsd)).collect()
+    }
+
+    /// A client in the process that has this handle.
+    pub fn client(&self, handle: &Handle) -> Rc<Engine> {
+        Engine::new(handle, CLUSTER, &self.metadata(), CLIENT_TIMEOUT)
+    }
+
+    /// The cluster's status.
+    pub async fn status(&self) -> ClusterStatus {
+        self.client(&self.handle).query(GetStatus {}).await.expect("the cluster has a quorum")
+    }
+
+    /// Starts the nodes that are dead, and waits until all serve.
+    pub async fn restart_dead(self: &Rc<Self>) {
+        self.nodes().into_iter().for_each(|node| self.revive(node));
+        loop {
+            let targets = self.status().await.targets;
+            if targets
+                .iter()
+                .filter(|target| target.report.as_ref().is_some_and(|report| report.configured > 0))
+                .count()
+                == self.disks.len()
+            {
+                return;
+            }
+            self.handle.sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    /// Starts a node, if it is dead.
+    pub fn revive(self: &Rc<Self>, node: Machine) {
+        if !self.world.is_running(node) {
+            let handle = self.world.boot(node);
+            if node < FIRST_TARGET {
+                self.start_fsd(node, &handle)
+            } else {
+                self.start_target(node, &handle)
+            }
+        }
+    }
+
+    /// Kills a node's process. What it wrote stays in its machine's caches.
+    pub fn kill(&self, node: Machine) {
+        match node {
+            FIRST_TARGET.. => self.disk(node).disown(),
+            _ => self.files_of(node).for_each(SimFile::disown),
+        }
+        self.world.kill(node);
+    }
+
+    /// Kills a node's process, and loses any part of what it had not synced.
+    pub fn cut_power(&self, node: Machine) {
+        self.kill(node);
+        match node {
+            FIRST_TARGET.. => self.disk(node).lose_cache(),
+            _ => self.files_of(node).for_each(|file| file.lose_cache(self.world.pick(0..u64::MAX))),
+        }
+    }
+
+    /// Has a metadata node lose power between a write to one of its files and that file's sync.
+    pub(crate) fn cut_power_at_next_sync(&self, fsd: Machine) {
+        self.files_of(fsd).filter(|_| self.world.one_in(2)).for_each(SimFile::die_at_next_sync);
+    }
+
+    /// Checks the shard's invariants, in what a metadata node would recover if it crashed now.
+    pub fn check_invariants(&self, fsd: Machine) {
+        let files = self.files[usize::from(fsd - FIRST_FSD)][1].each_ref().map(SimFile::copy);
+        files.iter().for_each(SimFile::disown);
+        let voters = self.fsds().into_iter().map(u64::from).collect();
+        let membership = Membership {
+            cluster: CLUSTER.into(),
+            group: GroupId::ROOT_SHARD,
+            node: fsd.into(),
+            voters,
+        };
+        let group = Group::open(
+            &self.handle,
+            membership,
+            group_files(&files),
+            Rc::new(Unconnected),
+            LOG_BYTES,
+        )
+        .expect("a replica recovers");
+        group.view().and_then(|view| view.check_invariants()).expect("the shard's invariants hold");
+    }
+
+    fn files_of(&self, fsd: Machine) -> impl Iterator<Item = &SimFile> {
+        self.files[usize::from(fsd - FIRST_FSD)].as_flattened().iter()
+    }
+
+    fn start_fsd(self: &Rc<Self>, node: Machine, handle: &Handle) {
+        let member = |id: &Machine| {
+            format!(
+                "[[node]]\nid = {id}\nname = 'fsd{id}'\naddress = '{}'\n",
+                self.rpc_address(*id)
+            )
+        };
+        let members: String = self.fsds().iter().map(member).collect();
+        let copies = self.shape.targets.min(2);
+        let config = format!(
+            "cluster = '{CLUSTER}'\nname = 'fsd{node}'\ndata_dir = ''\ndefault_copies = {copies}\nlog_size = {LOG_BYTES}\n{members}"
+        );
+        let [registry, shard] =
+            self.files[usize::from(node - FIRST_FSD)].each_ref().map(group_files);
+        let listener = handle.listen(self.rpc_address(node)).expect("listening cannot fail");
+        let serving = flashweave_fsd::serve(
+            handle.clone(),
+            toml::from_str(&config).expect("valid"),
+            Files { registry, shard },
+            listener,
+            node.into(),
+        );
+        let cluster = self.clone();
+        handle.detach(async move {
+            let error = format!("{:?}", serving.await);
+            assert!(
+                error.contains(POWER_CUT) || error.contains("PreviousIo"),
+                "fsd{node} stopped: {error}"
+            );
+            cluster.world.clone().after(Duration::ZERO, move || cluster.cut_power(node));
+        });
+    }
+
+    fn start_target(&self, node: Machine, handle: &Handle) {
+        let (own, shape, metadata) = (handle.clone(), self.shape, self.metadata());
+        let disk: Rc<dyn Disk> = Rc::new(self.disk(node).clone());
+        handle.detach(async move {
+            let info =
+                DriveInfo { name: "d0".into(), pool: DEFAULT_POOL.into(), ..DriveInfo::default() };
+            let drive =
+                Drive::open(own.clone(), disk.clone(), shape.drive_bytes, CLUSTER.into(), info)
+                    .await
+                    .expect("a drive recovers");
+            let [nvme, rpc] = [NVME_PORT, RPC_PORT].map(|port| address(node, port));
+            let name = format!("t{node}");
+            let info = TargetInfo {
+                failure_domain: name.clone(),
+                name,
+                nvme_address: nvme.to_string(),
+                manage_address: rpc.to_string(),
+                drives: Vec::new(),
+            };
+            let lane = Lane::new(
+                &own,
+                &Target::new(info, vec![drive], node.into(), Vec::new()),
+                [disk],
+                shape.buffer_bytes,
+            );
+            let [nvme, rpc] =
+                [nvme, rpc].map(|address| own.listen(address).expect("listening cannot fail"));
+            own.detach(manage(lane.clone(), rpc, CLUSTER.into(), metadata));
+            while let Ok(socket) = nvme.accept().await {
+                own.detach(serve_tcp(lane.clone(), socket));
+            }
+        });
+    }
+}
+
+fn group_files([store, first, second]: &[SimFile; 3]) -> GroupFiles {
+    GroupFiles { store: store.open(), logs: [first.open(), second.open()] }
+}
+
+struct Unconnected;
+
+impl Transport for Unconnected {
+    fn send(&self, _: RaftMessage) {}
+
+    fn send_chunk(
+        &self,
+        _: GroupId,
+        _: u64,
+        _: SnapshotChunk,
+    ) -> Pin<Box<dyn Future<Output = bool> + '_>> {
+        Box::pin(async { false })
+    }
+
+    fn address(&self, _: u64) -> Option<String> {
+        None
+    }
+}

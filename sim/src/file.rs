@@ -1,0 +1,131 @@
+//! A metadata node's files, behind a page cache that a power cut empties.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use flashweave_raft_meta::DurableFile;
+
+const SECTOR_BYTES: usize = 512;
+
+/// A simulated file. Clones are the same file.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct SimFile(Arc<Mutex<State>>);
+
+#[derive(Clone, Debug, Default)]
+struct State {
+    current: Vec<u8>,
+    durable: Vec<u8>,
+    unsynced: Vec<std::ops::Range<usize>>,
+    /// Rises when the process dies, so that its destructors cannot write.
+    owner: u64,
+    dies_at_next_sync: bool,
+}
+
+#[derive(Debug)]
+struct Opened {
+    file: SimFile,
+    owner: u64,
+}
+
+impl SimFile {
+    pub(crate) fn open(&self) -> Arc<dyn DurableFile> {
+        Arc::new(Opened { file: self.clone(), owner: self.state().owner })
+    }
+
+    /// Another file with the same contents.
+    pub(crate) fn copy(&self) -> Self {
+        Self(Arc::new(Mutex::new(self.state().clone())))
+    }
+
+    pub(crate) fn disown(&self) {
+        let mut state = self.state();
+        state.owner += 1;
+        state.dies_at_next_sync = false;
+    }
+
+    /// The next sync fails, and so does all after it: the node stops between a write and its sync.
+    pub(crate) fn die_at_next_sync(&self) {
+        self.state().dies_at_next_sync = true;
+    }
+
+    /// Any of the sectors that were not synced are lost. Which ones depends on `salt`, and not on the
+    /// order in which the store happened to write them.
+    pub(crate) fn lose_cache(&self, salt: u64) {
+        let State { current, durable, unsynced, .. } = &mut *self.state();
+        durable.resize(durable.len().max(current.len()), 0);
+        for sector in unsynced
+            .drain(..)
+            .flat_map(|range| range.start / SECTOR_BYTES..range.end.div_ceil(SECTOR_BYTES))
+        {
+            let mut hasher = DefaultHasher::new();
+            (salt, sector).hash(&mut hasher);
+            let range = sector * SECTOR_BYTES..current.len().min((sector + 1) * SECTOR_BYTES);
+            if hasher.finish() % 4 < salt % 5 && !range.is_empty() {
+                durable[range.clone()].copy_from_slice(&current[range]);
+            }
+        }
+        current.clone_from(durable);
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+impl Opened {
+    fn state(&self) -> io::Result<MutexGuard<'_, State>> {
+        Some(self.file.state())
+            .filter(|state| state.owner == self.owner)
+            .ok_or_else(|| io::Error::other(POWER_CUT))
+    }
+}
+
+/// What a node that dies of [`SimFile::die_at_next_sync`] says.
+pub(crate) const POWER_CUT: &str = "simulated power cut";
+
+impl DurableFile for Opened {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.state()?.current.len() as u64)
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        io::Read::read_exact(
+            &mut self.state()?.current.get(offset as usize..).unwrap_or_default(),
+            buffer,
+        )
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let (State { current, unsynced, .. }, range) =
+            (&mut *self.state()?, offset as usize..offset as usize + bytes.len());
+        current.resize(current.len().max(range.end), 0);
+        current[range.clone()].copy_from_slice(bytes);
+        unsynced.push(range);
+        Ok(())
+    }
+
+    fn resize(&self, len: u64) -> io::Result<()> {
+        let State { current, unsynced, .. } = &mut *self.state()?;
+        unsynced.push(current.len()..len as usize);
+        current.resize(len as usize, 0);
+        Ok(())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let State { current, durable, unsynced, owner, dies_at_next_sync } = &mut *self.state()?;
+        if *dies_at_next_sync {
+            *owner += 1;
+            return Err(io::Error::other(POWER_CUT));
+        }
+        durable.resize(current.len(), 0);
+        for range in unsynced
+            .drain(..)
+            .map(|range| range.start..range.end.min(current.len()))
+            .filter(|range| !range.is_empty())
+        {
+            durable[range.clone()].copy_from_slice(&current[range]);
+        }
+        Ok(())
+    }
+}

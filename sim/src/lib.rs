@@ -1,0 +1,25 @@
+//! The shipped target, metadata and client code, as one cluster in one thread, on virtual time.
+//!
+//! Only what lies below the reactor is replaced. A seed decides every delay and fault, so a run
+//! replays exactly. [`World`] runs the processes, [`Cluster`] starts and crashes the nodes, and
+//! [`chaos()`] runs clients under faults and checks them against a model. The faults are:
+//!
+//! - processes that are killed or frozen, and machines that lose power, one at a time or all at once;
+//! - write caches that lose, or tear, any part of what was not synced; and syncs that fail;
+//! - partitions that hold data back and deliver it late, connections that are cut, and flipped bits;
+//! - bits that rot on one drive.
+#![forbid(unsafe_code)]
+
+mod chaos;
+mod cluster;
+mod disk;
+mod file;
+mod model;
+mod network;
+mod workload;
+mod world;
+
+pub use chaos::{Outcome, chaos};
+pub use cluster::{CLUSTER, Cluster, Shape};
+pub use disk::SimDisk;
+pub use world::{Machine, World};

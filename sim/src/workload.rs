@@ -1,0 +1,239 @@
+//! A client that changes its own directory at random, and checks every read against the model.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use flashweave_client::engine::{Engine, OpenFile, ReadAhead};
+use flashweave_proto::{
+    Code, Create, CreateMode, Failure, FileKind, List, Location, Remove, Rename, SetLayout,
+};
+
+use crate::model::{Operation, Tree};
+use crate::{Machine, World};
+
+/// The file that every client appends to, outside their own directories.
+pub(crate) const JOURNAL: &str = "/journal";
+pub(crate) const RECORD_BYTES: usize = 3;
+const NAMES: u64 = 6;
+
+/// What a client has done. It outlives the client, which may be killed at any moment.
+pub(crate) struct Ledger {
+    pub(crate) machine: Machine,
+    tree: RefCell<Tree>,
+    /// What the tree becomes if the operation under way takes effect.
+    pending: RefCell<Option<Tree>>,
+    /// Records that it has surely appended to the journal. One more may be there.
+    pub(crate) records: Cell<u16>,
+    pub(crate) operations: Cell<u64>,
+}
+
+impl Ledger {
+    pub(crate) fn new(machine: Machine) -> Rc<Self> {
+        let (tree, pending, records, operations) = Default::default();
+        Rc::new(Self { machine, tree, pending, records, operations })
+    }
+
+    pub(crate) fn directory(&self) -> Location {
+        self.at("")
+    }
+
+    fn at(&self, name: &str) -> Location {
+        Location::from_root(format!("/client{}/{name}", self.machine))
+    }
+
+    /// Works until `stop` is set.
+    pub(crate) async fn work(
+        &self,
+        world: &World,
+        engine: &Rc<Engine>,
+        max_copies: u64,
+        stop: &Cell<bool>,
+    ) {
+        engine
+            .create(creation(self.directory(), CreateMode::Exclusive, FileKind::Directory))
+            .await
+            .expect("mkdir");
+        while !stop.get() {
+            match world.pick(0..12) {
+                0 => {
+                    let (stripe_count, chunk_bytes) =
+                        (Some(world.pick(1..6) as u32), Some(4096 << world.pick(0..10)));
+                    let copies = Some(world.pick(2..max_copies + 1) as u32);
+                    engine
+                        .change(SetLayout {
+                            at: self.directory(),
+                            stripe_count,
+                            chunk_bytes,
+                            copies,
+                            pool: None,
+                        })
+                        .await
+                        .expect("layout");
+                }
+                1 => self.append_record(engine).await,
+                2..=4 => self.check_a_file(world, engine).await,
+                _ => self.perform(engine, &draw(world)).await,
+            }
+            self.operations.set(self.operations.get() + 1);
+            engine
+                .handle()
+                .sleep(Duration::from_millis(if world.one_in(100) {
+                    12_000
+                } else {
+                    world.pick(0..200)
+                }))
+                .await;
+        }
+    }
+
+    async fn perform(&self, engine: &Rc<Engine>, operation: &Operation) {
+        let expected = operation.apply(&self.tree.borrow());
+        self.pending.replace(expected.clone());
+        match (
+            self.execute(engine, operation).await.map_err(|failure| (failure.code(), failure)),
+            expected,
+        ) {
+            (Ok(()), Some(tree)) => drop(self.tree.replace(tree)),
+            (Err((Code::NotFound, _)), None) | (Err((Code::NoSpace, _)), _) => {}
+            (outcome, expected) => panic!(
+                "client {}: {outcome:?}, where the model has success: {}",
+                self.machine,
+                expected.is_some()
+            ),
+        }
+        self.pending.take();
+    }
+
+    async fn execute(&self, engine: &Rc<Engine>, operation: &Operation) -> Result<(), Failure> {
+        match operation {
+            Operation::Put(files) => {
+                let files = files.iter().map(|(name, data)| {
+                    (creation(self.at(name), CreateMode::Replace, FileKind::File), data.as_slice())
+                });
+                engine.write_files(files.collect()).await.into_iter().collect()
+            }
+            Operation::Overwrite(name, writes) => {
+                let file = OpenFile::open(engine, self.at(name), false).await?;
+                for (offset, data) in writes {
+                    file.write_at(*offset, data).await?;
+                }
+                file.sync().await
+            }
+            Operation::Append(name, data) => append(engine, self.at(name), data).await,
+            Operation::Truncate(name, size) => {
+                OpenFile::open(engine, self.at(name), false).await?.set_size(*size).await
+            }
+            Operation::Rename(from, to) => engine
+                .change(Rename { from: self.at(from), to: self.at(to), no_replace: false })
+                .await
+                .map(drop),
+            Operation::Remove(name) => {
+                engine.change(Remove { at: self.at(name), directory: false }).await.map(drop)
+            }
+        }
+    }
+
+    async fn append_record(&self, engine: &Rc<Engine>) {
+        let [low, high] = self.records.get().to_le_bytes();
+        match append(engine, Location::from_root(JOURNAL), &[self.machine, low, high]).await {
+            Ok(()) => self.records.set(self.records.get() + 1),
+            Err(failure) => assert_eq!(failure.code(), Code::NoSpace, "{failure}"),
+        }
+    }
+
+    async fn check_a_file(&self, world: &World, engine: &Rc<Engine>) {
+        let name = draw_name(world);
+        let expected = self.tree.borrow().get(&name).cloned();
+        let (file, expected) = match (OpenFile::open(engine, self.at(&name), false).await, expected)
+        {
+            (Ok(file), Some(expected)) => (file, expected),
+            (opened, _) => {
+                return assert!(
+                    opened.is_err_and(|failure| failure.code() == Code::NotFound)
+                        && !self.tree.borrow().contains_key(&name)
+                );
+            }
+        };
+        assert_eq!(file.size(), expected.len() as u64, "the size of {name}");
+        let start = world.pick(0..expected.len() as u64 + 1) as usize;
+        let mut read = vec![0xa5; draw_len(world)];
+        let end = if world.one_in(2) {
+            let len = file.read_at(start as u64, &mut read).await.expect("a read");
+            let end = expected.len().min(start + read.len());
+            read.truncate(len);
+            end
+        } else {
+            let ahead = ReadAhead::new(&file);
+            read.clear();
+            while let Some(window) =
+                ahead.window((start + read.len()) as u64, 0).await.expect("a read")
+            {
+                read.extend_from_slice(window.unchecked_from((start + read.len()) as u64));
+            }
+            expected.len()
+        };
+        assert!(
+            read == expected[start..end],
+            "client {} read wrong bytes from {name} at {start}",
+            self.machine
+        );
+    }
+
+    /// Checks the whole directory, through any client.
+    pub(crate) async fn verify(&self, engine: &Rc<Engine>) {
+        let listing = engine.query(List { at: self.directory(), after: Vec::new() }).await;
+        let mut found = Tree::new();
+        for entry in listing.map(|listing| listing.entries).unwrap_or_default() {
+            let name = String::from_utf8(entry.name).expect("our own name");
+            let data = OpenFile::open(engine, self.at(&name), false)
+                .await
+                .expect("an open")
+                .read_all()
+                .await
+                .expect("a read");
+            found.insert(name, Rc::new(data));
+        }
+        assert!(
+            found == *self.tree.borrow() || Some(found) == *self.pending.borrow(),
+            "the directory of client {} is wrong",
+            self.machine
+        );
+    }
+}
+
+pub(crate) fn creation(at: Location, how: CreateMode, kind: FileKind) -> Create {
+    Create { at, how: how.into(), kind: kind.into(), ..Create::default() }
+}
+
+async fn append(engine: &Rc<Engine>, at: Location, data: &[u8]) -> Result<(), Failure> {
+    let file = OpenFile::open(engine, at, true).await?;
+    file.write_at(0, data).await?;
+    file.sync().await
+}
+
+fn draw(world: &World) -> Operation {
+    let (name, data) = (|| draw_name(world), || world.bytes(draw_len(world)));
+    match world.pick(0..40) {
+        0 => Operation::Put(vec![(name(), world.bytes(world.pick(4 << 20..6 << 20) as usize))]),
+        1..14 => Operation::Put((0..world.pick(1..4)).map(|_| (name(), data())).collect()),
+        14..25 => Operation::Overwrite(
+            name(),
+            (0..world.pick(1..4)).map(|_| (draw_len(world) as u64 - 1, data())).collect(),
+        ),
+        25..30 => Operation::Append(name(), data()),
+        30..34 => Operation::Truncate(name(), draw_len(world) as u64 - 1),
+        34..37 => Operation::Rename(name(), name()),
+        _ => Operation::Remove(name()),
+    }
+}
+
+fn draw_name(world: &World) -> String {
+    format!("file{}", world.pick(0..NAMES))
+}
+
+/// From 1 byte to 512 KiB, and often next to a power of two, where the limits are.
+fn draw_len(world: &World) -> usize {
+    let scale = 1 << world.pick(1..20);
+    (if world.one_in(3) { scale + world.pick(0..3) - 1 } else { world.pick(1..scale) }) as usize
+}
