@@ -80,10 +80,10 @@ wire_struct! {
     }
 }
 
-/// The NQN in a field of Connect's data, if it holds one.
+/// The NQN in a field of Connect's data, if it holds one. It may be empty: `spdk_nvme_perf` 26.05
+/// sends no host NQN unless it is given one.
 pub fn nqn(field: &[u8; 256]) -> Option<&str> {
-    let len =
-        field.iter().position(|&byte| byte == 0).filter(|len| (1..=MAX_NQN_BYTES).contains(len))?;
+    let len = field.iter().position(|&byte| byte == 0).filter(|&len| len <= MAX_NQN_BYTES)?;
     str::from_utf8(&field[..len]).ok()
 }
 

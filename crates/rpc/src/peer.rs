@@ -71,7 +71,8 @@ impl Peer {
         }
     }
 
-    pub(crate) async fn exchange(
+    /// Makes one attempt at any call, with the origin that a change needs.
+    pub async fn exchange(
         &self,
         group: GroupId,
         origin: Option<Origin>,

@@ -14,18 +14,20 @@ impl Node {
     pub(super) async fn look_after(&self, id: TargetId) -> Result<(), Failure> {
         let (map, shard) = (self.map()?, &self.shard);
         let watch = self.watch(map.target(id).ok_or(Code::Internal)?)?;
-        let Some(report) = watch.report(ROUND / 2).await.filter(|report| report.configured > 0)
-        else {
-            return Ok(());
-        };
-        let (working, lost): (Vec<_>, Vec<_>) =
-            map.drives_of(id).partition(|drive| serves(Some(&report), drive));
-        for drive in lost {
-            if shard.view()?.has_open_segments(drive.id)? {
-                propose::<Done>(shard, SealDrive { drive: drive.id }).await?;
+        let Some(report) = watch.report(ROUND / 2).await else { return Ok(()) };
+        for lost in map.drives_of(id).filter(|drive| !report.drive_works(drive)) {
+            if shard.view()?.has_open_segments(lost.id)? {
+                propose::<Done>(shard, SealDrive { drive: lost.id }).await?;
             }
         }
-        let drives: Vec<_> = working.iter().map(|drive| drive.id).collect();
+        let drives: Vec<_> = map
+            .drives_of(id)
+            .filter(|drive| serves(Some(&report), drive))
+            .map(|drive| drive.id)
+            .collect();
+        if drives.is_empty() {
+            return Ok(());
+        }
         loop {
             watch.admit(&map.cluster, shard, id).await?;
             if !shard.view()?.allow_list(id)?.revoked.is_empty() {
