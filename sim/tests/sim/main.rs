@@ -1,0 +1,7 @@
+//! The simulation's tests: seeded chaos, and a directed case for each rule that keeps data safe.
+
+mod chaos;
+mod drive_rules;
+mod harness;
+mod metadata;
+mod writer_rules;

@@ -1,0 +1,166 @@
+//! Raft, checksums and leases, each at the moment that matters.
+
+use std::time::Duration;
+
+use flashweave_client::engine::OpenFile;
+use flashweave_proto::*;
+use flashweave_rpc::Peer;
+use flashweave_sim::{CLUSTER, Machine, Shape};
+
+use crate::harness::*;
+
+async fn leader(sim: &Sim) -> Machine {
+    sim.cluster.status().await.nodes.iter().find(|node| node.leader).unwrap().pid.unwrap()
+        as Machine
+}
+
+#[test]
+fn a_failover_takes_under_three_seconds_of_virtual_time() {
+    simulate(40, TWO_TARGETS, async |sim| {
+        sim.put("/before", b"x").await.unwrap();
+        sim.sleep(sim.world.pick(0..1000) as f64 / 1000.0).await;
+        sim.cluster.kill(leader(sim).await);
+        let killed = sim.world.elapsed();
+        sim.put("/after", b"y").await.unwrap();
+        assert!(sim.world.elapsed() - killed < Duration::from_secs(3));
+    });
+}
+
+#[test]
+fn a_deposed_leader_answers_no_read() {
+    simulate(4, TWO_TARGETS, async |sim| {
+        sim.put("/f", b"old").await.unwrap();
+        let old = leader(sim).await;
+        sim.world.freeze(old, true);
+        sim.cluster.fsds().into_iter().for_each(|other| sim.world.partition(old, other));
+        sim.put("/f", b"newer").await.unwrap();
+        sim.world.freeze(old, false);
+        let lookup = Lookup { at: at("/f"), follow: true, map_from: None };
+        let answer = Peer::new(&sim.handle, sim.cluster.rpc_address(old), CLUSTER)
+            .call(GroupId::ROOT_SHARD, lookup, Duration::from_secs(9))
+            .await;
+        assert_eq!(code(answer), Some(Code::NotLeader));
+    });
+}
+
+#[test]
+fn a_follower_that_the_log_has_left_behind_catches_up_from_a_snapshot() {
+    simulate(3, TWO_TARGETS, async |sim| {
+        let [a, b, behind] = sim.cluster.fsds()[..] else { unreachable!() };
+        sim.cluster.kill(behind);
+        // Several times what the log keeps, and several chunks of a snapshot.
+        for file in 0..1000 {
+            sim.put(&format!("/{file}"), &[file as u8; 500]).await.unwrap();
+        }
+        sim.cluster.revive(behind);
+        sim.cluster.kill(a);
+        sim.put("/needs-the-follower", b"x").await.unwrap();
+        // Now it alone has the last entry, so it must lead, and answer from its own records.
+        sim.cluster.kill(b);
+        sim.cluster.cut_power(behind);
+        [a, behind].into_iter().for_each(|node| sim.cluster.revive(node));
+        assert_eq!(leader(sim).await, behind);
+        assert_eq!(
+            sim.engine.query(List { at: at("/"), after: Vec::new() }).await.unwrap().entries.len(),
+            1001
+        );
+        assert_eq!(sim.get("/7").await.unwrap(), [7; 500]);
+        sim.cluster.check_invariants(behind);
+    });
+}
+
+#[test]
+fn five_nodes_serve_with_two_dead() {
+    simulate(2, Shape { fsds: 5, ..ONE_TARGET }, async |sim| {
+        for round in 0..2 {
+            sim.put("/f", &[round; 9000]).await.unwrap();
+            sim.cluster.kill(leader(sim).await);
+        }
+        assert_eq!(sim.get("/f").await.unwrap(), [1; 9000]);
+    });
+}
+
+#[test]
+fn copies_that_rot_in_different_blocks_add_up_and_beyond_that_a_read_fails() {
+    simulate(1, TWO_TARGETS, async |sim| {
+        let data = sim.world.bytes(8 * MIB);
+        sim.put("/f", &data).await.unwrap();
+        sim.cluster
+            .targets()
+            .into_iter()
+            .for_each(|target| sim.cluster.disk(target).rot(2 << 20, 8));
+        assert!(sim.get("/f").await.unwrap() == data);
+        sim.cluster
+            .targets()
+            .into_iter()
+            .for_each(|target| sim.cluster.disk(target).rot(2 << 20, 1500));
+        assert_eq!(code(sim.get("/f").await), Some(Code::Damaged));
+    });
+}
+
+#[test]
+fn a_reader_whose_map_is_stale_fetches_it_again() {
+    simulate(1, ONE_TARGET, async |sim| {
+        sim.put("/f", &vec![1; 4 * MIB]).await.unwrap();
+        let reader = OpenFile::open(&sim.engine, at("/f"), false).await.unwrap();
+        let writer = OpenFile::open(&sim.engine, at("/f"), false).await.unwrap();
+        writer.write_at(0, &vec![2; 4 * MIB]).await.unwrap();
+        writer.sync().await.unwrap();
+        sim.sleep(3.0).await;
+        sim.put("/reuses-the-space", &vec![3; 4 * MIB]).await.unwrap();
+        assert!(reader.read_all().await.unwrap() == vec![2; 4 * MIB]);
+    });
+}
+
+#[test]
+fn writes_are_committed_within_five_seconds_unasked() {
+    simulate(2, ONE_TARGET, async |sim| {
+        let file = OpenFile::create(&sim.engine, creation("/f"), false).await.unwrap();
+        sim.sleep(0.3).await;
+        file.write_at(0, &[1; 1000]).await.unwrap();
+        sim.sleep(5.0).await;
+        assert_eq!(sim.get("/f").await.unwrap(), [1; 1000]);
+    });
+}
+
+#[test]
+fn a_file_of_many_extents_is_read_cut_and_deleted_in_steps() {
+    simulate(1, Shape { drive_bytes: 64 << 20, ..ONE_TARGET }, async |sim| {
+        let file = OpenFile::create(&sim.engine, creation("/f"), false).await.unwrap();
+        for extent in 0..5000 {
+            file.write_at(1000 + extent * 2, &[7]).await.unwrap();
+        }
+        file.sync().await.unwrap();
+        assert!(sim.get("/f").await.unwrap()[1000..] == [7, 0].repeat(5000)[..9999]);
+        let inode = sim.engine.inode(at("/f"), true).await.unwrap().id;
+        assert!(sim.engine.change(Truncate { inode, size: 3000 }).await.unwrap().size > 3000);
+        file.set_size(3000).await.unwrap();
+        assert!(sim.get("/f").await.unwrap()[1000..] == [7, 0].repeat(1000));
+        sim.engine.change(Remove { at: at("/f"), directory: false }).await.unwrap();
+        sim.sleep(15.0).await;
+        assert_eq!(sim.clusters().await, (0, 0));
+    });
+}
+
+#[test]
+fn a_staged_file_outlasts_a_slow_writer_and_goes_with_a_dead_one() {
+    simulate(1, ONE_TARGET, async |sim| {
+        let stage = |path| Create { how: CreateMode::Stage.into(), ..creation(path) };
+        let handle = sim.world.boot(100);
+        let (engine, dead) = (sim.cluster.client(&handle), stage("/dead"));
+        let staging = handle.spawn(async move {
+            let file = OpenFile::create(&engine, dead, false).await.unwrap();
+            file.write_at(0, &vec![1; 5 * MIB]).await.unwrap();
+            file.sync().await.unwrap();
+            file
+        });
+        let _never_dropped = staging.await;
+        sim.world.kill(100);
+        let slow = OpenFile::create(&sim.engine, stage("/slow"), false).await.unwrap();
+        sim.sleep(700.0).await;
+        assert_eq!(sim.clusters().await, (0, 0));
+        slow.write_at(0, b"at last").await.unwrap();
+        slow.commit(Some(at("/slow"))).await.unwrap();
+        assert_eq!(sim.get("/slow").await.unwrap(), b"at last");
+    });
+}

@@ -1,0 +1,248 @@
+//! The command, as people type it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::process::Stdio;
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn every_command_has_help_with_an_example() {
+    let lab = Lab::empty();
+    let commands = "demo,up,down,status,cp,ls,stat,cat,mkdir,mv,rm,du,layout,layout get,layout set,namespace,namespace create,namespace list,namespace delete,bench,targetd,fsd,";
+    for command in commands.split(',') {
+        assert!(
+            lab.run(&format!("{command} --help"))
+                .contains(format!("Example:\n  flashweave {command}").trim_end()),
+            "{command}"
+        );
+    }
+}
+
+#[test]
+fn status_has_the_promised_fields() {
+    let lab = Lab::start("--drive-size 64M");
+    let status = lab.json("status");
+    assert_eq!(
+        (&status["healthy"], &status["used_bytes"], &status["capacity_bytes"]),
+        (&json!(true), &json!(0), &json!(4 * 62 * MIB))
+    );
+    let nodes = status["nodes"].as_array().unwrap();
+    assert_eq!(
+        nodes.iter().map(|node| node["name"].as_str().unwrap()).collect::<Vec<_>>(),
+        ["fsd1", "fsd2", "fsd3", "t1", "t2", "t3", "t4"]
+    );
+    assert_eq!(nodes.iter().filter(|node| node["leader"] == true).count(), 1);
+    assert_eq!(
+        (&nodes[0]["role"], &nodes[0]["state"], &nodes[0]["pid"]),
+        (&json!("fsd"), &json!("up"), &json!(lab.pid("fsd1")))
+    );
+    assert_eq!(
+        (&nodes[3]["role"], &nodes[3]["pid"], &nodes[3]["drives"][0]["name"]),
+        (&json!("target"), &json!(lab.pid("t1")), &json!("t1/d0"))
+    );
+    assert_eq!(
+        nodes[3]["drives"][0]["path"],
+        json!(lab.path("lab/t1/d0.img").canonicalize().unwrap())
+    );
+}
+
+#[test]
+fn a_tree_of_odd_names_and_sizes_goes_in_and_comes_back() {
+    let lab = Lab::small();
+    for size in
+        [0, 1, 512, 513, 4096, 4097, 128 << 10, (128 << 10) + 1, 4 * MIB - 1, 4 * MIB, 9 * MIB + 3]
+    {
+        lab.write(&format!("tree/sizes/{size}"), random_bytes(size as u64, size));
+    }
+    for name in ["a b", "-r", "fw:", "\u{1b}[2J", "line\nbreak", "größe", &"n".repeat(255)] {
+        lab.write(&format!("tree/{name}"), name);
+    }
+    fs::write(lab.path("tree").join(OsStr::from_bytes(b"not \xff utf-8")), "x").unwrap();
+    fs::create_dir(lab.path("tree/empty")).unwrap();
+    fs::set_permissions(lab.path("tree/a b"), Permissions::from_mode(0o755)).unwrap();
+    symlink("sizes/1", lab.path("tree/link")).unwrap();
+    symlink("/nowhere", lab.path("tree/dangling")).unwrap();
+    lab.run("cp -r tree fw:/");
+    lab.run("cp -r fw:/tree fw:/second");
+    lab.run("cp -r tree/. fw:/second");
+    lab.run("cp -r fw:/second back");
+    assert_same_tree(&lab.path("tree"), &lab.path("back"));
+    assert!(!lab.run("ls -l fw:/tree").contains('\u{1b}'));
+    assert_eq!(lab.json("ls fw:/tree").as_array().unwrap().len(), 12);
+    assert_eq!(lab.json("du fw:/tree/sizes")["files"], 11);
+    lab.run("rm -r fw:/tree fw:/second");
+    assert_eq!(lab.json("ls fw:/"), json!([]));
+    lab.wait_until_empty();
+}
+
+#[test]
+fn cp_behaves_as_cp_does() {
+    let lab = Lab::small();
+    lab.write("dir/a", "first, and longer");
+    lab.write("b", "second");
+    lab.fails("cp dir fw:/", &["dir is a directory", "-r"]);
+    lab.fails("cp b dir/a", &["fw:/path"]);
+    lab.fails("cp b fw:/no/such", &["fw:/no/such", "No such file"]);
+    lab.fails("cp b fw:/absent/", &["fw:/absent/"]);
+    lab.fails("cp b dir/a fw:/absent", &["not a directory"]);
+    lab.fails("cp missing b dir/a fw:/", &["missing"]);
+    assert_eq!(lab.run("ls"), "a\nb\n");
+    lab.run("cp b fw:/a");
+    assert_eq!(lab.run("cat fw:/a fw:/b"), "secondsecond");
+    lab.run("cp fw:/a dir/a");
+    assert_eq!(lab.text("dir/a"), "second");
+    assert_eq!(lab.run("cp fw:/a /dev/stdout"), "second");
+    lab.fails("cp fw:/a fw:/./a", &["itself"]);
+    lab.run("cp -a dir fw:/dir");
+    lab.fails("cp -r fw:/dir fw:/dir/inside", &["itself"]);
+    lab.run("cp -a fw:/dir kept");
+    assert_eq!(
+        lab.path("kept/a").metadata().unwrap().modified().unwrap(),
+        lab.path("dir/a").metadata().unwrap().modified().unwrap()
+    );
+
+    let mut piped = lab.command("cp /dev/stdin fw:/piped").stdin(Stdio::piped()).spawn().unwrap();
+    std::io::Write::write_all(&mut piped.stdin.take().unwrap(), b"from a pipe").unwrap();
+    assert!(piped.wait().unwrap().success());
+    assert_eq!(lab.run("cat fw:/piped"), "from a pipe");
+}
+
+#[test]
+fn a_sparse_file_stays_sparse_both_ways() {
+    let lab = Lab::small();
+    let sparse = File::create(lab.path("sparse")).unwrap();
+    sparse.write_all_at(b"middle", 1 << 30).unwrap();
+    sparse.set_len(2 << 30).unwrap();
+    lab.run("cp sparse fw:/");
+    assert!(lab.status().used_bytes <= 4 << 20);
+    lab.run("cp fw:/sparse back");
+    let (back, mut found) = (File::open(lab.path("back")).unwrap(), [1; 8]);
+    back.read_exact_at(&mut found, (1 << 30) - 1).unwrap();
+    assert_eq!((&found, back.metadata().unwrap().len()), (b"\0middle\0", 2 << 30));
+    assert!(back.metadata().unwrap().blocks() * 512 <= 4 << 20);
+}
+
+#[test]
+fn mkdir_mv_and_rm_name_what_stops_them() {
+    let lab = Lab::small();
+    lab.write("f", "x");
+    lab.fails("mkdir fw:/a/b", &["No such file"]);
+    lab.run("mkdir -p fw:/a/b fw:/a/b fw:/c");
+    lab.run("cp f fw:/c");
+    lab.fails("mkdir -p fw:/c/f", &["File exists"]);
+    lab.fails("mv fw:/a fw:/a/b", &["into itself"]);
+    lab.fails("mv -T fw:/a fw:/c", &["not empty"]);
+    lab.run("mv fw:/c/f fw:/a/b");
+    assert_eq!(lab.json("stat fw:/a/b/f")["size"], 1);
+    lab.fails("rm fw:/a", &["Is a directory", "-r"]);
+    lab.fails("rm -r fw:/", &["root"]);
+    lab.fails("rm -r fw:/a/b/..", &["cannot be removed"]);
+    lab.fails("rm /a", &["fw:/path"]);
+    lab.run("rm -rf fw:/nothing fw:/c");
+    assert_eq!(lab.run("ls -R"), "fw:/a\nfw:/a/b\nfw:/a/b/f\n");
+}
+
+#[test]
+fn limits_on_names_paths_and_depth_hold_to_the_byte() {
+    let lab = Lab::small();
+    lab.run(&format!("mkdir fw:/{}", "n".repeat(255)));
+    lab.fails(&format!("mkdir fw:/{}", "n".repeat(256)), &["255 bytes"]);
+    lab.run(&format!("stat fw:/{}.", "./".repeat(2047)));
+    lab.fails(&format!("stat fw:/{}", "./".repeat(2048)), &["4096 bytes"]);
+    lab.run(&format!("mkdir -p fw:{}", "/d".repeat(256)));
+    lab.fails(&format!("mkdir fw:{}", "/d".repeat(257)), &["256 deep"]);
+    lab.run("rm -r fw:/d");
+}
+
+#[test]
+fn layouts_are_inherited_met_across_failure_domains_or_refused_by_name() {
+    let lab = Lab::start("--meta 1 --drive-size 256MiB");
+    lab.write("f", random_bytes(1, 20 * MIB));
+    lab.run("mkdir fw:/wide");
+    for size in ["2M", "2MiB", "2 mib"] {
+        succeeds(
+            lab.command("layout set fw:/wide --stripe-count 8 --copies 3 --chunk-size").arg(size),
+        );
+    }
+    lab.run("mkdir fw:/wide/below");
+    lab.run("cp f fw:/wide/below");
+    let layout = lab.json("layout get fw:/wide/below/f");
+    assert_eq!(
+        (&layout["stripe_count"], &layout["chunk_size"], &layout["copies"]),
+        (&json!(8), &json!(2 * MIB), &json!(3))
+    );
+    assert_eq!(layout["drives"], json!(["t1/d0", "t2/d0", "t3/d0", "t4/d0"]));
+    let columns = layout["segments"][0]["columns"].as_array().unwrap();
+    assert_eq!(columns.len(), 8);
+    assert!(
+        columns.iter().all(|copies| copies[0] != copies[1]
+            && copies[1] != copies[2]
+            && copies[0] != copies[2])
+    );
+    assert_eq!(lab.status().used_bytes, 3 * 21 * MIB as u64);
+    lab.kill(&["t1", "t2"]);
+    lab.run("cp fw:/wide/below/f back");
+    assert!(lab.read("back") == lab.read("f"));
+
+    lab.fails("layout set fw:/wide --copies 4", &["copies", "1 to 3"]);
+    lab.fails("layout set fw:/wide --chunk-size 3MiB", &["power of two"]);
+    lab.fails("layout set fw:/wide --chunk-size fast", &["not a size"]);
+    lab.fails("layout set fw:/wide --stripe-count 0", &["stripe count"]);
+    lab.fails("layout set fw:/wide --pool slow", &["\"slow\"", "default"]);
+    lab.fails("layout set fw:/wide/below/f --copies 1", &["Not a directory"]);
+}
+
+#[test]
+fn one_target_means_one_copy_and_two_cannot_be_met() {
+    let lab = Lab::start("--targets 1 --meta 1 --drive memory --drive-size 64MiB");
+    assert_eq!(lab.json("layout get fw:/")["copies"], 1);
+    lab.fails("layout set fw:/ --copies 2", &["2 failure domains", "has 1"]);
+    let results = lab.json("bench --size 8M --files 20 --work stream,small");
+    assert_eq!(
+        (&results["results"][1]["bytes"], &results["results"][3]["operations"]),
+        (&json!(8 * MIB), &json!(20))
+    );
+    assert_eq!(lab.run("ls"), "");
+}
+
+#[test]
+fn a_full_cluster_says_so_loses_nothing_and_recovers_on_delete() {
+    let lab = Lab::start("--targets 3 --meta 1 --drive-size 64MiB");
+    lab.write("big", random_bytes(1, 70 * MIB));
+    lab.write("small", "old contents");
+    lab.run("cp big small fw:/");
+    lab.fails("cp big fw:/small", &["No space left", "pool default", "/d0"]);
+    assert_eq!(lab.run("cat fw:/small"), "old contents");
+    lab.run("cp fw:/big back");
+    assert!(lab.read("back") == lab.read("big"));
+    lab.run("rm fw:/big");
+    lab.run("cp big fw:/again");
+    lab.run("rm fw:/again");
+    lab.wait_until_empty();
+    assert!(
+        lab.path("lab/t1/d0.img").metadata().unwrap().blocks() * 512 < 2 << 20,
+        "the file system has the space back too"
+    );
+}
+
+#[test]
+fn an_interrupted_cp_leaves_the_old_file_and_no_garbage() {
+    let lab = Lab::start("--targets 2 --meta 1 --drive-size 16GiB");
+    lab.write("old", "old contents");
+    lab.run("cp old fw:/f");
+    let mut endless = lab.command("cp /dev/urandom fw:/f").spawn().unwrap();
+    wait_until("it is under way", || lab.status().used_bytes > 100 << 20);
+    rustix::process::kill_process(
+        rustix::process::Pid::from_child(&endless),
+        rustix::process::Signal::TERM,
+    )
+    .unwrap();
+    assert!(!endless.wait().unwrap().success());
+    assert_eq!(lab.run("cat fw:/f"), "old contents");
+    lab.wait_until_empty();
+}

@@ -1,0 +1,49 @@
+#!/bin/bash
+# In the guest: Linux's NVMe host against a namespace of ours. Usage: host.sh PORT NQN
+set -euo pipefail
+port=$1 nqn=$2
+target=(--transport tcp --traddr "$HOST_ADDR" --trsvcid "$port")
+PATH+=:/usr/sbin:/sbin
+
+# There is no udev to wait for.
+find_disk() {
+    for _ in {1..300}; do
+        for disk in /dev/nvme[0-9]n1; do [[ ! -b $disk ]] || return 0; done
+        sleep 0.1
+    done
+    return 1
+}
+
+fio_job() {
+    fio --name="$1" --directory=/tmp/mnt --size=24M --rw=randwrite --bsrange=4k-1m --direct=1 \
+        --ioengine=io_uring --iodepth=16 --verify=crc32c --verify_state_save=0 "${@:2}" >/tmp/fio.log ||
+        { cat /tmp/fio.log && return 1; }
+}
+
+modprobe nvme-tcp
+mkdir /tmp/mnt
+nvme discover "${target[@]}" | grep -F "$nqn"
+
+for digests in '' '--hdr-digest --data-digest'; do
+    # shellcheck disable=SC2086 # none or two options
+    nvme connect "${target[@]}" --nqn "$nqn" $digests
+    find_disk
+    if [[ -z $digests ]]; then
+        mkfs.ext4 -qF "$disk"
+        mount -t ext4 "$disk" /tmp/mnt
+        fio_job plain --fsync=8
+    else
+        mount -t ext4 "$disk" /tmp/mnt
+        fio_job plain --verify_only
+        fio_job digests --sync=1
+        fstrim /tmp/mnt
+    fi
+    umount /tmp/mnt
+    nvme reset "${disk%n1}"
+    e2fsck -fn "$disk" >/dev/null
+    nvme id-ctrl "$disk" | grep -q Flashweave
+    nvme disconnect --nqn "$nqn"
+    echo "verified ${digests:-without digests}"
+done
+
+if dmesg | grep -iE 'nvme.*(error|fail|timeout|invalid|bad |unsupported)|I/O error|EXT4-fs error'; then exit 1; fi

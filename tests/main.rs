@@ -1,0 +1,13 @@
+//! Tests of real processes: the `flashweave` binary, the library, Linux's NVMe host and target, and SPDK.
+//!
+//! `scripts/test` fetches what they need. One that lacks something says that it was skipped.
+
+mod commands;
+mod daemons;
+mod fallback;
+mod library;
+mod outside;
+mod support;
+mod survival;
+mod target;
+mod wire;

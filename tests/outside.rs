@@ -1,0 +1,175 @@
+//! Against NVMe code that we did not write: Linux's host and target, in a guest, and SPDK's.
+
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::json;
+
+use crate::support::*;
+
+const GUEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/guest");
+
+/// Asks a process to end, when the test does.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.0.try_wait().unwrap().is_none() {
+            rustix::process::kill_process(
+                rustix::process::Pid::from_child(&self.0),
+                rustix::process::Signal::TERM,
+            )
+            .unwrap();
+            self.0.wait().unwrap();
+        }
+    }
+}
+
+fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+}
+
+/// Runs a script of `tests/guest` under Linux in QEMU, in the lab's folder.
+fn in_guest(lab: &Lab, forward: [&str; 2], script: &str) -> Option<Command> {
+    if std::env::var_os("FLASHWEAVE_TEST_GUEST").is_none_or(|value| value.is_empty()) {
+        skip("FLASHWEAVE_TEST_GUEST is not set; scripts/test sets it on Debian");
+        return None;
+    }
+    let mut command = Command::new(format!("{GUEST}/linux-guest"));
+    command
+        .args(forward)
+        .args(["--timeout", "600", "--", "bash"])
+        .arg(lab.path(script))
+        .current_dir(lab.path(""));
+    // The guest has a /tmp of its own, where the checkout may lie; only this folder is surely shared.
+    std::fs::copy(format!("{GUEST}/{script}"), lab.path(script)).unwrap();
+    Some(command)
+}
+
+#[test]
+fn linux_discovers_connects_and_verifies_ext4_with_and_without_digests() {
+    let lab = Lab::start("--targets 1 --meta 1 --drive-size 512MiB");
+    lab.reconfigure("t1", "reactors = 2");
+    let export = Export::create(&lab, "disk", "--size 256MiB --allow-any-host");
+    let port = export.address.port().to_string();
+    let Some(mut guest) = in_guest(&lab, ["--to-host", &port], "host.sh") else { return };
+    assert_eq!(succeeds(guest.args([&port, &export.nqn])).matches("verified").count(), 2);
+    assert!(
+        !lab.text("lab/t1/log").contains("closed a connection"),
+        "the target found no fault with Linux"
+    );
+}
+
+#[test]
+fn our_host_works_against_nvmet() {
+    let (lab, export) = (
+        Lab::empty(),
+        Export { address: free_address(), nqn: "nqn.2026-01.org.example:nvmet".into() },
+    );
+    let Some(mut guest) =
+        in_guest(&lab, ["--from-host", &format!("{}:4420", export.address.port())], "nvmet.sh")
+    else {
+        return;
+    };
+    let mut guest = Running(guest.arg(&export.nqn).spawn().unwrap());
+    wait_until("nvmet listens", || {
+        lab.path("ready").exists() || guest.0.try_wait().unwrap().is_some()
+    });
+    exercise(&export);
+    lab.write("done", "");
+    assert!(guest.0.wait().unwrap().success());
+}
+
+#[test]
+fn spdks_host_works_against_our_target() {
+    if !is_on_path("spdk_nvme_perf") {
+        return skip("spdk_nvme_perf is not on PATH");
+    }
+    let (_lab, export) = crate::target::one_target();
+    let address =
+        format!("trtype:tcp adrfam:IPv4 traddr:127.0.0.1 trsvcid:{}", export.address.port());
+    for (size, digests) in [("4096", &[][..]), ("262144", &["-H", "-I"])] {
+        let work = [
+            "--no-huge",
+            "-s",
+            "256",
+            "-w",
+            "randrw",
+            "-M",
+            "50",
+            "-q",
+            "32",
+            "-t",
+            "1",
+            "-o",
+            size,
+            "-r",
+            &address,
+        ];
+        assert!(
+            succeeds(Command::new("spdk_nvme_perf").args(work).args(digests)).contains("Total"),
+            "it found the namespace by discovery"
+        );
+    }
+}
+
+#[test]
+fn our_host_works_against_spdks_target() {
+    if !is_on_path("nvmf_tgt") {
+        return skip("nvmf_tgt is not on PATH");
+    }
+    let (folder, export) = (
+        tempfile::tempdir().unwrap(),
+        Export { address: free_address(), nqn: "nqn.2016-06.io.spdk:peer".into() },
+    );
+    let call = |method, params| json!({ "method": method, "params": params });
+    let address = json!({ "trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": export.address.port().to_string() });
+    let bdev = [call(
+        "bdev_malloc_create",
+        json!({ "name": "d", "block_size": 512, "num_blocks": 131_072 }),
+    )];
+    let nvmf = [
+        call("nvmf_create_transport", json!({ "trtype": "tcp" })),
+        call("nvmf_create_subsystem", json!({ "nqn": export.nqn, "allow_any_host": true })),
+        call(
+            "nvmf_subsystem_add_ns",
+            json!({ "nqn": export.nqn, "namespace": { "bdev_name": "d" } }),
+        ),
+        call(
+            "nvmf_subsystem_add_listener",
+            json!({ "nqn": export.nqn, "listen_address": address }),
+        ),
+    ];
+    let config = json!({ "subsystems": [{ "subsystem": "bdev", "config": bdev }, { "subsystem": "nvmf", "config": nvmf }] });
+    std::fs::write(folder.path().join("spdk.json"), config.to_string()).unwrap();
+    let options = [
+        "--no-huge",
+        "-s",
+        "1024",
+        "--no-pci",
+        "--disable-cpumask-locks",
+        "-r",
+        "./spdk.sock",
+        "-c",
+        "spdk.json",
+    ];
+    let _spdk = Running(
+        Command::new("nvmf_tgt")
+            .args(options)
+            .current_dir(folder.path())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap(),
+    );
+    wait_until("SPDK listens", || TcpStream::connect(export.address).is_ok());
+    let own = export.clone();
+    on_host(async move |host| {
+        while own
+            .connect(&host, Default::default())
+            .await
+            .is_err_and(|error| matches!(error, flashweave_fabric::Error::Status(_)))
+        {}
+    });
+    exercise(&export);
+}

@@ -1,0 +1,137 @@
+use std::path::PathBuf;
+use std::process::Command;
+
+use flashweave_client::Client;
+use flashweave_client::admin::{NodeStatus, Status};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{BINARY, succeeds, wait_until};
+
+/// A cluster of real processes in `lab/` of a temporary folder, which is also where commands run.
+pub(crate) struct Lab {
+    folder: TempDir,
+}
+
+impl Lab {
+    /// A folder with no cluster yet.
+    pub(crate) fn empty() -> Self {
+        Self { folder: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap() }
+    }
+
+    pub(crate) fn start(options: &str) -> Self {
+        let lab = Self::empty();
+        lab.run(&format!("up {options}"));
+        lab
+    }
+
+    pub(crate) fn small() -> Self {
+        Self::start("--targets 2 --meta 1 --drive-size 512MiB")
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, data: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), data).unwrap();
+    }
+
+    pub(crate) fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
+    /// `flashweave`, with arguments that are split at spaces.
+    pub(crate) fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(BINARY);
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(self.folder.path())
+            .env("FLASHWEAVE_CLUSTER", "lab/cluster.toml");
+        command
+    }
+
+    #[track_caller]
+    pub(crate) fn run(&self, arguments: &str) -> String {
+        succeeds(&mut self.command(arguments))
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, arguments: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{arguments} --json"))).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn fails(&self, arguments: &str, words: &[&str]) {
+        super::fails(&mut self.command(arguments), words);
+    }
+
+    pub(crate) fn client(&self) -> Client {
+        Client::connect(self.path("lab/cluster.toml")).unwrap()
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        self.client().status().unwrap()
+    }
+
+    pub(crate) fn node(&self, name: &str) -> NodeStatus {
+        self.status().nodes.into_iter().find(|node| node.name == name).unwrap()
+    }
+
+    pub(crate) fn leader(&self) -> String {
+        self.status().nodes.into_iter().find(|node| node.leader).unwrap().name
+    }
+
+    pub(crate) fn pid(&self, node: &str) -> i32 {
+        self.text(&format!("lab/{node}/pid")).trim().parse().unwrap()
+    }
+
+    /// kill -9, all at once.
+    pub(crate) fn kill(&self, nodes: &[&str]) {
+        nodes.iter().for_each(|node| {
+            kill_process(Pid::from_raw(self.pid(node)).unwrap(), Signal::KILL).unwrap()
+        });
+        for node in nodes {
+            let pid_file = std::fs::File::open(self.path(&format!("lab/{node}/pid"))).unwrap();
+            wait_until("a killed node has gone", || pid_file.try_lock_shared().is_ok());
+        }
+    }
+
+    /// Restarts a node with more keys at the top of its configuration.
+    pub(crate) fn reconfigure(&self, node: &str, keys: &str) {
+        let file =
+            format!("lab/{node}/{}.toml", if node.starts_with("fsd") { "fsd" } else { "targetd" });
+        self.write(&file, format!("{keys}\n{}", self.text(&file)));
+        self.kill(&[node]);
+        self.run("up");
+    }
+
+    pub(crate) fn wait_until_empty(&self) {
+        wait_until("all space is back", || {
+            let status = self.status();
+            status.used_bytes == 0
+                && status
+                    .nodes
+                    .iter()
+                    .flat_map(|node| &node.drives)
+                    .all(|drive| drive.mapped_bytes == Some(0))
+        });
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        self.command("down").output().unwrap();
+        if std::thread::panicking() {
+            for node in std::fs::read_dir(self.path("lab")).into_iter().flatten().flatten() {
+                eprint!("{}", std::fs::read_to_string(node.path().join("log")).unwrap_or_default());
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+mod host;
+mod lab;
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+
+pub(crate) use self::host::{Export, exercise, on_host};
+pub(crate) use self::lab::Lab;
+
+pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_flashweave");
+pub(crate) const MIB: usize = 1 << 20;
+
+pub(crate) fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub(crate) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(180);
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Says so past the harness, which would hide it.
+pub(crate) fn skip(why: &str) {
+    writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap())
+        .unwrap();
+}
+
+pub(crate) fn is_on_path(program: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap())
+        .chain(["/usr/sbin".into()])
+        .any(|folder| folder.join(program).exists())
+}
+
+pub(crate) fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Its standard output.
+#[track_caller]
+pub(crate) fn succeeds(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+    assert!(status.success(), "{command:?} ended with {status}:\n{stdout}{stderr}");
+    stdout.into_owned()
+}
+
+/// It must fail by itself, not by a panic or a signal, and say each of `words` on standard error.
+#[track_caller]
+pub(crate) fn fails(command: &mut Command, words: &[&str]) {
+    let Output { status, stderr, .. } = command.output().unwrap();
+    let stderr = String::from_utf8_lossy(&stderr);
+    assert!(matches!(status.code(), Some(1 | 2)), "{command:?} ended with {status}:\n{stderr}");
+    assert!(
+        words.iter().all(|word| stderr.contains(word)),
+        "{command:?} did not say {words:?}:\n{stderr}"
+    );
+}
+
+/// Names, types, bytes, symlinks' targets and whether files are executable. Returns the count of files.
+#[track_caller]
+pub(crate) fn assert_same_tree(original: &Path, copy: &Path) -> usize {
+    let walk = |root| {
+        walkdir::WalkDir::new(root)
+            .sort_by_file_name()
+            .into_iter()
+            .map(Result::unwrap)
+            .collect::<Vec<_>>()
+    };
+    let (originals, copies) = (walk(original), walk(copy));
+    assert_eq!(originals.len(), copies.len());
+    for (a, b) in originals.iter().zip(&copies) {
+        assert_eq!(
+            (a.path().strip_prefix(original), a.file_type()),
+            (b.path().strip_prefix(copy), b.file_type())
+        );
+        if a.file_type().is_symlink() {
+            assert_eq!(a.path().read_link().unwrap(), b.path().read_link().unwrap());
+        } else if a.file_type().is_file() {
+            assert!(
+                std::fs::read(a.path()).unwrap() == std::fs::read(b.path()).unwrap(),
+                "{:?} differs",
+                b.path()
+            );
+            assert_eq!(
+                a.path().metadata().unwrap().permissions().mode() & 0o100,
+                b.path().metadata().unwrap().permissions().mode() & 0o100
+            );
+        }
+    }
+    originals.iter().filter(|entry| entry.file_type().is_file()).count()
+}

@@ -1,0 +1,172 @@
+//! Bytes that no correct peer sends. Each closes its own connection, and no other.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::Duration;
+
+use flashweave_fabric::Digests;
+use flashweave_nvme::fabrics::{Connect, ConnectData};
+use flashweave_nvme::tcp::{Fatal, kind};
+use flashweave_nvme::{Command, Sgl, io, padded};
+use zerocopy::IntoBytes;
+
+use crate::support::*;
+use crate::target::one_target;
+
+fn pdu(kind: u8, header: &[u8], data: &[u8]) -> Vec<u8> {
+    let header_len = 8 + header.len() as u8;
+    let start = [kind, 0, header_len, if data.is_empty() { 0 } else { header_len }];
+    [&start, &(u32::from(header_len) + data.len() as u32).to_le_bytes(), header, data].concat()
+}
+
+fn with(mut bytes: Vec<u8>, at: usize, byte: u8) -> Vec<u8> {
+    bytes[at] = byte;
+    bytes
+}
+
+fn ic_request() -> Vec<u8> {
+    pdu(kind::IC_REQUEST, &[0; 120], &[])
+}
+
+fn connect(export: &Export, keep_alive_ms: u32) -> Vec<u8> {
+    let data = ConnectData {
+        controller_id: 0xffff.into(),
+        subsystem_nqn: padded(&export.nqn, 0),
+        host_nqn: padded("nqn.raw", 0),
+        ..Default::default()
+    };
+    let sgl = Sgl { length: 1024.into(), identifier: Sgl::IN_CAPSULE, ..Sgl::default() };
+    pdu(
+        kind::COMMAND,
+        Command { sgl, ..Connect::command(0, 32, keep_alive_ms) }.as_bytes(),
+        data.as_bytes(),
+    )
+}
+
+/// All that comes back until the peer closes. If `then_close` is not set, it must do so unprompted.
+fn answer_to(address: impl std::net::ToSocketAddrs, bytes: &[u8], then_close: bool) -> Vec<u8> {
+    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
+    stream.set_read_timeout(Some(Duration::from_secs(25))).unwrap();
+    _ = stream.write_all(bytes);
+    if then_close {
+        _ = stream.shutdown(Shutdown::Write);
+    }
+    if let Err(error) = stream.read_to_end(&mut answer) {
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+    }
+    answer
+}
+
+#[test]
+fn a_malformed_pdu_gets_a_termination_request_with_the_right_status() {
+    let (_lab, export) = one_target();
+    let flush = || pdu(kind::COMMAND, Command::new(io::FLUSH, 1).as_bytes(), &[]);
+    let after_setup = |bytes: Vec<u8>| [ic_request(), bytes].concat();
+    let cases = [
+        (b"GET / HTTP/1.1\r\n\r\n".to_vec(), Fatal::InvalidHeaderField),
+        (flush(), Fatal::SequenceError),
+        (with(ic_request(), 8, 1), Fatal::UnsupportedParameter),
+        (with(ic_request(), 10, 32), Fatal::InvalidHeaderField),
+        (after_setup(ic_request()), Fatal::SequenceError),
+        (after_setup(with(flush(), 2, 71)), Fatal::InvalidHeaderField),
+        (after_setup(with(flush(), 4, 8)), Fatal::InvalidHeaderField),
+        (after_setup(with(with(flush(), 7, 0xff), 3, 72)), Fatal::DataLimitExceeded),
+        (
+            after_setup(pdu(kind::H2C_DATA, &with(vec![0; 16], 8, 4), &[0; 4])),
+            Fatal::InvalidHeaderField,
+        ),
+        (after_setup(pdu(kind::R2T, &[0; 16], &[])), Fatal::InvalidHeaderField),
+        (
+            [with(ic_request(), 11, 1), with(with(flush(), 1, 1), 4, 76), vec![0; 4]].concat(),
+            Fatal::HeaderDigestError,
+        ),
+    ];
+    on_host(async move |host| {
+        let (bystander, namespace) = export.connect(&host, Digests::BOTH).await.unwrap();
+        for (number, (bytes, expected)) in cases.into_iter().enumerate() {
+            let answer = answer_to(export.address, &bytes, false);
+            let termination = if answer[0] == kind::IC_RESPONSE { &answer[128..] } else { &answer };
+            assert_eq!(
+                (termination[0], termination[8]),
+                (kind::C2H_TERMINATE, expected as u8),
+                "case {number}"
+            );
+            assert_eq!(usize::from(termination[4]), termination.len());
+            bystander.flush(namespace).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn random_commands_and_mutated_sessions_do_not_stop_a_target() {
+    let (lab, export) = one_target();
+    let (pid, mut random) = (lab.pid("t1"), fastrand::Rng::with_seed(1));
+    let enable = pdu(
+        kind::COMMAND,
+        flashweave_nvme::fabrics::Property::command(0x14, Some(1)).as_bytes(),
+        &[],
+    );
+    for _ in 0..1500 {
+        let mut session = [ic_request(), connect(&export, 0), enable.clone()].concat();
+        for _ in 0..20 {
+            let mut command = Command::new(
+                [0x02, 0x06, 0x08, 0x09, 0x0a, 0x0c, 0x18, 0x7f, random.u8(..)][random.usize(0..9)],
+                0,
+            );
+            command.sgl =
+                Sgl { length: (1 << 20).into(), identifier: Sgl::TRANSPORT, ..Sgl::default() };
+            for field in [
+                &mut command.nsid,
+                &mut command.cdw10,
+                &mut command.cdw11,
+                &mut command.cdw12,
+                &mut command.cdw13,
+            ] {
+                *field = [0, u32::MAX, random.u32(0..16), random.u32(..) >> random.u32(0..32)]
+                    [random.usize(0..4)]
+                .into();
+            }
+            session.extend(pdu(kind::COMMAND, command.as_bytes(), &[]));
+        }
+        for _ in 0..random.u32(0..3) {
+            let at = random.usize(0..session.len());
+            session[at] = random.u8(..);
+        }
+        answer_to(export.address, &session, true);
+    }
+    exercise(&export);
+    assert_eq!(lab.node("t1").pid, Some(pid as u32));
+}
+
+#[test]
+fn a_host_that_sends_no_keep_alive_is_disconnected() {
+    let (_lab, export) = one_target();
+    let answer = answer_to(export.address, &[ic_request(), connect(&export, 500)].concat(), false);
+    assert_eq!((answer.len(), answer[128], &answer[150..]), (152, kind::RESPONSE, &[0, 0][..]));
+}
+
+#[test]
+fn a_malformed_or_oversized_message_closes_its_connection_alone() {
+    let lab = Lab::small();
+    let client = lab.client();
+    client.write("/f", random_bytes(1, 5000)).unwrap();
+    let frame = |len: u32, crc: u32, body: &[u8]| {
+        [b"FWv1", &len.to_le_bytes(), &crc.to_le_bytes(), body].concat()
+    };
+    let manage = lab
+        .text("lab/t1/targetd.toml")
+        .lines()
+        .find_map(|line| line.strip_prefix("manage = "))
+        .unwrap()
+        .replace('"', "");
+    for address in [lab.node("fsd1").address, manage] {
+        let undecodable = frame(3, crc_fast::crc32_iscsi(&[0xff; 3]), &[0xff; 3]);
+        for bytes in
+            [random_bytes(2, 1000), frame((8 << 20) + 1, 0, &[]), frame(2, 0, &[8, 1]), undecodable]
+        {
+            assert_eq!(answer_to(&address, &bytes, false), [0; 0]);
+        }
+    }
+    assert!(lab.text("lab/fsd1/log").contains("over the limit of 8388608"));
+    client.write("/g", client.read("/f").unwrap()).unwrap();
+}
