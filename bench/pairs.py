@@ -1,0 +1,72 @@
+"""Measuring two sides in one run, on a machine whose speed drifts.
+
+The sides take turns, in alternating order, and the result is the median of the pairs' ratios.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+FLASHWEAVE = Path(__file__).resolve().parent.parent / "target/release/flashweave"
+INSIDE = "FLASHWEAVE_BENCH_NETNS"
+
+
+@dataclass
+class Pairs:
+    """The measurements of one case. Higher is better."""
+
+    ours: list[float] = field(default_factory=list)
+    theirs: list[float] = field(default_factory=list)
+
+    def add(self, ours: float, theirs: float) -> None:
+        self.ours.append(ours)
+        self.theirs.append(theirs)
+
+    def row(self, name: str, unit: str) -> str:
+        """A row of a Markdown table: both medians, and the median and range of the ratios."""
+        ratios = [a / b for a, b in zip(self.ours, self.theirs, strict=True)]
+        ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
+        return (
+            f"| {name} | {ours:,.0f} {unit} | {theirs:,.0f} {unit} "
+            f"| **{statistics.median(ratios):.2f}** | {min(ratios):.2f} to {max(ratios):.2f} |"
+        )
+
+
+def header(peer: str) -> str:
+    return f"| Case | Flashweave | {peer} | Ratio | Range |\n|---|---|---|---|---|"
+
+
+def in_turn(number: int, ours: Callable[[], T], theirs: Callable[[], T]) -> tuple[T, T]:
+    """Runs both sides. Which goes first depends on the pair's number."""
+    if number % 2:
+        second = theirs()
+        return ours(), second
+    return ours(), theirs()
+
+
+def run(*command: str | Path) -> str:
+    """Runs a command, and returns its output. If it fails, so does the benchmark."""
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def enter_private_network() -> None:
+    """Starts this program again in a network namespace of its own, where TCP does not pace."""
+    if INSIDE not in os.environ:
+        if os.geteuid():
+            sys.exit("this benchmark needs root, for its network namespace")
+        if not FLASHWEAVE.exists():
+            sys.exit("build first: cargo build --release")
+        command = ["unshare", "--net", "--mount", sys.executable, *sys.argv]
+        os.execvpe("unshare", command, {**os.environ, INSIDE: "1"})
+    run("ip", "link", "set", "lo", "up")
+    Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
