@@ -5,9 +5,9 @@ use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
 use flashweave_fabric::Digests;
-use flashweave_nvme::fabrics::{Connect, ConnectData};
+use flashweave_nvme::fabrics::{Connect, ConnectData, Property, property};
 use flashweave_nvme::tcp::{Fatal, kind};
-use flashweave_nvme::{Command, Sgl, io, padded};
+use flashweave_nvme::{Command, Sgl, Status, io, padded};
 use zerocopy::IntoBytes;
 
 use crate::support::*;
@@ -26,6 +26,10 @@ fn with(mut bytes: Vec<u8>, at: usize, byte: u8) -> Vec<u8> {
 
 fn ic_request() -> Vec<u8> {
     pdu(kind::IC_REQUEST, &[0; 120], &[])
+}
+
+fn enable() -> Vec<u8> {
+    pdu(kind::COMMAND, Property::command(property::CC, Some(property::CC_ENABLE)).as_bytes(), &[])
 }
 
 fn connect(export: &Export, keep_alive_ms: u32) -> Vec<u8> {
@@ -101,13 +105,9 @@ fn a_malformed_pdu_gets_a_termination_request_with_the_right_status() {
 fn random_commands_and_mutated_sessions_do_not_stop_a_target() {
     let (lab, export) = one_target();
     let (pid, mut random) = (lab.pid("t1"), fastrand::Rng::with_seed(1));
-    let enable = pdu(
-        kind::COMMAND,
-        flashweave_nvme::fabrics::Property::command(0x14, Some(1)).as_bytes(),
-        &[],
-    );
+
     for _ in 0..1500 {
-        let mut session = [ic_request(), connect(&export, 0), enable.clone()].concat();
+        let mut session = [ic_request(), connect(&export, 0), enable()].concat();
         for _ in 0..20 {
             let mut command = Command::new(
                 [0x02, 0x06, 0x08, 0x09, 0x0a, 0x0c, 0x18, 0x7f, random.u8(..)][random.usize(0..9)],
@@ -136,6 +136,50 @@ fn random_commands_and_mutated_sessions_do_not_stop_a_target() {
     }
     exercise(&export);
     assert_eq!(lab.node("t1").pid, Some(pid as u32));
+}
+
+#[test]
+fn a_connect_that_another_overtakes_is_refused() {
+    let (_lab, export) = one_target();
+    let mut admin = TcpStream::connect(export.address).unwrap();
+    admin.write_all(&[ic_request(), connect(&export, 0), enable()].concat()).unwrap();
+    let mut answers = [0; 128 + 2 * 24];
+    admin.read_exact(&mut answers).unwrap();
+    let mut for_io = with(connect(&export, 0), 8 + 42, 1);
+    for_io[72 + 16..][..2].copy_from_slice(&answers[128 + 8..][..2]);
+    let sgl = Sgl { length: 1024.into(), identifier: Sgl::TRANSPORT, ..Sgl::default() };
+    let slow = pdu(kind::COMMAND, Command { sgl, ..Connect::command(1, 32, 0) }.as_bytes(), &[]);
+
+    let mut io = TcpStream::connect(export.address).unwrap();
+    io.write_all(&[ic_request(), slow].concat()).unwrap();
+    io.read_exact(&mut [0; 128 + 24]).unwrap();
+    io.write_all(&[for_io, pdu(kind::H2C_DATA, &with(vec![0; 16], 9, 4), &[0; 1024])].concat())
+        .unwrap();
+    let mut answers = [0; 48];
+    io.read_exact(&mut answers).unwrap();
+    let statuses =
+        [22, 46].map(|at| Status::from_wire(u16::from_le_bytes([answers[at], answers[at + 1]])));
+    assert_eq!(statuses, [Status::SUCCESS, Status::SEQUENCE_ERROR]);
+}
+
+#[test]
+fn a_host_that_sits_on_the_buffers_gives_way_to_one_that_needs_them() {
+    let (lab, export) = one_target();
+    lab.reconfigure("t1", "buffer_memory = '1MiB'");
+    let sgl = Sgl { length: 1024.into(), identifier: Sgl::TRANSPORT, ..Sgl::default() };
+    let mut silent = TcpStream::connect(export.address).unwrap();
+    silent
+        .write_all(
+            &[
+                ic_request(),
+                pdu(kind::COMMAND, Command { sgl, ..Connect::command(0, 32, 0) }.as_bytes(), &[]),
+            ]
+            .concat(),
+        )
+        .unwrap();
+    silent.read_exact(&mut [0; 128 + 24]).unwrap();
+    exercise(&export);
+    assert!(lab.text("lab/t1/log").contains("no answer for 1s"));
 }
 
 #[test]

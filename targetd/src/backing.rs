@@ -86,6 +86,9 @@ impl Backing {
         } else if !is_device && holds_unlabelled_data(&file)? {
             return Err(DriveError::Foreign);
         }
+        // After a failed write-back, the page cache may hold what the drive does not.
+        file.sync_data()?;
+        _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
         let buffered = go_direct(&file).err().map(|error| error.to_string());
         Ok(Self { medium: Medium::File(Arc::new(file)), bytes, buffered })
     }

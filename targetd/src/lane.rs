@@ -15,6 +15,10 @@ use crate::drive::Port;
 /// Free buffers go back to the system after this long without a command that moves data.
 const IDLE: Duration = Duration::from_secs(2);
 
+/// More in flight than this is slower: it no longer fits the cache, and a drive then finishes its
+/// requests in bursts, and idles between them.
+const MAX_CONNECTION_BYTES: usize = 8 << 20;
+
 /// What the connections of one reactor share. Nothing in it is locked.
 pub struct Lane {
     pub(crate) handle: Handle,
@@ -61,14 +65,14 @@ impl Lane {
     /// Whether a connection that already holds `held` bytes may reserve `bytes` more.
     ///
     /// No connection gets more than half of the budget, and the last quarter is kept for those that
-    /// hold nothing. So every connection makes progress, whatever the others do.
+    /// hold nothing. They also go first, so that no busy connection can starve another.
     pub(crate) fn has_room(&self, held: usize, bytes: usize) -> bool {
         let total = self.reserved_bytes.get() + bytes;
         match held {
             0 => total <= self.budget_bytes,
             _ => {
                 total <= self.budget_bytes / 4 * 3
-                    && held + bytes <= self.budget_bytes / 2
+                    && held + bytes <= MAX_CONNECTION_BYTES.min(self.budget_bytes / 2)
                     && self.waiting.borrow().is_empty()
             }
         }
@@ -82,7 +86,12 @@ impl Lane {
         }
     }
 
-    /// Whether other connections were woken for the budget, and have yet to take their turn.
+    /// Whether the budget is overdrawn, or waited for.
+    pub(crate) fn is_short(&self) -> bool {
+        self.reserved_bytes.get() > self.budget_bytes || self.is_contended()
+    }
+
+    /// Whether a connection that holds nothing is waiting for the budget.
     pub(crate) fn is_contended(&self) -> bool {
         !self.waiting.borrow().is_empty()
     }

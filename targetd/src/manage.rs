@@ -1,7 +1,9 @@
 //! The interface through which `fsd` manages a target: health, namespaces and writers.
 
+use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_lock::Semaphore;
@@ -14,6 +16,7 @@ use flashweave_rpc::Quorum;
 use futures_util::future::join_all;
 
 use crate::Lane;
+use crate::drive::{Port, Volume};
 
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(10);
 const ANNOUNCE_PAUSE: Duration = Duration::from_secs(1);
@@ -31,7 +34,12 @@ pub async fn manage(
         quorum,
         Announce { manage_address: lane.target.info.manage_address.clone() },
     ));
-    let manager = Manager { lane, turn: Semaphore::new(1) };
+    let manager = Manager {
+        lane,
+        turn: Semaphore::new(1),
+        deleted: RefCell::default(),
+        erasing: Semaphore::new(1),
+    };
     flashweave_rpc::serve(handle, listener, cluster, async move |request| {
         manager.answer(request).await
     })
@@ -54,15 +62,26 @@ struct Manager {
     lane: Rc<Lane>,
     /// Held from the check of a version until its list is in force.
     turn: Semaphore,
+    /// Volumes that have left their drive's catalog, and still have clusters.
+    deleted: RefCell<Vec<(Rc<Port>, Arc<Volume>)>>,
+    erasing: Semaphore,
 }
 
 impl Manager {
     async fn answer(&self, request: Request) -> Result<Reply, Failure> {
         let target = &self.lane.target;
         match request.call {
-            Some(Call::Probe(_)) => return Ok(target.report().into()),
-            Some(Call::Configure(configure)) => self.configure(&configure).await?,
-            Some(Call::Admit(admit)) => self.admit(admit).await?,
+            Some(Call::Probe(_)) => {}
+            Some(Call::Configure(configure)) => {
+                let configured = self.configure(&configure).await;
+                target.fence().await;
+                self.erase_deleted().await;
+                configured?;
+            }
+            Some(Call::Admit(admit)) => {
+                self.admit(admit).await?;
+                target.fence().await;
+            }
             _ => {
                 return Err(Failure::new(
                     Code::Incompatible,
@@ -70,7 +89,6 @@ impl Manager {
                 ));
             }
         }
-        target.fence().await;
         Ok(target.report().into())
     }
 
@@ -105,6 +123,20 @@ impl Manager {
         let saved = saved.await;
         self.lane.target.publish_namespaces();
         saved
+    }
+
+    /// It may take long, so writers are admitted meanwhile. A repeated Configure waits for it too,
+    /// because its answer lets the registry give the space to others.
+    async fn erase_deleted(&self) {
+        let _turn = self.erasing.acquire().await;
+        for (port, volume) in self.deleted.take() {
+            if let Err(error) = port.erase(&volume).await {
+                tracing::warn!(
+                    "cannot zero a deleted namespace on drive {}: {error}",
+                    port.drive.info.name
+                );
+            }
+        }
     }
 
     async fn admit(&self, admit: Admit) -> Result<(), Failure> {
@@ -161,7 +193,8 @@ impl Manager {
         Ok(())
     }
 
-    /// Edits each drive's catalog. A drive that fails takes no more writes, so it need not learn of it.
+    /// Edits each drive's catalog. A drive that has failed takes no writes, so it need not learn of
+    /// it; but one drive at least must, or the version would be forgotten.
     async fn save(&self, edit: impl Fn(&[u8], &mut Catalog)) -> Result<(), Failure> {
         let saves = self.lane.ports.iter().map(async |port| {
             let mut catalog = port.drive.catalog();
@@ -170,13 +203,24 @@ impl Manager {
                 return Ok(());
             }
             match port.save_catalog(catalog).await {
-                Err(error) if !port.drive.has_failed() => Err(Failure::new(
-                    Code::Internal,
-                    format!("drive {}: {error}", port.drive.info.name),
-                )),
-                _ => Ok(()),
+                Ok(deleted) => self
+                    .deleted
+                    .borrow_mut()
+                    .extend(deleted.into_iter().map(|volume| (port.clone(), volume))),
+                Err(_) if port.drive.has_failed() => {}
+                Err(error) => {
+                    return Err(Failure::new(
+                        Code::Internal,
+                        format!("drive {}: {error}", port.drive.info.name),
+                    ));
+                }
             }
+            Ok(())
         });
-        join_all(saves).await.into_iter().collect()
+        join_all(saves).await.into_iter().collect::<Result<(), _>>()?;
+        if self.lane.ports.iter().all(|port| port.drive.has_failed()) {
+            return Err(Failure::new(Code::Unavailable, "every drive of the target has failed"));
+        }
+        Ok(())
     }
 }

@@ -135,20 +135,38 @@ impl<B: Deref<Target = [u8]>> Outbound<B> {
         mut sent: impl FnMut(B),
     ) -> Poll<Result<(), Error>> {
         while !self.parts.is_empty() {
-            let mut slices = [IoSlice::new(&[]); SLICES_PER_SEND];
-            let mut framing = &self.framing[self.framing_sent..];
-            for (slice, part) in slices.iter_mut().zip(&self.parts) {
-                *slice = IoSlice::new(match part {
-                    Part::Framing(len) => {
-                        framing.split_off(..*len).expect("parts add up to the framing")
-                    }
-                    Part::Data(buffer, range) => &buffer[range.clone()],
-                });
-            }
-            let len =
-                ready!(socket.poll_send(cx, &slices[..self.parts.len().min(SLICES_PER_SEND)]))?;
-            self.advance(len, &mut sent);
+            ready!(self.poll_send(cx, socket, usize::MAX, &mut sent))?;
         }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Makes one system call, for as many whole parts as reach `batch_bytes`.
+    pub fn poll_send(
+        &mut self,
+        cx: &mut Context<'_>,
+        socket: &dyn Socket,
+        batch_bytes: usize,
+        mut sent: impl FnMut(B),
+    ) -> Poll<Result<(), Error>> {
+        if self.parts.is_empty() {
+            return Poll::Ready(Ok(()));
+        }
+        let mut slices = [IoSlice::new(&[]); SLICES_PER_SEND];
+        let mut framing = &self.framing[self.framing_sent..];
+        let (mut count, mut bytes) = (0, 0);
+        for (slice, part) in slices.iter_mut().zip(&self.parts) {
+            *slice = IoSlice::new(match part {
+                Part::Framing(len) => {
+                    framing.split_off(..*len).expect("parts add up to the framing")
+                }
+                // The response that ends a command follows its data, so the batch ends before data.
+                Part::Data(..) if bytes >= batch_bytes => break,
+                Part::Data(buffer, range) => &buffer[range.clone()],
+            });
+            (count, bytes) = (count + 1, bytes + slice.len());
+        }
+        let len = ready!(socket.poll_send(cx, &slices[..count]))?;
+        self.advance(len, &mut sent);
         Poll::Ready(Ok(()))
     }
 

@@ -25,8 +25,10 @@ impl MemoryDisk {
         match op {
             DiskOp::Read(buffer, range) => {
                 let to = &mut buffer[range.clone()];
-                // SAFETY: `span` checked the bounds. No reference to the drive's bytes ever exists,
-                // and any mix of them is a valid `[u8]`.
+                // SAFETY: `span` checked the bounds, and no reference to the drive's bytes ever exists.
+                // Two reactors that copy the same blocks at once do race, which Rust leaves undefined
+                // for want of an atomic `memcpy`. That is accepted here, as DMA is for a real drive:
+                // the bytes are only passed on, and nothing is decided by them.
                 unsafe { ptr::copy_nonoverlapping(span(to.len())?, to.as_mut_ptr(), to.len()) };
             }
             DiskOp::Write(buffer, range) => {

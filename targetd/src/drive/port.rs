@@ -188,8 +188,12 @@ impl Port {
         Ok(())
     }
 
-    /// Replaces the catalog, durably, and then creates and deletes volumes to match. One caller at a time.
-    pub(crate) async fn save_catalog(&self, catalog: Catalog) -> io::Result<()> {
+    /// Replaces the catalog, durably, and then the volumes to match. One caller at a time.
+    ///
+    /// Returns the volumes that are gone, which the caller must [`Port::erase`].
+    pub(crate) async fn save_catalog(&self, catalog: Catalog) -> io::Result<Vec<Arc<Volume>>> {
+        // Linux reports a failed write-back to one sync only, so a Flush must not run beside this one.
+        let _turn = self.drive.flushing.acquire().await;
         self.drive.check()?;
         let (mut generation, same_namespaces) = {
             let contents = lock(&self.drive.contents);
@@ -212,11 +216,13 @@ impl Port {
         });
         let volumes = volumes.collect();
         *lock(&self.drive.contents) = super::Contents { generation, catalog, volumes };
-        for volume in deleted {
-            volume.deleted.store(true, SeqCst);
-            self.zero(&volume, Vec::from_iter(Some(0..volume.bytes()))).await?;
-        }
-        Ok(())
+        Ok(deleted)
+    }
+
+    /// Frees the clusters of a volume that the catalog no longer has.
+    pub(crate) async fn erase(&self, volume: &Volume) -> io::Result<()> {
+        volume.deleted.store(true, SeqCst);
+        self.zero(volume, Vec::from_iter(Some(0..volume.bytes()))).await
     }
 
     async fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {

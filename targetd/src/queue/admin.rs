@@ -5,6 +5,8 @@ use std::time::Duration;
 use flashweave_nvme::fabrics::{self, Property, property};
 use flashweave_nvme::{Command, Status, admin, feature, identify};
 
+use futures_util::future::join_all;
+
 use super::{MAX_DEPTH, Queue, Request, Step, log};
 use crate::controller::Controller;
 
@@ -102,10 +104,7 @@ impl Queue {
         let ports: Vec<_> =
             namespaces.values().map(|(drive, _)| self.lane.ports[*drive].clone()).collect();
         self.defer(tag, async move {
-            for port in ports {
-                port.flush().await?;
-            }
-            Ok(())
+            join_all(ports.iter().map(|port| port.flush())).await.into_iter().collect()
         })
     }
 

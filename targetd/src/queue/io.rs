@@ -64,8 +64,8 @@ impl Queue {
                 has_fua(&command),
             ),
             // The other attributes are only hints.
-            _ if command.cdw11.get() & DEALLOCATE == 0 => return Ok(0).into(),
-            _ => {
+            DATASET_MANAGEMENT if command.cdw11.get() & DEALLOCATE == 0 => return Ok(0).into(),
+            DATASET_MANAGEMENT => {
                 let ranges =
                     <[DatasetRange]>::ref_from_bytes(request.data()).unwrap_or_default().iter();
                 (
@@ -77,6 +77,7 @@ impl Queue {
                     false,
                 )
             }
+            _ => return Err(Status::INVALID_OPCODE).into(),
         };
         let (port, volume) = (port.clone(), volume.clone());
         match ranges {

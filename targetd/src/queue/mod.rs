@@ -164,6 +164,10 @@ impl Queue {
     pub(crate) fn start(&mut self, tag: u32, request: &mut Request) -> Step {
         match &self.controller {
             None => self.connect(request),
+            // It was taken before another Connect had succeeded, and has passed none of this queue's checks.
+            Some(_) if request.command.fabrics_type() == Some(fabrics::CONNECT) => {
+                Err(Status::SEQUENCE_ERROR).into()
+            }
             Some(_) if self.id != 0 => self.start_io(tag, request),
             Some(controller) => self.start_admin(&controller.clone(), tag, request),
         }

@@ -2,7 +2,8 @@
 //!
 //! A command with data waits in `queued` for its share of the buffer budget. A write then asks for
 //! its data with an R2T. The socket is read all the while, because the data that would free a buffer
-//! may lie behind a command that needs one. In-capsule data cannot wait, so it is taken regardless.
+//! may lie behind a command that needs one. In-capsule data cannot wait, so it is taken regardless;
+//! when the budget is short, that is bounded by reading no further while a command is on a drive.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -17,10 +18,9 @@ use slab::Slab;
 use crate::Lane;
 use crate::queue::{IN_CAPSULE_BYTES, MAX_TRANSFER_BYTES, Queue, Request, Step};
 
-/// Send when this much is ready, while it is still in the cache and the host has work to overlap.
-const SEND_BATCH_BYTES: usize = 128 << 10;
-/// Start no more commands while this much waits for the socket.
-const SEND_BACKLOG_BYTES: usize = 512 << 10;
+/// Receive or send this much at a time: enough to pay for the system call, and little enough that it
+/// is still in the cache, and that the drive gets new commands meanwhile.
+const BATCH_BYTES: usize = 512 << 10;
 /// More answers than any queue's worth: the host is sending without reading.
 const MAX_UNREAD_ANSWER_BYTES: usize = 128 << 10;
 /// Give other connections a turn after moving this much.
@@ -92,16 +92,16 @@ impl Connection {
         self.yielding = false;
         let turn_ends = self.bytes_moved() + TURN_BYTES;
         loop {
-            let mut worked = self.reap(cx, socket)?;
-            worked |= self.receive(cx, socket)?;
-            worked |= self.start_queued(cx, socket)?;
             let backlog = self.outbound.queued_bytes();
-            _ = self.flush(cx, socket)?;
+            let mut worked = self.reap();
+            worked |= self.receive(cx, socket)?;
+            worked |= self.start_queued(cx);
+            _ = self.send(cx, socket)?;
             if !worked && self.outbound.queued_bytes() == backlog {
                 break;
             }
             // Requests to a drive leave only when the reactor has control.
-            if self.waiting > 0 && worked || self.bytes_moved() >= turn_ends {
+            if self.waiting > 0 || self.bytes_moved() >= turn_ends {
                 cx.waker().wake_by_ref();
                 break;
             }
@@ -116,8 +116,15 @@ impl Connection {
         cx: &mut Context<'_>,
         socket: &dyn Socket,
     ) -> Poll<Result<(), Error>> {
+        while self.outbound.queued_bytes() > 0 {
+            ready!(self.send(cx, socket))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn send(&mut self, cx: &mut Context<'_>, socket: &dyn Socket) -> Poll<Result<(), Error>> {
         let mut released = 0;
-        let poll = self.outbound.poll_flush(cx, socket, |buffer| {
+        let poll = self.outbound.poll_send(cx, socket, BATCH_BYTES, |buffer| {
             released += buffer.len();
             self.lane.pool.borrow_mut().give(buffer);
         });
@@ -126,35 +133,36 @@ impl Connection {
     }
 
     /// Goes on with the commands whose completions have come.
-    fn reap(&mut self, cx: &mut Context<'_>, socket: &dyn Socket) -> Result<bool, Error> {
+    fn reap(&mut self) -> bool {
         let mut worked = false;
         while let Some(completion) = self.queue.done.pop() {
             let tag = completion.tag as usize;
             self.waiting -= 1;
             let step = self.queue.resume(&mut self.slots[tag].request, completion);
             self.follow(tag, step);
-            if self.outbound.queued_bytes() >= SEND_BATCH_BYTES {
-                _ = self.flush(cx, socket)?;
-            }
             worked = true;
         }
-        Ok(worked)
+        worked
     }
 
     /// Handles what one read of the socket brings.
     fn receive(&mut self, cx: &mut Context<'_>, socket: &dyn Socket) -> Result<bool, Error> {
         let mut worked = false;
-        let batch_ends = self.inbound.bytes_received() + SEND_BATCH_BYTES as u64;
-        while self.outbound.queued_bytes() <= self.held_bytes + MAX_UNREAD_ANSWER_BYTES
-            && self.receive_pdu(cx, socket)?.is_ready()
-        {
+        let batch_ends = self.inbound.bytes_received() + BATCH_BYTES as u64;
+        while self.may_receive() && self.receive_pdu(cx, socket)?.is_ready() {
             worked = true;
-            self.reap(cx, socket)?;
+            self.reap();
             if self.inbound.bytes_received() > batch_ends {
                 break;
             }
         }
         Ok(worked)
+    }
+
+    /// A pause for the budget's sake cannot last, because it needs a completion that is sure to come.
+    fn may_receive(&self) -> bool {
+        let host_reads = self.outbound.queued_bytes() <= self.held_bytes + MAX_UNREAD_ANSWER_BYTES;
+        host_reads && !(self.waiting > 0 && self.lane.is_short())
     }
 
     fn receive_pdu(
@@ -278,10 +286,11 @@ impl Connection {
         Ok(())
     }
 
-    fn start_queued(&mut self, cx: &mut Context<'_>, socket: &dyn Socket) -> Result<bool, Error> {
+    fn start_queued(&mut self, cx: &mut Context<'_>) -> bool {
         let mut worked = false;
-        while let Some(&tag) =
-            self.queued.front().filter(|_| self.outbound.queued_bytes() < SEND_BACKLOG_BYTES)
+        // A memory drive answers at once, so this also ends when a batch is ready to be sent.
+        let limit = self.outbound.queued_bytes() + BATCH_BYTES;
+        while let Some(&tag) = self.queued.front().filter(|_| self.outbound.queued_bytes() < limit)
         {
             let Request { command, len, .. } = self.slots[tag].request;
             if self.yielding {
@@ -308,11 +317,11 @@ impl Connection {
             } else {
                 self.take_buffer(tag);
                 self.start(tag);
-                self.reap(cx, socket)?;
+                self.reap();
             }
             worked = true;
         }
-        Ok(worked)
+        worked
     }
 
     fn start(&mut self, tag: usize) {

@@ -61,6 +61,7 @@ struct State {
 #[derive(Default)]
 struct Slot {
     to_send: Bytes,
+    sent: usize,
     to_receive: usize,
     received: usize,
     damaged: bool,
@@ -351,12 +352,17 @@ impl State {
     }
 
     fn send_data(&mut self, r2t: Transfer) -> Result<(), Error> {
-        let data = self.outstanding(r2t.cid.get())?.to_send.clone();
+        let slot = self.outstanding(r2t.cid.get())?;
+        let data = slot.to_send.clone();
         let start = r2t.offset.get() as usize;
         let end = start + r2t.length.get() as usize;
-        if start == end || end > data.len() {
-            return Err(Error::breach(Fatal::DataOutOfRange, "an R2T outside the command's data"));
+        if start != slot.sent || start == end || end > data.len() {
+            return Err(Error::breach(
+                Fatal::DataOutOfRange,
+                "an R2T out of order, or beyond the command's data",
+            ));
         }
+        slot.sent = end;
         for offset in (start..end).step_by(self.max_data_pdu_bytes) {
             let range = offset..end.min(offset + self.max_data_pdu_bytes);
             let header = Transfer {
