@@ -1,6 +1,8 @@
 //! Many reads, or many small files, in one call.
 
+use std::cell::OnceCell;
 use std::path::Path;
+use std::rc::Rc;
 
 use flashweave_proto::{Code, CreateMode, Failure, FileKind};
 use futures_util::{StreamExt, stream};
@@ -59,11 +61,10 @@ impl Client {
     pub fn read_batch(&self, requests: &mut [ReadRequest<'_>]) -> Vec<Result<usize>> {
         let paths: Vec<_> = requests.iter().map(|request| request.source.path()).collect();
         self.each(&paths, async |inside| {
+            let opener = Opener::new(inside);
             let reads = requests.iter_mut().map(async |request| {
                 let file = match request.source {
-                    Source::Path(path) => {
-                        OpenFile::open(&inside.engine, location(path), false).await?
-                    }
+                    Source::Path(path) => opener.open(path).await?,
                     Source::File(file) if file.belongs_to(&self.runtime) => {
                         inside.opened(file.key).file
                     }
@@ -84,10 +85,8 @@ impl Client {
     pub fn read_many(&self, paths: &[impl AsRef<Path>]) -> Vec<Result<Vec<u8>>> {
         let paths: Vec<_> = paths.iter().map(AsRef::as_ref).collect();
         self.each(&paths, async |inside| {
-            together(paths.iter().map(async |path| {
-                OpenFile::open(&inside.engine, location(path), false).await?.read_all().await
-            }))
-            .await
+            let opener = Opener::new(inside);
+            together(paths.iter().map(async |path| opener.open(path).await?.read_all().await)).await
         })
     }
 
@@ -132,21 +131,34 @@ impl<'a> Source<'a> {
     }
 }
 
-/// The outcomes, in order. Once the cluster is out of reach, the rest do not each wait to find that out.
-async fn together<T>(
-    reads: impl Iterator<Item = impl Future<Output = std::result::Result<T, Failure>>>,
-) -> Vec<std::result::Result<T, Failure>> {
-    let outage = std::cell::OnceCell::<Failure>::new();
-    let guarded = reads.enumerate().map(async |(index, read)| match outage.get() {
-        Some(failure) => (index, Err(failure.clone())),
-        None => (
-            index,
-            read.await.inspect_err(|failure| {
-                drop((failure.code() == Code::Unavailable).then(|| outage.set(failure.clone())))
-            }),
-        ),
-    });
-    let mut outcomes: Vec<_> = stream::iter(guarded).buffer_unordered(READ_DEPTH).collect().await;
+/// Opens a batch's files. Once there is no quorum, the rest do not each wait to find that out.
+struct Opener<'a> {
+    inside: &'a Inside,
+    outage: OnceCell<Failure>,
+}
+
+impl<'a> Opener<'a> {
+    fn new(inside: &'a Inside) -> Self {
+        Self { inside, outage: OnceCell::new() }
+    }
+
+    async fn open(&self, path: &Path) -> std::result::Result<Rc<OpenFile>, Failure> {
+        if let Some(outage) = self.outage.get() {
+            return Err(outage.clone());
+        }
+        match OpenFile::open(&self.inside.engine, location(path), false).await {
+            Err(failure) if failure.code() == Code::Unavailable => {
+                Err(self.outage.get_or_init(|| failure).clone())
+            }
+            opened => opened,
+        }
+    }
+}
+
+/// The outcomes, in order.
+async fn together<T>(reads: impl Iterator<Item = impl Future<Output = T>>) -> Vec<T> {
+    let numbered = reads.enumerate().map(async |(index, read)| (index, read.await));
+    let mut outcomes: Vec<_> = stream::iter(numbered).buffer_unordered(READ_DEPTH).collect().await;
     outcomes.sort_unstable_by_key(|(index, _)| *index);
     outcomes.into_iter().map(|(_, outcome)| outcome).collect()
 }

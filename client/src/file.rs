@@ -87,13 +87,19 @@ impl File {
             return Err(Error::from(Failure::from(Code::TooLarge)).at(&self.path));
         }
         // The copy is made on the caller's thread, so most writes do not involve the engine at all.
+        let mut has_new_room = false;
         loop {
             let taken = self.intake.absorb(offset, data);
             (data, offset) = (&data[taken..], offset + taken as u64);
             if data.is_empty() {
                 return Ok(());
             }
+            // Another thread's write took the room away. On the engine's thread, none can come between.
+            if has_new_room && taken == 0 {
+                return self.run(async |opened| opened.file.write_at(offset, data).await);
+            }
             self.run(async |opened| opened.file.make_room(offset, data.len()).await)?;
+            has_new_room = true;
         }
     }
 
@@ -125,6 +131,7 @@ impl File {
     }
 
     fn check_writable(&self) -> Result<()> {
+        self.runtime.check_process()?;
         if self.options.writes() {
             Ok(())
         } else {

@@ -67,12 +67,7 @@ impl Runtime {
         &self,
         job: impl AsyncFnOnce(&Inside) -> std::result::Result<T, Failure> + Send + 'a,
     ) -> Result<T> {
-        if self.was_forked() {
-            return Err(Error::new(
-                ErrorKind::Other,
-                "a client cannot be used after fork; connect again in the child",
-            ));
-        }
+        self.check_process()?;
         let output = self.remote.as_ref().and_then(|remote| remote.run(job));
         Ok(output.unwrap_or_else(|| {
             Err(Failure::new(Code::Internal, "the client's thread has stopped"))
@@ -97,6 +92,16 @@ impl Runtime {
             gid,
             symlink_target: None,
         }
+    }
+
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.was_forked() {
+            return Err(Error::new(
+                ErrorKind::Other,
+                "a client cannot be used after fork; connect again in the child",
+            ));
+        }
+        Ok(())
     }
 
     fn was_forked(&self) -> bool {

@@ -106,6 +106,7 @@ impl Run {
         self.world.heal();
         self.world.network.flip_one_in.set(0);
         self.machines().into_iter().for_each(|machine| self.world.freeze(machine, false));
+        self.cluster.fsds().into_iter().for_each(|fsd| self.world.slow_down(fsd, Duration::ZERO));
         self.cluster.nodes().into_iter().for_each(|node| self.cluster.revive(node));
     }
 
@@ -122,7 +123,7 @@ impl Run {
             (self.world.clone(), self.cluster.clone(), self.machines());
         let (node, fsd, machine) =
             (self.any(&cluster.nodes()), self.any(&cluster.fsds()), self.any(&machines));
-        match world.pick(0..12) {
+        match world.pick(0..13) {
             0 => cluster.kill(node),
             1 | 2 => cluster.cut_power(node),
             3 => cluster.nodes().into_iter().for_each(|node| cluster.cut_power(node)),
@@ -133,6 +134,7 @@ impl Run {
             8 => world.network.cut_one_in(&world, 2),
             9 => world.network.flip_one_in.set(200),
             10 => cluster.disk(cluster.targets()[0]).rot(DATA_OFFSET, 20),
+            11 => world.slow_down(fsd, Duration::from_millis(world.pick(0..2000))),
             _ if self.ledgers.len() < 100 => {
                 let (machine, work) =
                     self.working.swap_remove(world.pick(0..CLIENTS as u64) as usize);

@@ -5,7 +5,7 @@
 //! [`chaos()`] runs clients under faults and checks them against a model. The faults are:
 //!
 //! - processes that are killed or frozen, and machines that lose power, one at a time or all at once;
-//! - write caches that lose, or tear, any part of what was not synced; and syncs that fail;
+//! - write caches that lose, or tear, any part of what was not synced; and syncs that fail or are slow;
 //! - partitions that hold data back and deliver it late, connections that are cut, and flipped bits;
 //! - bits that rot on one drive.
 #![forbid(unsafe_code)]

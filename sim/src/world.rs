@@ -37,6 +37,8 @@ type Event = Box<dyn FnOnce()>;
 struct Process {
     scheduler: Scheduler,
     frozen: Cell<bool>,
+    /// Added to each blocking job.
+    slowness: Cell<Duration>,
 }
 
 impl World {
@@ -71,10 +73,10 @@ impl World {
     pub fn boot(self: &Rc<Self>, machine: Machine) -> Handle {
         let scheduler = Scheduler::new(Box::new(Simulated { world: self.clone(), machine }));
         let handle = scheduler.handle().clone();
-        let previous = self
-            .processes
-            .borrow_mut()
-            .insert(machine, Rc::new(Process { scheduler, frozen: Cell::new(false) }));
+        let previous = self.processes.borrow_mut().insert(
+            machine,
+            Rc::new(Process { scheduler, frozen: Cell::new(false), slowness: Cell::default() }),
+        );
         assert!(previous.is_none(), "machine {machine} already runs a process");
         handle
     }
@@ -97,6 +99,15 @@ impl World {
             .get(&machine)
             .into_iter()
             .for_each(|process| process.frozen.set(frozen));
+    }
+
+    /// Makes each sync of a metadata node's files take this much longer.
+    pub fn slow_down(&self, machine: Machine, by: Duration) {
+        self.processes
+            .borrow()
+            .get(&machine)
+            .into_iter()
+            .for_each(|process| process.slowness.set(by));
     }
 
     /// Holds back all that passes between two machines, until [`World::heal`].
@@ -210,16 +221,11 @@ impl Platform for Simulated {
 
     fn unblock(&self, job: Box<dyn FnOnce() + Send>) {
         // As a task of the process, so that it dies with it.
-        let Some(handle) = self
-            .world
-            .processes
-            .borrow()
-            .get(&self.machine)
-            .map(|process| process.scheduler.handle().clone())
-        else {
+        let Some(process) = self.world.processes.borrow().get(&self.machine).cloned() else {
             return;
         };
-        let wait = handle.sleep(self.world.delay(50..2000));
+        let handle = process.scheduler.handle();
+        let wait = handle.sleep(self.world.delay(50..2000) + process.slowness.get());
         handle.detach(async move {
             wait.await;
             job();

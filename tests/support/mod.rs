@@ -29,6 +29,7 @@ pub(crate) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 }
 
 /// Says so past the harness, which would hide it.
+#[expect(clippy::explicit_write, reason = "the harness captures eprintln")]
 pub(crate) fn skip(why: &str) {
     writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap())
         .unwrap();

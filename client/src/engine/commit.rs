@@ -11,6 +11,7 @@ use flashweave_proto::piece::Content;
 use flashweave_proto::{Code, Commit, Create, Failure, FileChange, Inode, NewBlob, Piece};
 use flashweave_reactor::Task;
 use flashweave_segment::PooledBuffer;
+use futures_util::future::OptionFuture;
 
 use super::budget::Permit;
 use super::stream::{Stored, Stream};
@@ -32,8 +33,20 @@ pub(super) struct Run {
 
 /// One file's part in a commit. `change` gets its pieces from `runs`.
 pub(super) struct Draft {
-    pub(super) change: FileChange,
-    pub(super) runs: Vec<Run>,
+    change: FileChange,
+    runs: Vec<Run>,
+    /// Why its data cannot be stored, which is no reason to fail the others.
+    refusal: Option<Failure>,
+}
+
+impl Draft {
+    pub(super) fn new(change: FileChange, runs: Vec<Run>) -> Self {
+        Self { change, runs, refusal: None }
+    }
+
+    pub(super) fn refused(failure: Failure) -> Self {
+        Self { change: FileChange::default(), runs: Vec::new(), refusal: Some(failure) }
+    }
 }
 
 impl Run {
@@ -104,7 +117,7 @@ impl Engine {
     /// Creates a file, a directory or a symlink that has no data to store.
     pub async fn create(self: &Rc<Self>, create: Create) -> Result<Inode> {
         let change = FileChange { subject: Some(Subject::Create(create)), ..FileChange::default() };
-        self.commit_one(Draft { change, runs: Vec::new() }).await
+        self.commit_one(Draft::new(change, Vec::new())).await
     }
 
     pub(super) async fn commit_one(self: &Rc<Self>, draft: Draft) -> Result<Inode> {
@@ -139,7 +152,7 @@ impl Engine {
         if let Some(writer) = writer {
             self.flush(writer, blobs()).await?;
         }
-        let files = drafts.iter().map(|draft| FileChange {
+        let files = drafts.iter().filter(|draft| draft.refusal.is_none()).map(|draft| FileChange {
             pieces: draft.runs.iter().flat_map(Run::pieces).collect(),
             ..draft.change.clone()
         });
@@ -152,23 +165,41 @@ impl Engine {
                 .into_iter()
                 .for_each(Writer::abandon)
         })?;
-        let outcomes = committed.files.into_iter().map(|file| match file.outcome {
+        let mut outcomes = committed.files.into_iter().map(|file| match file.outcome {
             Some(Outcome::Inode(inode)) => Ok(inode),
             Some(Outcome::Failure(failure)) => Err(failure),
             None => Err(Code::Internal.into()),
         });
-        Ok(outcomes.collect())
+        drafts
+            .iter()
+            .map(|draft| {
+                Ok(draft
+                    .refusal
+                    .clone()
+                    .map(Err)
+                    .or_else(|| outcomes.next())
+                    .ok_or(Code::Internal)?)
+            })
+            .collect()
     }
 
     /// Waits for every run, even after one has failed: cancelling a write would cost a fence.
     async fn store_all(self: &Rc<Self>, drafts: &mut [Draft]) -> Result<()> {
         drafts.iter_mut().flat_map(|draft| &mut draft.runs).for_each(|run| run.store(self));
         let mut failure: Option<Failure> = None;
-        for run in drafts.iter_mut().flat_map(|draft| &mut draft.runs) {
-            match futures_util::future::OptionFuture::from(run.storing.take()).await {
-                Some(Ok(stored)) => run.stored = stored,
-                Some(Err(error)) => failure = failure.or(Some(error)),
-                None => {}
+        for draft in drafts {
+            for run in &mut draft.runs {
+                match OptionFuture::from(run.storing.take()).await {
+                    Some(Ok(stored)) => run.stored = stored,
+                    Some(Err(error)) if matches!(error.code(), Code::NoSpace | Code::Invalid) => {
+                        draft.refusal = Some(error)
+                    }
+                    Some(Err(error)) => failure = failure.or(Some(error)),
+                    None => {}
+                }
+            }
+            if draft.refusal.is_some() {
+                draft.runs.clear();
             }
         }
         failure.map_or(Ok(()), Err)

@@ -26,6 +26,8 @@ use super::{Engine, Intake, RETRY_PAUSE, Result};
 const COMMIT_BYTES: usize = 32 << 20;
 /// Or when the oldest write has waited this long, which the upkeep sees within a second.
 const COMMIT_AGE: Duration = Duration::from_secs(4);
+/// The most runs in one commit. Even if all are inline, they fit one change.
+const COMMIT_RUNS: usize = 4096;
 /// A file from this size on gets segments of its own.
 const LARGE_FILE_BYTES: u64 = MAX_BLOB_BYTES as u64;
 
@@ -36,7 +38,7 @@ pub struct OpenFile {
     intake: Arc<Intake>,
     /// Pays for the intake's buffer.
     tail_permit: Cell<Option<Permit>>,
-    /// In the order they were written. An appending file's offsets count from the first of them.
+    /// In the order they were written. An appending file's get their offsets when they are committed.
     runs: RefCell<Vec<Run>>,
     run_bytes: Cell<usize>,
     /// How far the writes that are not yet committed reach.
@@ -186,11 +188,7 @@ impl OpenFile {
         };
         self.written_end.set(self.written_end.get().max(end));
         self.run_bytes.set(self.run_bytes.get() + buffer.len());
-        let offset = if appends {
-            self.runs.borrow().last().map_or(0, |last| last.offset + last.len as u64)
-        } else {
-            offset
-        };
+
         self.runs.borrow_mut().push(Run::start(&self.engine, offset, buffer, len, permit, stream));
         if self.run_bytes.get() >= COMMIT_BYTES {
             self.commit_behind(false);
@@ -225,22 +223,42 @@ impl OpenFile {
         self.commit_runs(publish).await
     }
 
-    async fn commit_runs(self: &Rc<Self>, publish: Option<Location>) -> Result<()> {
+    async fn commit_runs(self: &Rc<Self>, mut publish: Option<Location>) -> Result<()> {
         let _turn = self.committing.acquire().await;
         self.commit_is_queued.set(false);
         self.run_bytes.set(0);
-        let runs = self.runs.take();
+        let mut runs = self.runs.take();
         self.dirty_since.set(self.intake.tail().as_ref().map(|_| self.engine.handle.now()));
         self.check()?;
-        if runs.is_empty() && publish.is_none() {
-            return Ok(());
+        let (subject, append) =
+            (Some(Subject::Inode(self.known.borrow().inode.id)), self.intake.appends());
+        while !runs.is_empty() || publish.is_some() {
+            let mut batch: Vec<_> = runs.drain(..runs.len().min(COMMIT_RUNS)).collect();
+            if append {
+                batch.iter_mut().fold(0, |offset, run| {
+                    run.offset = offset;
+                    offset + run.len as u64
+                });
+            }
+            let change = FileChange {
+                subject: subject.clone(),
+                append,
+                publish: publish.take_if(|_| runs.is_empty()),
+                pieces: Vec::new(),
+            };
+            let committed = Box::pin(self.engine.commit_one(Draft::new(change, batch))).await;
+            self.learn(committed.map_err(|failure| self.fail(failure))?);
         }
-        let subject = Some(Subject::Inode(self.known.borrow().inode.id));
-        let change =
-            FileChange { subject, append: self.intake.appends(), publish, pieces: Vec::new() };
-        let committed = Box::pin(self.engine.commit_one(Draft { change, runs })).await;
-        self.learn(committed.map_err(|failure| self.failure.get_or_init(|| failure).clone())?);
+        if self.runs.borrow().is_empty() {
+            self.written_end.set(0);
+        }
         Ok(())
+    }
+
+    /// Without a buffer, the very next write comes to the engine, and learns of the failure.
+    fn fail(&self, failure: Failure) -> Failure {
+        drop((self.intake.tail().take(), self.tail_permit.take()));
+        self.failure.get_or_init(|| failure).clone()
     }
 
     /// Cuts or extends the file.
@@ -267,9 +285,6 @@ impl OpenFile {
     }
 
     fn learn(&self, inode: Inode) {
-        if self.runs.borrow().is_empty() {
-            self.written_end.set(0);
-        }
         self.known.borrow_mut().reset(inode);
         self.intake.invalidate();
     }

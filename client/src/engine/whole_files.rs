@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::limits::MAX_BLOB_BYTES;
-use flashweave_proto::{Code, Create, CreateMode, FileChange, Layout, Location};
+use flashweave_proto::{Code, Create, CreateMode, Failure, FileChange, Layout, Location};
 use flashweave_reactor::Pool;
 use futures_util::future::join_all;
 
@@ -68,30 +68,25 @@ impl Engine {
                 let permit = permit.split(buffer.len());
                 Run::start(self, 0, buffer, data.len(), permit, stream)
             });
-            Ok(Draft {
-                change: FileChange {
-                    subject: Some(Subject::Create(create.clone())),
-                    ..FileChange::default()
-                },
-                runs: Vec::from_iter(runs),
+            let change = FileChange {
+                subject: Some(Subject::Create(create.clone())),
+                ..FileChange::default()
+            };
+            Ok(Draft::new(change, Vec::from_iter(runs)))
+        };
+        let drafts: Result<Vec<_>> = files
+            .iter()
+            .map(|file| {
+                draft(file).or_else(|failure: Failure| match failure.code() {
+                    Code::Unavailable => Err(failure),
+                    _ => Ok(Draft::refused(failure)),
+                })
             })
-        };
-        let mut drafts = Vec::new();
-        let drafted: Vec<Result<()>> =
-            files.iter().map(|file| draft(file).map(|draft| drafts.push(draft))).collect();
-        if drafts.is_empty() {
-            return drafted;
+            .collect();
+        match async { self.commit(drafts?).await }.await {
+            Ok(outcomes) => outcomes.into_iter().map(|outcome| outcome.map(drop)).collect(),
+            Err(failure) => vec![Err(failure); files.len()],
         }
-        let mut committed = self.commit(drafts).await.map(Vec::into_iter);
-        let mut next = || {
-            committed
-                .as_mut()
-                .map_err(|failure| failure.clone())?
-                .next()
-                .ok_or(Code::Internal)?
-                .map(drop)
-        };
-        drafted.into_iter().map(|drafted| drafted.and_then(|()| next())).collect()
     }
 
     /// By their paths, the layouts of the directories that get files with data to store.

@@ -282,8 +282,5 @@ impl Inbound {
 }
 
 fn read<T: FromBytes>(bytes: &[u8]) -> T {
-    T::read_from_prefix(bytes)
-        .map(|(value, _)| value)
-        .ok()
-        .expect("the header's length was checked")
+    T::read_from_prefix(bytes).map(|(value, _)| value).expect("the header's length was checked")
 }

@@ -69,10 +69,15 @@ impl Session {
 
     async fn open(&self) -> Result<SessionId, Failure> {
         let now = self.quorum.handle().now();
-        // A session that may be about to expire is left to do so, rather than risk a change on it.
-        if let Some((id, _)) =
-            self.current.get().filter(|&(_, heard)| now - heard < SESSION_LIFETIME * 3 / 4)
-        {
+        // A change that finds its session gone cannot tell whether an earlier try took effect. So
+        // after a long silence the session is tested first.
+        if self.current.get().is_some_and(|(_, heard)| now - heard > SESSION_LIFETIME / 2) {
+            match self.renew(None).await {
+                Err(failure) if failure.code() != Code::SessionExpired => return Err(failure),
+                _ => {}
+            }
+        }
+        if let Some((id, _)) = self.current.get() {
             return Ok(id);
         }
         let id = self.quorum.call(self.group, OpenSession {}).await?;

@@ -63,6 +63,11 @@ impl Group {
     }
 
     fn tick(&self, raft: &mut RawNode<Entries>, clock: &mut Clock) {
+        // While a snapshot is being installed, an election would look for entries that are gone.
+        let log = &raft.raft.raft_log;
+        if log.applied + 1 < log.first_index() {
+            return;
+        }
         // Raft would draw its time-out from a generator of its own, and a simulation would not replay.
         let round = (raft.raft.term, raft.raft.election_elapsed);
         if round.0 != clock.term || round.1 == 0 || clock.timeout == 0 {

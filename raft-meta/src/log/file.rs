@@ -45,16 +45,21 @@ impl LogFile {
     /// Returns the batches in order. If there are none, the first write must be a [`LogFile::rewrite`].
     pub(crate) fn open(files: [Arc<dyn DurableFile>; 2]) -> Result<(Self, Vec<LogBatch>), Error> {
         let mut newest: Option<(Header, Vec<u8>)> = None;
+        let mut was_used = false;
         for file in &files {
             // What a killed process wrote is about to be relied on.
             file.sync().map_err(Error::Log)?;
             let mut bytes = vec![0; file.size().map_err(Error::Log)? as usize];
             file.read(0, &mut bytes).map_err(Error::Log)?;
+            was_used |= bytes.chunks(BLOCK_BYTES).skip(1).any(|block| block.starts_with(&MAGIC));
             if let Some((header, _)) = parse(&bytes)?
                 && newest.as_ref().is_none_or(|(other, _)| other.generation < header.generation)
             {
                 newest = Some((header, bytes));
             }
+        }
+        if was_used && newest.is_none() {
+            return Err(Error::Damaged("the Raft log's first record is bad".into()));
         }
         let (first, bytes) = newest.unwrap_or_default();
         let mut log =
@@ -184,9 +189,11 @@ mod tests {
 
     #[test]
     fn a_bad_record_before_a_good_one_is_damage() {
-        let files = three_batches();
-        files.logs[1].write(4096 + 41, &[0xff]).unwrap();
-        assert!(matches!(terms(&files), Err(Error::Damaged(_))));
+        for record in 0..2 {
+            let files = three_batches();
+            files.logs[1].write(record * 4096 + 41, &[0xff]).unwrap();
+            assert!(matches!(terms(&files), Err(Error::Damaged(_))));
+        }
     }
 
     #[test]
@@ -197,7 +204,7 @@ mod tests {
         log.rewrite(&batch(5), 9).unwrap();
         assert_eq!(terms(&files).unwrap(), [5]);
         files.logs[1].write(41, &[0xff]).unwrap();
-        assert_eq!(terms(&files).unwrap(), [0; 0]);
+        assert!(matches!(terms(&files), Err(Error::Damaged(_))));
     }
 
     #[test]

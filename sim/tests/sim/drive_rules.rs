@@ -74,6 +74,10 @@ fn rule_2_a_failed_sync_fails_the_drive_and_its_segments_are_sealed() {
         );
         sim.sleep(2.0).await;
         assert_eq!(
+            code(sim.engine.query(Renew { session: None, writer: Some(writer) }).await),
+            Some(Code::LeaseLost)
+        );
+        assert_eq!(
             code(sim.engine.change(append_block("/f", writer, &segment, 0)).await),
             Some(Code::LeaseLost)
         );

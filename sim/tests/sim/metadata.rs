@@ -70,6 +70,76 @@ fn a_follower_that_the_log_has_left_behind_catches_up_from_a_snapshot() {
 }
 
 #[test]
+fn a_follower_outlives_its_leader_while_it_installs_a_snapshot() {
+    simulate(12, TWO_TARGETS, async |sim| {
+        let behind = sim.cluster.fsds()[2];
+        sim.cluster.kill(behind);
+        for file in 0..100 {
+            sim.put(&format!("/{file}"), &[1; 500]).await.unwrap();
+        }
+        sim.cluster.revive(behind);
+        sim.world.slow_down(behind, Duration::from_secs(2));
+        let leader = leader(sim).await;
+        sim.sleep(sim.world.pick(3000..9000) as f64 / 1000.0).await;
+        sim.cluster.kill(leader);
+        sim.sleep(5.0).await;
+        sim.world.slow_down(behind, Duration::ZERO);
+        sim.put("/after", b"x").await.unwrap();
+    });
+}
+
+#[test]
+fn a_client_that_was_stopped_for_minutes_keeps_its_session_or_gets_a_new_one() {
+    simulate(1, ONE_TARGET, async |sim| {
+        let handle = sim.world.boot(100);
+        let engine = sim.cluster.client(&handle);
+        let client = handle.clone().spawn(async move {
+            let file = OpenFile::create(
+                &engine,
+                Create { how: CreateMode::Stage.into(), ..creation("/f") },
+                false,
+            )
+            .await?;
+            handle.sleep(Duration::from_secs(2)).await;
+            engine.create(creation("/first")).await?;
+            handle.sleep(Duration::from_secs(400)).await;
+            file.commit(Some(at("/f"))).await?;
+            handle.sleep(Duration::from_secs(400)).await;
+            engine.create(creation("/second")).await
+        });
+        sim.sleep(1.0).await;
+        sim.world.freeze(100, true);
+        sim.sleep(250.0).await;
+        sim.world.freeze(100, false);
+        client.await.unwrap();
+    });
+}
+
+#[test]
+fn a_header_that_is_rewritten_in_a_tight_loop_does_not_overflow_a_commit() {
+    simulate(1, ONE_TARGET, async |sim| {
+        let file = OpenFile::create(&sim.engine, creation("/f"), false).await.unwrap();
+        for round in 0..9000 {
+            file.write_at(0, &[round as u8; 512]).await.unwrap();
+        }
+        file.sync().await.unwrap();
+        assert_eq!(sim.get("/f").await.unwrap(), [8999_u32 as u8; 512]);
+    });
+}
+
+#[test]
+fn a_full_pool_fails_only_the_files_of_a_batch_that_need_it() {
+    simulate(1, ONE_TARGET, async |sim| {
+        sim.put("/filler", &vec![1; 27 * MIB]).await.unwrap();
+        let outcomes = sim
+            .engine
+            .write_files(vec![(creation("/large"), &vec![2; 3 * MIB]), (creation("/tiny"), b"x")])
+            .await;
+        assert_eq!(outcomes.into_iter().map(code).collect::<Vec<_>>(), [Some(Code::NoSpace), None]);
+    });
+}
+
+#[test]
 fn five_nodes_serve_with_two_dead() {
     simulate(2, Shape { fsds: 5, ..ONE_TARGET }, async |sim| {
         for round in 0..2 {

@@ -17,6 +17,9 @@ const BACKLOG: i32 = 4096;
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
+/// After a long partition TCP would go on backing off for minutes. Whoever connects can connect again.
+const UNACKNOWLEDGED_TIMEOUT: Duration = Duration::from_secs(10);
+
 pub(super) struct Registered {
     socket: socket2::Socket,
     driver: Rc<Driver>,
@@ -41,6 +44,7 @@ impl Registered {
     pub(super) fn connect(driver: &Rc<Driver>, address: SocketAddr) -> io::Result<Box<dyn Socket>> {
         let socket =
             socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_tcp_user_timeout(Some(UNACKNOWLEDGED_TIMEOUT))?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Self::stream(driver, socket),

@@ -40,7 +40,7 @@ pub(super) fn execute(
         Command::EndWriter(end) => done(writers::end(change, end.writer, end.confirmed)?),
         Command::PlaceSegment(place) => writers::lease(change, &place)?.into(),
         Command::Seal(seal) => done(segments::give_back(change, &seal)?),
-        Command::SealDrive(seal) => done(segments::seal_on_drive(change, seal.drive)?),
+        Command::SealDrive(seal) => done(writers::end_on_drive(change, seal.drive)?),
         Command::Fenced(fenced) => done(writers::fenced(change, &fenced)?),
         Command::ClaimGarbage(claim) => writers::claim_garbage(change, &claim)?.into(),
         Command::FreeGarbage(free) => done(writers::free_garbage(change, &free.claim)?),

@@ -92,12 +92,6 @@ pub(super) fn give_back(change: &mut Change<'_>, request: &Seal) -> Result<(), F
     Ok(seal(change, segment, Sent::Answered(request.sent_bytes))?)
 }
 
-pub(super) fn seal_on_drive(change: &mut Change<'_>, drive: DriveId) -> Result<(), Error> {
-    open_on_drive(change, drive)?
-        .into_iter()
-        .try_for_each(|segment| seal(change, segment, Sent::Unknown))
-}
-
 /// Ends the lease, and frees all beyond the committed length.
 pub(super) fn seal(change: &mut Change<'_>, mut segment: Segment, sent: Sent) -> Result<(), Error> {
     let Some(holder) = segment.holder.take() else { return Ok(()) };
@@ -154,26 +148,7 @@ pub(super) fn store(change: &mut Change<'_>, segment: &Segment) -> Result<(), Er
     change.put(&keys::segment(segment.id), segment)
 }
 
-/// Found through the writers, who are few beside a drive's segments.
-fn open_on_drive(records: &impl Records, drive: DriveId) -> Result<Vec<Segment>, Error> {
-    let mut open = Vec::new();
-    for writer in records.scan(keys::writers().all(), usize::MAX)? {
-        for id in records.values(keys::segments_held(writer.key.number(0).into()).all())? {
-            open.extend(
-                Some(records.require(&keys::segment(id))?)
-                    .filter(|segment| segment.strips().any(|strip| strip.drive == drive)),
-            );
-        }
-    }
-    Ok(open)
-}
-
 impl View {
-    /// Whether a writer holds a segment that lies on this drive.
-    pub fn has_open_segments(&self, drive: DriveId) -> Result<bool, Error> {
-        Ok(!open_on_drive(self, drive)?.is_empty())
-    }
-
     /// Whether a copy of any file's data lies on this drive.
     pub fn holds_data(&self, drive: DriveId) -> Result<bool, Error> {
         for record in self.iter(keys::segments_on(drive).all())? {

@@ -51,6 +51,26 @@ pub(super) fn end(change: &mut Change<'_>, id: WriterId, confirmed: bool) -> Res
     change.delete(&keys::writer(id))
 }
 
+/// Ends the writers that hold a segment on a lost drive. Sealing those segments alone would leave
+/// their tails on the other drives waiting for as long as the writers live.
+pub(super) fn end_on_drive(change: &mut Change<'_>, drive: DriveId) -> Result<(), Error> {
+    holders_on(change, drive)?.into_iter().try_for_each(|writer| end(change, writer, false))
+}
+
+/// Found through the writers, who are few beside a drive's segments.
+fn holders_on(records: &impl Records, drive: DriveId) -> Result<Vec<WriterId>, Error> {
+    let mut holders = Vec::new();
+    for writer in records.scan(keys::writers().all(), usize::MAX)? {
+        for id in records.values(keys::segments_held(writer.key.number(0).into()).all())? {
+            let segment = records.require(&keys::segment(id))?;
+            holders.extend(
+                segment.holder.filter(|_| segment.strips().any(|strip| strip.drive == drive)),
+            );
+        }
+    }
+    Ok(holders)
+}
+
 pub(super) fn fenced(change: &mut Change<'_>, fenced: &Fenced) -> Result<(), Error> {
     for &writer in &fenced.writers {
         let key = keys::admission(fenced.target, writer);
@@ -186,6 +206,11 @@ impl View {
                 .push(record.key.number(1).into());
         }
         Ok(list)
+    }
+
+    /// Whether a writer holds a segment that lies on this drive.
+    pub fn has_open_segments(&self, drive: DriveId) -> Result<bool, Error> {
+        Ok(!holders_on(self, drive)?.is_empty())
     }
 
     /// Whether a writer has not ended.
