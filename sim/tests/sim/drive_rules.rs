@@ -117,13 +117,9 @@ fn rule_3_data_that_a_crash_left_unmapped_is_never_shown() {
         sim.cluster.restart_dead().await;
         let nqn = sim.block_namespace("next", 4).await.unwrap();
         let (controller, namespace) = sim.connect(&nqn, HOST).await.unwrap();
-        // The power goes at some point of zeroing, mapping and writing.
-        sim.handle
-            .timeout(
-                Duration::from_micros(sim.world.pick(500..3500)),
-                controller.write(namespace, 0, &filled(2, 4096)),
-            )
-            .await;
+        // The first sync after the cluster is zeroed and mapped keeps any part of the cache.
+        sim.cluster.disk(sim.target).fail_next_sync();
+        assert!(controller.write(namespace, 0, &filled(2, 4096)).await.is_err());
         sim.cycle_power(&[sim.target]).await;
         let (controller, namespace) = sim.connect(&nqn, HOST).await.unwrap();
         assert!(!read(&controller, namespace, 0, MIB).await.contains(&1));
