@@ -7,14 +7,11 @@ use flashweave_nvme::{Command, Status, admin, feature, identify};
 
 use futures_util::future::join_all;
 
-use super::{MAX_DEPTH, Queue, Request, Step, log};
+use super::{
+    KEEP_ALIVE_STEP_MS, MAX_DEPTH, MAX_EVENT_REQUESTS, Queue, Request, Step, VERSION, log,
+};
 use crate::controller::Controller;
 
-/// NVM Express 1.4.
-pub(super) const VERSION: u32 = 0x0001_0400;
-pub(super) const MAX_EVENT_REQUESTS: u8 = 4;
-/// Keep-alive times are rounded up to this.
-pub(super) const KEEP_ALIVE_STEP_MS: u32 = 1000;
 /// Queue size, contiguous queues, 7.5 s to become ready, and the NVM command set. Pages are 4 KiB.
 const CAPABILITIES: u64 = (MAX_DEPTH as u64 - 1) | 1 << 16 | 15 << 24 | 1 << 37;
 /// In dword 10 of Set Features.

@@ -5,12 +5,13 @@ use flashweave_nvme::{Command, Completion, Status, padded};
 use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES, MAX_NSID};
 use zerocopy::IntoBytes;
 
-use super::admin::{KEEP_ALIVE_STEP_MS, MAX_EVENT_REQUESTS, VERSION};
-use super::{IN_CAPSULE_BYTES, MAX_DEPTH, MAX_TRANSFER_BYTES, Queue};
+use super::{
+    FIRMWARE, IN_CAPSULE_BYTES, KEEP_ALIVE_STEP_MS, MAX_DEPTH, MAX_EVENT_REQUESTS,
+    MAX_TRANSFER_BYTES, Queue, VERSION,
+};
 use crate::controller::Controller;
 use crate::drive::Volume;
 
-pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 const BLOCKS_PER_CLUSTER: u64 = CLUSTER_BYTES / BLOCK_BYTES as u64;
 
 impl Queue {

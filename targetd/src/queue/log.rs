@@ -4,8 +4,7 @@ use flashweave_nvme::fabrics::{DYNAMIC_CONTROLLER, DiscoveryEntry, DiscoveryHead
 use flashweave_nvme::{Command, Status, log_page, padded};
 use zerocopy::IntoBytes;
 
-use super::identify::FIRMWARE;
-use super::{MAX_DEPTH, Queue};
+use super::{FIRMWARE, MAX_DEPTH, Queue};
 use crate::controller::Controller;
 
 const ERROR_ENTRY_BYTES: usize = 64;

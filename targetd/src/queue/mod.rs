@@ -32,6 +32,12 @@ pub(crate) const MAX_TRANSFER_BYTES: usize = 1 << 20;
 pub(crate) const IN_CAPSULE_BYTES: usize = 16 << 10;
 /// The most entries in a queue.
 const MAX_DEPTH: u16 = 1024;
+/// NVM Express 1.4.
+const VERSION: u32 = 0x0001_0400;
+const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+const MAX_EVENT_REQUESTS: u8 = 4;
+/// Keep-alive times are rounded up to this.
+const KEEP_ALIVE_STEP_MS: u32 = 1000;
 /// Linux opens all of its connections before it sends Connect on any.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 

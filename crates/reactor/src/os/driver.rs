@@ -15,6 +15,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use slab::Slab;
 
+use super::token::Token;
 use super::uring::Ring;
 
 const EPOLL_BATCH: usize = 256;
@@ -67,16 +68,6 @@ pub(super) struct Source {
     pub(super) write: Readiness,
     /// The peer has closed, so no further edge will come.
     pub(super) hung_up: bool,
-}
-
-/// A slot in `sources` in the low half, and above it a serial that tells late events from new ones.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Token(pub(super) u64);
-
-impl Token {
-    fn slot(self) -> usize {
-        self.0 as u32 as usize
-    }
 }
 
 enum Backend {
@@ -133,9 +124,7 @@ impl Driver {
     pub(super) fn register(&self, fd: BorrowedFd<'_>) -> io::Result<Token> {
         let mut sources = self.sources.borrow_mut();
         let entry = sources.vacant_entry();
-        // The ring keeps the top bits of a token for itself.
-        self.serial.set((self.serial.get() + 1) % (1 << 30));
-        let token = Token(u64::from(self.serial.get()) << 32 | entry.key() as u64);
+        let token = Token::new(entry.key(), self.serial.replace(self.serial.get().wrapping_add(1)));
         match &self.backend {
             Backend::Uring(ring) => {
                 ring.borrow_mut().watch(fd.as_raw_fd(), token, interest().bits())

@@ -4,6 +4,7 @@ mod driver;
 mod file;
 mod restart;
 mod socket;
+mod token;
 mod uring;
 
 use std::cell::RefCell;

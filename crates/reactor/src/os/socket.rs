@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use socket2::{Domain, TcpKeepalive, Type};
 
-use super::driver::{Driver, Readiness, Source, Token};
+use super::driver::{Driver, Readiness, Source};
+use super::token::Token;
 use crate::{Listener, Socket};
 
 const BACKLOG: i32 = 4096;

@@ -11,7 +11,7 @@ use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use slab::Slab;
 
-use super::driver::Token;
+use super::token::Token;
 use crate::{Completions, DiskOp, DiskRequest};
 
 const SUBMISSION_ENTRIES: u32 = 256;
