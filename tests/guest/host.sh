@@ -46,4 +46,7 @@ for digests in '' '--hdr-digest --data-digest'; do
     echo "verified ${digests:-without digests}"
 done
 
-if dmesg | grep -iE 'nvme.*(error|fail|timeout|invalid|bad |unsupported)|I/O error|EXT4-fs error'; then exit 1; fi
+# Linux cancels a Keep Alive that is under way when it resets or disconnects, and logs that as a
+# transport error. A connection that the target broke would also log "starting error recovery".
+dmesg | grep -vF 'nvme_keep_alive_end_io error=4' >/tmp/kernel.log
+if grep -iE 'nvme.*(error|fail|timeout|invalid|bad |unsupported)|I/O error|EXT4-fs error' /tmp/kernel.log; then exit 1; fi
