@@ -148,6 +148,45 @@ fn mkdir_mv_and_rm_name_what_stops_them() {
 }
 
 #[test]
+fn cp_and_mv_refuse_to_destroy_what_they_were_given() {
+    let lab = Lab::small();
+    lab.write("d1/x", "one");
+    lab.write("d2/x", "two");
+    lab.run("cp -r d1 d2 fw:/");
+    lab.fails("cp d1/x d2/x fw:/", &["d2/x is left out"]);
+    lab.fails("mv fw:/d1/x fw:/d2/x fw:/", &["/d2/x is left out"]);
+    assert_eq!(lab.run("cat fw:/x fw:/d2/x"), "onetwo");
+    let client = lab.client();
+    client.symlink("x", "/link").and(client.symlink("nowhere", "/dangling")).unwrap();
+    lab.fails("mv fw:/link fw:/x", &["would destroy"]);
+    lab.fails("cp d1/x fw:/dangling", &["dangling symlink"]);
+    lab.fails("cp -r d1 fw:/x", &["not a directory"]);
+    client
+        .set_modified("/x", std::time::UNIX_EPOCH - std::time::Duration::from_secs(3653 * 86400))
+        .unwrap();
+    assert_eq!(lab.json("stat fw:/x")["modified"], "1960-01-01T00:00:00.000000000Z");
+}
+
+#[test]
+fn cp_rescues_what_it_can_reach_and_names_the_rest() {
+    let lab = Lab::small();
+    lab.write("tree/large", random_bytes(1, 5 * MIB));
+    lab.write("tree/medium", random_bytes(2, 5000));
+    lab.write("tree/tiny", "in the metadata");
+    lab.run("cp -r tree fw:/");
+    lab.kill(&["t1", "t2"]);
+    lab.fails(
+        "cp -r fw:/tree back --timeout 1s",
+        &["fw:/tree/large: timed out", "fw:/tree/medium: timed out"],
+    );
+    assert_eq!(
+        (lab.text("back/tiny").as_str(), fs::read_dir(lab.path("back")).unwrap().count()),
+        ("in the metadata", 1)
+    );
+    assert!(lab.run("status").contains("t1/d0 is down"));
+}
+
+#[test]
 fn limits_on_names_paths_and_depth_hold_to_the_byte() {
     let lab = Lab::small();
     lab.run(&format!("mkdir fw:/{}", "n".repeat(255)));

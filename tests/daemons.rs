@@ -31,10 +31,38 @@ fn up_restarts_only_what_is_dead_and_down_keeps_the_data() {
 }
 
 #[test]
+fn up_does_not_start_a_metadata_node_that_has_lost_its_data() {
+    let lab = Lab::start("--targets 1 --drive-size 64MiB");
+    lab.client().write("/f", "kept").unwrap();
+    lab.run("down");
+    std::fs::remove_dir_all(lab.path("lab/fsd1/data")).unwrap();
+    lab.fails("up", &["cannot start fsd1", "lost its data"]);
+    assert_eq!(lab.run("cat fw:/f"), "kept");
+    assert_eq!(lab.node("fsd1").pid, None);
+}
+
+#[test]
+fn a_target_cannot_change_its_failure_domain() {
+    let lab = Lab::small();
+    lab.kill(&["t1"]);
+    lab.write(
+        "lab/t1/targetd.toml",
+        format!("failure_domain = 't2'\n{}", lab.text("lab/t1/targetd.toml")),
+    );
+    let mut up = lab.command("up").spawn().unwrap();
+    wait_until("it is refused", || {
+        lab.text("lab/t1/log").contains("must keep failure_domain = \"t1\"")
+    });
+    up.kill().and_then(|()| up.wait()).unwrap();
+    assert_eq!(lab.node("t1").failure_domain.unwrap(), "t1");
+}
+
+#[test]
 fn a_mistyped_key_or_value_is_named() {
     let lab = Lab::small();
     fails(&mut edited(&lab, "listen", "lissen"), &["edited.toml", "line 5", "`lissen`"]);
     fails(&mut edited(&lab, "512MiB", "lots"), &["\"lots\" is not a size"]);
+    fails(edited(&lab, "512MiB", "1MiB").arg("--check"), &["drive d0 is too small"]);
     fails(&mut edited(&lab, "version = 1", "version = 2"), &["version 2", "newer"]);
     lab.write("fsd.toml", lab.text("lab/fsd1/fsd.toml").replace("data_dir", "datadir"));
     lab.fails("fsd --config fsd.toml", &["`datadir`"]);

@@ -189,6 +189,7 @@ impl Client {
     pub fn set_modified(&self, path: impl AsRef<Path>, time: SystemTime) -> Result<()> {
         let nanos = to_nanos(time).ok_or_else(|| {
             Error::new(ErrorKind::InvalidInput, "a time must lie between the years 1678 and 2262")
+                .at(path.as_ref())
         })?;
         self.set_attributes(
             path.as_ref(),

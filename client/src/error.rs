@@ -37,8 +37,10 @@ pub enum ErrorKind {
     InvalidInput,
     /// No copy of the data passes its checksum.
     Damaged,
-    /// No quorum, or too few targets, answered in time. A change may or may not have been made.
+    /// No quorum, or too few targets for a write, answered in time. A change may or may not have been made.
     Unavailable,
+    /// No drive that holds the data answered in time. Other files may well be readable.
+    Unreachable,
     /// Anything else.
     Other,
 }
@@ -90,7 +92,7 @@ impl Error {
             ErrorKind::BadFile => Errno::BADF,
             ErrorKind::InvalidInput => Errno::INVAL,
             ErrorKind::Unavailable => Errno::TIMEDOUT,
-            ErrorKind::Damaged | ErrorKind::Other => Errno::IO,
+            ErrorKind::Damaged | ErrorKind::Unreachable | ErrorKind::Other => Errno::IO,
         };
         errno.raw_os_error()
     }
@@ -110,6 +112,7 @@ impl From<Failure> for Error {
             Code::NoSpace => ErrorKind::NoSpace,
             Code::Invalid => ErrorKind::InvalidInput,
             Code::Damaged => ErrorKind::Damaged,
+            Code::Unreachable => ErrorKind::Unreachable,
             Code::Unavailable
             | Code::NotLeader
             | Code::Busy

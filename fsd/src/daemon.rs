@@ -13,6 +13,8 @@ use futures_lite::future;
 use crate::node::Node;
 use crate::{Config, duties};
 
+const GROUP_NAMES: [&str; 2] = ["registry", "shard"];
+
 /// Why a node does not run.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -96,6 +98,11 @@ pub async fn serve(
         .into()
 }
 
+/// Whether a node has stored its replicas in this folder.
+pub fn has_state(data_dir: &Path) -> bool {
+    GROUP_NAMES.iter().all(|name| GroupFiles::exist(data_dir, name))
+}
+
 fn open_folder(folder: &Path) -> io::Result<(File, Files)> {
     fs::create_dir_all(folder)?;
     File::open(folder.parent().unwrap_or(folder))?.sync_all()?;
@@ -105,11 +112,6 @@ fn open_folder(folder: &Path) -> io::Result<(File, Files)> {
             TryLockError::WouldBlock => io::Error::other("it is in use by another fsd"),
             TryLockError::Error(error) => error,
         })?;
-    Ok((
-        lock,
-        Files {
-            registry: GroupFiles::open(folder, "registry")?,
-            shard: GroupFiles::open(folder, "shard")?,
-        },
-    ))
+    let [registry, shard] = GROUP_NAMES.map(|name| GroupFiles::open(folder, name));
+    Ok((lock, Files { registry: registry?, shard: shard? }))
 }

@@ -18,4 +18,4 @@ mod status;
 mod watch;
 
 pub use config::{Config, Member};
-pub use daemon::{Error, Files, run, serve};
+pub use daemon::{Error, Files, has_state, run, serve};

@@ -52,6 +52,13 @@ pub struct GroupFiles {
 }
 
 impl GroupFiles {
+    /// Whether a folder has a replica's files, with something in them.
+    pub fn exist(folder: &Path, name: &str) -> bool {
+        let is_filled = |suffix| {
+            folder.join(format!("{name}.{suffix}")).metadata().is_ok_and(|file| file.len() > 0)
+        };
+        ["store", "log0", "log1"].into_iter().all(is_filled)
+    }
     /// Opens or creates `NAME.store`, `NAME.log0` and `NAME.log1` in a folder that the caller has locked.
     pub fn open(folder: &Path, name: &str) -> io::Result<Self> {
         let open = |suffix| -> io::Result<Arc<dyn DurableFile>> {

@@ -8,6 +8,8 @@ use flashweave_config::{Address, Error, Invalid, Name, Size, Version, relative_t
 use flashweave_reactor::Spin;
 use serde::{Deserialize, Deserializer, de};
 
+use crate::drive::format::clusters_for;
+
 const MAX_REACTORS: usize = 256;
 
 /// One storage node.
@@ -123,9 +125,16 @@ impl Config {
             "buffer_memory must be at least 1MiB, the largest command",
         )?;
         require(!self.drives.is_empty(), "a target needs at least one [[drive]]")?;
-        let mut names = BTreeSet::new();
+        let (mut names, mut paths) = (BTreeSet::new(), BTreeSet::new());
         for DriveConfig { name, kind, path, size, .. } in &self.drives {
             require(names.insert(name), &format!("two drives are named {name}"))?;
+            require(
+                path.as_ref().is_none_or(|path| paths.insert(path)),
+                &format!("drive {name} has the path of another"),
+            )?;
+            if let Some(Err(error)) = size.map(|size| clusters_for(size.0)) {
+                return Err(Invalid(format!("drive {name} {error}")));
+            }
             match kind {
                 DriveKind::File => require(
                     path.is_some(),

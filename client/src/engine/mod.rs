@@ -179,10 +179,12 @@ impl Retries {
             None => {}
             Some(first) if now - first < timeout => engine.handle.sleep(RETRY_PAUSE).await,
             Some(_) => {
-                return Err(Failure::new(
-                    Code::Unavailable,
-                    format!("timed out after {timeout:?}: {failure}"),
-                ));
+                let code = if failure.code() == Code::Unreachable {
+                    Code::Unreachable
+                } else {
+                    Code::Unavailable
+                };
+                return Err(Failure::new(code, format!("timed out after {timeout:?}: {failure}")));
             }
         }
         Ok(())

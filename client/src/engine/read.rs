@@ -111,7 +111,7 @@ impl OpenFile {
                     .after(
                         &self.engine,
                         Failure::new(
-                            Code::Unavailable,
+                            Code::Unreachable,
                             format!("no copy of the data can be read: {error}"),
                         ),
                     )

@@ -10,7 +10,7 @@ use indicatif::ProgressBar;
 use crate::connect::Connection;
 use crate::interrupt;
 use crate::output::{self, Failures};
-use crate::place::{Place, inside};
+use crate::place::{Destination, Place};
 use crate::side::{Info, Kind, Local, Side, Whole};
 
 /// Files below this size go in batches, which share their round trips and their commit.
@@ -31,12 +31,15 @@ pub(crate) struct Cp {
     /// Copy directories with all that is in them, and symlinks as symlinks
     #[arg(short, short_alias = 'R', long)]
     recursive: bool,
-    /// Keep modes and modification times exactly
+    /// Keep the permission bits and modification times of files and directories, but not owners
     #[arg(short, long)]
     preserve: bool,
     /// The same as -r -p
     #[arg(short, long)]
     archive: bool,
+    /// Accepted for habit's sake
+    #[arg(short, hide = true)]
+    force: bool,
     /// Take DEST as the new name, even if it is a directory's
     #[arg(short = 'T', long)]
     no_target_directory: bool,
@@ -64,11 +67,8 @@ impl Cp {
         let to = side(dest);
         let into = !self.no_target_directory
             && existing(to, &dest.path)?.is_some_and(|info| info.kind == Kind::Directory);
-        ensure!(
-            into || sources.len() == 1,
-            "{} is not a directory, so it cannot take several sources",
-            to.show(&dest.path)
-        );
+        let mut destination =
+            Destination::new(&dest.path, &to.show(&dest.path), into, sources.len())?;
         let mut copier = Copier {
             from: to,
             to,
@@ -84,9 +84,11 @@ impl Cp {
         for group in sources.chunk_by(|a, b| a.in_cluster == b.in_cluster) {
             copier.from = side(&group[0]);
             for source in group {
-                let path = if into { inside(&dest.path, &source.path) } else { dest.path.clone() };
-                let copied =
-                    copier.copy_argument(&source.path, path, source.in_cluster == dest.in_cluster);
+                let copied = copier.copy_argument(
+                    &source.path,
+                    &mut destination,
+                    source.in_cluster == dest.in_cluster,
+                );
                 copier.note(copied)?;
             }
             copier.finish()?;
@@ -124,13 +126,34 @@ struct Copier<'a> {
 }
 
 impl Copier<'_> {
-    fn copy_argument(&mut self, source: &Path, dest: PathBuf, same_side: bool) -> Result<()> {
+    fn copy_argument(
+        &mut self,
+        source: &Path,
+        destination: &mut Destination<'_>,
+        same_side: bool,
+    ) -> Result<()> {
         let mut info = self.from.info(source, !self.recursive)?;
         ensure!(
             self.recursive || info.kind != Kind::Directory,
             "{} is a directory; -r copies it with all that is in it",
             self.from.show(source)
         );
+        let dest = destination.claim(source)?;
+        match info.kind {
+            Kind::Directory => destination.share(&dest),
+            Kind::Symlink(_) => {}
+            _ => {
+                let is_link = self
+                    .to
+                    .info(&dest, false)
+                    .is_ok_and(|old| matches!(old.kind, Kind::Symlink(_)));
+                ensure!(
+                    !is_link || existing(self.to, &dest)?.is_some(),
+                    "{} is a dangling symlink, and is not written through",
+                    self.to.show(&dest)
+                );
+            }
+        }
         if same_side {
             self.check_apart(source, &info, &dest)?;
         }
@@ -203,11 +226,14 @@ impl Copier<'_> {
     fn copy_directory(&mut self, mut job: Job) -> Result<()> {
         let mode = self.mode(&job.info);
         let created = match self.to.create_dir(&job.dest, mode | 0o700) {
-            Err(error)
-                if error.kind() == ErrorKind::AlreadyExists
-                    && existing(self.to, &job.dest)?
-                        .is_some_and(|info| info.kind == Kind::Directory) =>
-            {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                let is_directory =
+                    existing(self.to, &job.dest)?.is_some_and(|info| info.kind == Kind::Directory);
+                ensure!(
+                    is_directory,
+                    "{} is not a directory, so a directory cannot be copied over it",
+                    self.to.show(&job.dest)
+                );
                 false
             }
             made => made.map(|()| true)?,

@@ -1,9 +1,11 @@
 //! Paths on the command line: `fw:/path` is in the cluster, and anything else is local.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
 const PREFIX: &[u8] = b"fw:";
@@ -42,10 +44,50 @@ pub(crate) fn in_cluster(path: &Path) -> String {
     format!("fw:{}", path.display())
 }
 
-/// Where `source` goes inside `directory`. A source that ends in `.` stands for its contents.
-pub(crate) fn inside(directory: &Path, source: &Path) -> PathBuf {
-    match source.as_os_str().as_bytes().rsplit(|&byte| byte == b'/').find(|name| !name.is_empty()) {
-        None | Some(b"." | b"..") => directory.to_owned(),
-        Some(name) => directory.join(OsStr::from_bytes(name)),
+/// Where the sources of one command go.
+pub(crate) struct Destination<'a> {
+    path: &'a Path,
+    is_directory: bool,
+    taken: BTreeSet<PathBuf>,
+}
+
+impl<'a> Destination<'a> {
+    /// `shown` is the path as it was typed.
+    pub(crate) fn new(
+        path: &'a Path,
+        shown: &str,
+        is_directory: bool,
+        sources: usize,
+    ) -> Result<Self> {
+        ensure!(
+            is_directory || sources == 1,
+            "{shown} is not a directory, so it cannot take several sources"
+        );
+        Ok(Self { path, is_directory, taken: BTreeSet::new() })
+    }
+
+    /// The place for a source, which no earlier one has. A source that ends in `.` stands for its contents.
+    pub(crate) fn claim(&mut self, source: &Path) -> Result<PathBuf> {
+        let name = source
+            .as_os_str()
+            .as_bytes()
+            .rsplit(|&byte| byte == b'/')
+            .find(|name| !name.is_empty());
+        let Some(name) = name.filter(|name| self.is_directory && !matches!(*name, b"." | b".."))
+        else {
+            return Ok(self.path.to_owned());
+        };
+        let path = self.path.join(OsStr::from_bytes(name));
+        ensure!(
+            self.taken.insert(path.clone()),
+            "{} is left out: it would overwrite an earlier source of the same name",
+            source.display()
+        );
+        Ok(path)
+    }
+
+    /// Lets a later source have the same place, as directories that are merged do.
+    pub(crate) fn share(&mut self, path: &Path) {
+        self.taken.remove(path);
     }
 }

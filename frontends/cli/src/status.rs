@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use flashweave_client::Client;
-use flashweave_client::admin::{NodeState, Status};
+use flashweave_client::admin::{DriveState, NodeState, Status};
 use flashweave_config::Size;
 
 use crate::output::{self, say, table, word};
@@ -22,11 +22,7 @@ impl ShowStatus {
         if self.json {
             return output::json(&status);
         }
-        let health = if status.healthy {
-            "Healthy: all data has all its copies"
-        } else {
-            "DEGRADED: some data has copies on drives that are not up"
-        };
+        let health = health(&status);
         say(format!(
             "{health}. {} of {} raw space in use.",
             Size(status.used_bytes),
@@ -46,9 +42,10 @@ impl ShowStatus {
                 word(node.state),
                 node.pid.map_or("-".into(), |pid| pid.to_string()),
                 node.address.clone(),
+                node.failure_domain.clone().unwrap_or_default(),
             ]
         });
-        table(["NODE", "ROLE", "STATE", "PID", "ADDRESS"], nodes)?;
+        table(["NODE", "ROLE", "STATE", "PID", "ADDRESS", "DOMAIN"], nodes)?;
         say("")?;
         let drives = status.nodes.iter().flat_map(|node| &node.drives).map(|drive| {
             let state = word(drive.state)
@@ -65,6 +62,19 @@ impl ShowStatus {
         table(["DRIVE", "POOL", "STATE", "USED", "SIZE", "PATH"], drives)?;
         warn_of_fallbacks(&status);
         Ok(())
+    }
+}
+
+pub(crate) fn health(status: &Status) -> String {
+    let drives = status.nodes.iter().flat_map(|node| &node.drives);
+    let away = drives.filter(|drive| drive.holds_data && drive.state != DriveState::Up);
+    let away: Vec<_> =
+        away.map(|drive| format!("{} is {}", drive.name, word(drive.state))).collect();
+    match away.len() {
+        0 => "Healthy: all data has all its copies".to_owned(),
+        _ => {
+            format!("NOT HEALTHY: {}. Data that has no other copy cannot be read", away.join(", "))
+        }
     }
 }
 

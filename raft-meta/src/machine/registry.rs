@@ -66,6 +66,15 @@ fn find_target(change: &Change<'_>, name: &str) -> Result<Option<Target>, Error>
 
 fn register(change: &mut Change<'_>, info: TargetInfo) -> Result<(), Fault> {
     let mut target = match find_target(change, &info.name)? {
+        Some(known) if known.info.failure_domain != info.failure_domain => {
+            let (name, domain) = (&info.name, &known.info.failure_domain);
+            return refuse(
+                Code::Invalid,
+                format!(
+                    "target {name} must keep failure_domain = {domain:?}: copies were placed by it"
+                ),
+            );
+        }
         Some(target) => target,
         None => Target { id: next(change, Sequence::Target)?, ..Target::default() },
     };
@@ -131,13 +140,14 @@ fn create_namespace(
             ),
         );
     }
-    if hosts.len() > MAX_HOSTS_PER_NAMESPACE || clusters == 0 || uuid.len() != 16 {
+    if hosts.len() > MAX_HOSTS_PER_NAMESPACE {
         return refuse(
             Code::Invalid,
-            format!(
-                "a namespace needs a size above zero, and allows at most {MAX_HOSTS_PER_NAMESPACE} hosts by name"
-            ),
+            format!("a namespace allows at most {MAX_HOSTS_PER_NAMESPACE} hosts by name"),
         );
+    }
+    if clusters == 0 || uuid.len() != 16 {
+        return refuse(Code::Invalid, "a namespace needs a size above zero, and a UUID");
     }
     let namespaces = change.values(keys::block_namespaces().all())?;
     if let Some(other) = namespaces.iter().find(|other| other.name == name) {

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use flashweave_client::{Client, ErrorKind};
 
 use crate::output::for_each;
-use crate::place::{cluster_path, in_cluster, inside};
+use crate::place::{Destination, cluster_path, in_cluster};
 
 /// Create directories
 #[derive(clap::Args)]
@@ -47,13 +47,21 @@ impl Mv {
                 Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error.into()),
                 found => found.is_ok_and(|dest| dest.is_dir()),
             };
-        ensure!(
-            into || self.sources.len() == 1,
-            "{} is not a directory, so it cannot take several sources",
-            in_cluster(&self.dest)
-        );
+        let mut destination =
+            Destination::new(&self.dest, &in_cluster(&self.dest), into, self.sources.len())?;
         for_each(&self.sources, |source| {
-            let dest = if into { inside(&self.dest, source) } else { self.dest.clone() };
+            let dest = destination.claim(source)?;
+            if client.symlink_metadata(source)?.symlink_target.is_some()
+                && let (Ok(target), Ok(old)) =
+                    (client.metadata(source), client.symlink_metadata(&dest))
+            {
+                ensure!(
+                    target.inode != old.inode,
+                    "{} is a symlink to {}, and would destroy it",
+                    in_cluster(source),
+                    in_cluster(&dest)
+                );
+            }
             client.rename(source, &dest).map_err(|error| {
                 anyhow::Error::new(error).context(format!("cannot move to {}", in_cluster(&dest)))
             })

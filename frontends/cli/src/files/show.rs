@@ -3,6 +3,8 @@
 use std::io::{self, BufRead, Write};
 use std::path::{Path, PathBuf};
 
+use std::time::{Duration, SystemTime};
+
 use anyhow::Result;
 use flashweave_client::{Client, FileType, Layout, Metadata};
 use flashweave_config::Size;
@@ -35,9 +37,6 @@ struct Entry {
 impl Entry {
     fn new(path: &Path, metadata: Metadata) -> Self {
         let Metadata { file_type, size, uid, gid, links, inode, layout, .. } = metadata;
-        let time = |time: std::time::SystemTime| {
-            humantime::format_rfc3339_nanos(time.max(std::time::UNIX_EPOCH)).to_string()
-        };
         Self {
             name: path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned(),
             path: in_cluster(path),
@@ -58,6 +57,14 @@ impl Entry {
     fn arrow(&self) -> String {
         self.target.as_ref().map_or(String::new(), |target| format!(" -> {target}"))
     }
+}
+
+/// In RFC 3339. `humantime` starts at 1970, but the calendar repeats itself every 400 years.
+fn time(time: SystemTime) -> String {
+    const CYCLE: Duration = Duration::from_secs(146_097 * 24 * 3600);
+    let later = humantime::format_rfc3339_nanos(time + CYCLE).to_string();
+    let (year, rest) = later.split_at(4);
+    format!("{}{rest}", year.parse::<i32>().unwrap_or_default() - 400)
 }
 
 /// List directories, hidden names too

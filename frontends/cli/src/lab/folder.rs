@@ -14,6 +14,7 @@ use crate::output::word;
 
 /// Below the ports that Linux gives to outgoing connections, which could take a stopped node's.
 const PORTS: std::ops::Range<u16> = 10_000..32_000;
+const FOUNDED: &str = "founded";
 const MIN_DRIVE_SIZE: Size = Size(16 << 20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Deserialize, Serialize)]
@@ -116,6 +117,25 @@ impl Lab {
 
     pub(crate) fn cluster_file(&self) -> PathBuf {
         self.folder.join("cluster.toml")
+    }
+
+    /// Records that every node has served, and so has stored something.
+    pub(super) fn mark_founded(&self) -> Result<()> {
+        write_if_missing(&self.folder.join(FOUNDED), "")
+    }
+
+    /// A metadata node that started empty would have forgotten its votes and what it had
+    /// acknowledged, and could help to elect a leader that lacks committed files.
+    pub(super) fn check_may_start(&self, node: &Node) -> Result<()> {
+        if node.daemon == "fsd" && self.folder.join(FOUNDED).exists() {
+            let data = flashweave_fsd::Config::load(&node.config_file())?.data_dir;
+            ensure!(
+                flashweave_fsd::has_state(&data),
+                "{} has lost its data, and could make the others lose files. Put it back; until then they serve if they are a majority",
+                data.display()
+            );
+        }
+        Ok(())
     }
 
     /// The metadata nodes, and then the targets.

@@ -64,6 +64,9 @@ impl Up {
         let lab = Lab::open_or_create(&self.dir, &wishes)?;
         let mut processes = Processes::new(&lab, false);
         let (status, started) = processes.start_dead()?;
+        if !status.healthy {
+            tracing::warn!("{}", crate::status::health(&status));
+        }
         let cluster_file = self.dir.join("cluster.toml");
         if self.json {
             return output::json(

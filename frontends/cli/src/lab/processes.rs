@@ -45,20 +45,24 @@ impl<'a> Processes<'a> {
 
     fn bring_up(&mut self, started: &mut Vec<String>) -> Result<Status> {
         let (nodes, deadline) = (self.lab.nodes(), Instant::now() + TIMEOUT);
+        // Status takes a second when a node is frozen, and then names it.
         let client = Client::new(
-            Config::load(self.lab.cluster_file())?.with_timeout(Duration::from_millis(500)),
+            Config::load(self.lab.cluster_file())?.with_timeout(Duration::from_millis(1400)),
         )?;
         loop {
             interrupt::check()?;
             // This is asked every time, since a node that was just killed looks alive for a moment.
+            let mut refusal = Ok(());
             for node in &nodes {
                 if !self.children.contains_key(&node.name)
                     && matches!(liveness(&node.folder.join("pid"))?, Liveness::Dead)
                 {
-                    self.spawn(node).with_context(|| format!("cannot start {}", node.name))?;
-                    started.push(node.name.clone());
+                    let spawned =
+                        self.spawn(node).with_context(|| format!("cannot start {}", node.name));
+                    refusal = refusal.and(spawned.map(|()| started.push(node.name.clone())));
                 }
             }
+            refusal?;
             nodes.iter().try_for_each(|node| self.check_child(node))?;
             let obstacle = match client.status() {
                 Err(error) => error.to_string(),
@@ -70,7 +74,7 @@ impl<'a> Processes<'a> {
                             .any(|it| it.name == node.name && it.state == NodeState::Up)
                     };
                     match nodes.iter().find(|node| !is_up(node)) {
-                        None => return Ok(status),
+                        None => return self.lab.mark_founded().map(|()| status),
                         Some(node) => format!(
                             "{} is not up; see {}",
                             node.name,
@@ -87,6 +91,7 @@ impl<'a> Processes<'a> {
     }
 
     fn spawn(&mut self, node: &Node) -> Result<()> {
+        self.lab.check_may_start(node)?;
         let log = File::options().append(true).create(true).open(node.folder.join("log"))?;
         let log_len = log.metadata()?.len();
         let mut command = Command::new(std::env::current_exe()?);

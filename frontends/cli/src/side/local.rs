@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, Per
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use tempfile::TempPath;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::{Info, Kind, Reader, Side, Whole, Writer};
 
@@ -22,6 +22,11 @@ pub(crate) struct Local {
 /// Runs `action`, and puts the path into its error.
 fn at<T>(path: &Path, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     action().map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+}
+
+fn draft_beside(path: &Path, mode: u32) -> io::Result<NamedTempFile> {
+    let create = |draft: &Path| File::options().write(true).create_new(true).mode(mode).open(draft);
+    tempfile::Builder::new().prefix(".flashweave-").make_in(path.parent().unwrap_or(path), create)
 }
 
 fn describe(path: &Path, metadata: &Metadata) -> io::Result<Info> {
@@ -103,10 +108,7 @@ impl Side for Local {
                 // As with cp, a file that may not be written stays.
                 let in_place = File::options().write(true).open(path)?;
                 let real = path.canonicalize()?;
-                match tempfile::Builder::new()
-                    .prefix(".flashweave")
-                    .tempfile_in(real.parent().unwrap_or(&real))
-                {
+                match draft_beside(&real, 0o600) {
                     // Others, such as the shell behind /dev/stdout, would be left with the old file.
                     Ok(draft)
                         if old.nlink() == 1
@@ -126,10 +128,11 @@ impl Side for Local {
                 }
             }
             Ok(_) => Ok((File::options().write(true).open(path)?, Fate::Stream)),
-            Err(_) => Ok((
-                File::options().write(true).create_new(true).mode(mode).open(path)?,
-                Fate::New(TempPath::try_from_path(path)?),
-            )),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            Err(_) => {
+                let (file, draft) = draft_beside(path, mode)?.into_parts();
+                Ok((file, Fate::Replace(draft, path.to_owned())))
+            }
         })?;
         Ok(Box::new(Sink { file, path: path.to_owned(), fate, end: 0, sync: self.sync }))
     }
@@ -186,9 +189,7 @@ impl Reader for BufReader<Source> {
 
 /// How a file that is being written gets its name.
 enum Fate {
-    /// It has it, and is removed unless it is finished.
-    New(TempPath),
-    /// It takes it from another.
+    /// It has a hidden one until it is finished.
     Replace(TempPath, PathBuf),
     /// It is the old file, emptied.
     InPlace,
@@ -230,7 +231,6 @@ impl Writer for Sink {
                 self.file.sync_all()?;
             }
             match self.fate {
-                Fate::New(path) => path.keep().map(drop).map_err(|error| error.error),
                 Fate::Replace(draft, path) => draft.persist(path).map_err(|error| error.error),
                 Fate::InPlace | Fate::Stream => Ok(()),
             }
