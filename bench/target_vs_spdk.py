@@ -116,7 +116,7 @@ def our_target(folder: Path, drive: str) -> Iterator[Target]:
         run(*down)
 
 
-def spdk_configuration(folder: Path, drive: str, file_bdev: str) -> dict[str, Any]:
+def spdk_configuration(folder: Path, drive: str, arguments: argparse.Namespace) -> dict[str, Any]:
     def call(method: str, **params: Any) -> dict[str, Any]:
         return {"method": method, "params": params}
 
@@ -126,10 +126,12 @@ def spdk_configuration(folder: Path, drive: str, file_bdev: str) -> dict[str, An
         image = folder / "spdk.img"
         with image.open("wb") as file:
             file.truncate(NAMESPACE_MIB << 20)
-        bdev = call(f"bdev_{file_bdev}_create", name="d", block_size=4096, filename=str(image))
+        bdev = call(
+            f"bdev_{arguments.file_bdev}_create", name="d", block_size=4096, filename=str(image)
+        )
     address = {"trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": str(SPDK_PORT)}
     nvmf = [
-        call("nvmf_create_transport", trtype="tcp"),
+        call("nvmf_create_transport", trtype="tcp", **arguments.transport),
         call("nvmf_create_subsystem", nqn=SPDK_NQN, allow_any_host=True),
         call("nvmf_subsystem_add_ns", nqn=SPDK_NQN, namespace={"bdev_name": "d"}),
         call("nvmf_subsystem_add_listener", nqn=SPDK_NQN, listen_address=address),
@@ -139,9 +141,9 @@ def spdk_configuration(folder: Path, drive: str, file_bdev: str) -> dict[str, An
 
 
 @contextmanager
-def spdk_target(folder: Path, drive: str, file_bdev: str) -> Iterator[Target]:
+def spdk_target(folder: Path, drive: str, arguments: argparse.Namespace) -> Iterator[Target]:
     config, log = folder / "spdk.json", folder / "spdk.log"
-    config.write_text(json.dumps(spdk_configuration(folder, drive, file_bdev)))
+    config.write_text(json.dumps(spdk_configuration(folder, drive, arguments)))
     options = ("-m", "0x1", "--no-pci", "--huge-unlink", "-r", folder / "spdk.sock", "-c", config)
     with process(log, "nvmf_tgt", *options) as pid:
         deadline = time.monotonic() + 30
@@ -161,7 +163,7 @@ def measure(arguments: argparse.Namespace, folder: Path, drive: str) -> dict[Cas
             here = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
             ours = stack.enter_context(our_target(here, drive))
             ours.fill()
-            theirs = stack.enter_context(spdk_target(here, drive, arguments.file_bdev))
+            theirs = stack.enter_context(spdk_target(here, drive, arguments))
             theirs.fill()
             os.sync()
             for case in cases:
@@ -179,6 +181,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=3, help="pairs of 1 s runs in each start")
     parser.add_argument("--digests", action="store_true", help="turn both digests on")
     parser.add_argument("--file-bdev", choices=["aio", "uring"], default="aio")
+    parser.add_argument("--transport", type=json.loads, default={}, help="SPDK's options, as JSON")
     parser.add_argument("--dir", default="/var/tmp", help="where the file drives go")
     parser.set_defaults(drives=["memory", "file"], cases=range(len(CASES)))
     arguments = parser.parse_args()
