@@ -2,56 +2,19 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{fmt, io, ptr, slice};
+use std::{fmt, io, slice};
+
+use crate::Region;
 
 const PAGE_BYTES: usize = 4096;
 /// Buffers are cut from regions of one huge page, which a drive can fill with one DMA segment.
 const REGION_BYTES: usize = 2 << 20;
 const CLASSES: usize = (Pool::MAX_BUFFER_BYTES / PAGE_BYTES).ilog2() as usize + 1;
 
-/// An anonymous mapping, zero at first.
-pub(crate) struct Region {
-    base: NonNull<u8>,
-    len: usize,
-}
-
-// SAFETY: a region is plain memory, and hands out only a raw pointer to it.
-unsafe impl Send for Region {}
-// SAFETY: as above.
-unsafe impl Sync for Region {}
-
-impl Region {
-    pub(crate) fn map(len: usize) -> io::Result<Self> {
-        let access = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: a new anonymous mapping, at an address of the kernel's choice, aliases nothing.
-        let base = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
-        if base == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: advice on our own mapping changes no contents. A refusal costs only speed.
-        unsafe { libc::madvise(base, len, libc::MADV_HUGEPAGE) };
-        Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not return null"), len })
-    }
-
-    /// A pointer to `len` bytes at `start`, if they lie inside the region.
-    pub(crate) fn span(&self, start: usize, len: usize) -> Option<*mut u8> {
-        (start.checked_add(len)? <= self.len).then(|| self.base.as_ptr().wrapping_add(start))
-    }
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and whatever points into it holds the region alive.
-        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
-    }
-}
-
 /// Owned bytes, aligned for `O_DIRECT`, whose address does not change when the value moves.
 ///
-/// The length is a power of two. A recycled buffer still holds what its last user left.
+/// One from a pool has a power of two bytes, and still holds what its last user left.
 pub struct Buffer {
     region: Arc<Region>,
     start: usize,
@@ -59,8 +22,19 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    fn address(&self) -> *mut u8 {
-        self.region.base.as_ptr().wrapping_add(self.start)
+    /// Zeros of any length, in a region of their own. It must not be given to a pool.
+    pub fn alone(len: usize) -> io::Result<Self> {
+        Ok(Self { region: Region::map_listed(len.max(1))?, start: 0, len })
+    }
+
+    /// The mapping that it was cut from.
+    pub fn region(&self) -> &Arc<Region> {
+        &self.region
+    }
+
+    /// Its first byte, for a device that writes there while no reference to the bytes exists.
+    pub fn address(&self) -> *mut u8 {
+        self.region.as_ptr().cast::<u8>().wrapping_add(self.start)
     }
 }
 
@@ -133,8 +107,8 @@ impl Pool {
         if free_bytes > self.keep_bytes {
             self.trim();
         }
-        let region = Arc::new(Region::map(len.max(REGION_BYTES)).expect("out of memory"));
-        let starts = (0..region.len).step_by(len).rev();
+        let region = Region::map_listed(len.max(REGION_BYTES)).expect("out of memory");
+        let starts = (0..region.as_ptr().len()).step_by(len).rev();
         self.free[class(len)].extend(starts.map(|start| Buffer {
             region: region.clone(),
             start,

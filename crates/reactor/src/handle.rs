@@ -10,7 +10,7 @@ use futures_channel::oneshot;
 use futures_lite::future;
 
 use crate::timer::Timers;
-use crate::{Listener, Sleep, Socket};
+use crate::{Kernel, Listener, Sleep, Socket};
 
 /// The world outside a process: Linux, or the simulator.
 pub trait Platform {
@@ -31,6 +31,11 @@ pub trait Platform {
 
     /// Runs a job that blocks, away from the reactor.
     fn unblock(&self, job: Box<dyn FnOnce() + Send>);
+
+    /// The way to real devices, which a simulated world does not have.
+    fn kernel(&self) -> Option<Kernel> {
+        None
+    }
 }
 
 struct Shared {

@@ -4,7 +4,7 @@
 //! the [`Socket`] and [`Disk`] traits. [`Reactor`] supplies them from Linux, on io_uring or epoll.
 //! The simulator supplies its own [`Platform`] to a [`Scheduler`], and so runs the shipped code.
 //!
-//! All `unsafe` code of the project is here: `buffer`, `memory`, `os::uring` and `remote`.
+//! Its `unsafe` code is in `buffer`, `memory`, `os::child`, `os::uring`, `region` and `remote`.
 
 mod buffer;
 mod disk;
@@ -12,6 +12,7 @@ mod handle;
 mod memory;
 mod net;
 mod os;
+mod region;
 mod remote;
 mod timer;
 mod turnstile;
@@ -22,7 +23,8 @@ pub use disk::{Completion, Completions, Disk, DiskOp, DiskRequest};
 pub use handle::{Handle, Platform, Scheduler};
 pub use memory::MemoryDisk;
 pub use net::{Listener, Socket};
-pub use os::{Reactor, Spin, outwait_predecessor};
+pub use os::{Kernel, Poller, Reactor, Spin, Watched, outwait_predecessor, spawn_tied};
+pub use region::Region;
 pub use remote::Remote;
 pub use timer::Sleep;
 pub use turnstile::Turnstile;

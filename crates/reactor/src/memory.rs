@@ -5,8 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::{io, ptr};
 
-use crate::buffer::Region;
-use crate::{Completions, Disk, DiskOp, DiskRequest};
+use crate::{Completions, Disk, DiskOp, DiskRequest, Region};
 
 /// A drive whose contents last as long as the process. Clones share the contents.
 ///

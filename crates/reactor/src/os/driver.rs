@@ -6,15 +6,17 @@
 use std::cell::{Cell, RefCell, RefMut};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::rc::Weak;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use slab::Slab;
 
+use super::Poller;
 use super::token::Token;
 use super::uring::Ring;
 
@@ -49,10 +51,26 @@ impl Wake for Doorbell {
 #[derive(Default)]
 pub(super) struct Readiness {
     pub(super) blocked: bool,
-    pub(super) waker: Option<Waker>,
+    waker: Option<Waker>,
 }
 
 impl Readiness {
+    /// Makes a system call, unless this direction is known to be blocked.
+    pub(super) fn attempt<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut call: impl FnMut() -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        while !self.blocked {
+            match call() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.blocked = true,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return Poll::Ready(result),
+            }
+        }
+        self.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        Poll::Pending
+    }
     fn unblock(&mut self) {
         self.blocked = false;
         if let Some(waker) = self.waker.take() {
@@ -78,6 +96,7 @@ enum Backend {
 pub(super) struct Driver {
     backend: Backend,
     sources: RefCell<Slab<Source>>,
+    pollers: RefCell<Vec<Weak<dyn Poller>>>,
     serial: Cell<u32>,
     doorbell: Arc<Doorbell>,
 }
@@ -94,13 +113,22 @@ impl Driver {
         };
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let doorbell = Arc::new(Doorbell { fd, armed: AtomicBool::new(false) });
-        let driver = Self { backend, sources: RefCell::default(), serial: Cell::new(0), doorbell };
+        let (sources, pollers, serial) = Default::default();
+        let driver = Self { backend, sources, pollers, serial, doorbell };
         driver.register(driver.doorbell.fd.as_fd())?;
         Ok(driver)
     }
 
     pub(super) fn doorbell(&self) -> &Arc<Doorbell> {
         &self.doorbell
+    }
+
+    pub(super) fn add_poller(&self, poller: Weak<dyn Poller>) {
+        self.pollers.borrow_mut().push(poller);
+    }
+
+    pub(super) fn each_poller(&self, visit: impl Fn(&dyn Poller)) {
+        self.pollers.borrow_mut().retain(|poller| poller.upgrade().map(|it| visit(&*it)).is_some());
     }
 
     pub(super) fn ring(&self) -> Option<RefMut<'_, Ring>> {

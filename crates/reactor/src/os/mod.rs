@@ -1,7 +1,9 @@
 //! The reactor on Linux.
 
+mod child;
 mod driver;
 mod file;
+mod kernel;
 mod restart;
 mod socket;
 mod token;
@@ -18,8 +20,10 @@ use std::sync::Arc;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant, SystemTime};
 
+pub use self::child::spawn_tied;
 use self::driver::Driver;
 use self::file::FileDisk;
+pub use self::kernel::{Kernel, Poller, Watched};
 pub use self::restart::outwait_predecessor;
 use self::socket::Registered;
 use crate::{Disk, Handle, Listener, Platform, Scheduler, Socket};
@@ -84,6 +88,7 @@ impl Reactor {
         let mut last_work = Instant::now();
         while !main.is_finished() {
             let worked = self.run_tasks();
+            self.driver.each_poller(|poller| poller.poll());
             self.driver.poll(Some(Duration::ZERO));
             let now = Instant::now();
             self.scheduler.fire_timers(now);
@@ -110,6 +115,7 @@ impl Reactor {
 
     /// Sleeps until an event, a deadline or a wake from another thread, and returns the time.
     fn sleep(&self, now: Instant) -> Instant {
+        self.driver.each_poller(|poller| poller.arm());
         let doorbell = self.driver.doorbell();
         doorbell.arm();
         let waker = Waker::from(doorbell.clone());
@@ -154,5 +160,9 @@ impl Platform for Linux {
 
     fn unblock(&self, job: Box<dyn FnOnce() + Send>) {
         blocking::unblock(job).detach();
+    }
+
+    fn kernel(&self) -> Option<Kernel> {
+        Some(Kernel(self.driver.clone()))
     }
 }

@@ -63,24 +63,13 @@ impl Registered {
         Ok(Box::new(Self::new(driver, socket)?))
     }
 
-    /// Makes a system call, unless this direction is known to be blocked.
     fn attempt<T>(
         &self,
         cx: &mut Context<'_>,
         direction: fn(&mut Source) -> &mut Readiness,
         mut call: impl FnMut(&socket2::Socket) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
-        let mut source = self.driver.source(self.token);
-        let readiness = direction(&mut source);
-        while !readiness.blocked {
-            match call(&self.socket) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => readiness.blocked = true,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => return Poll::Ready(result),
-            }
-        }
-        readiness.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
-        Poll::Pending
+        direction(&mut self.driver.source(self.token)).attempt(cx, || call(&self.socket))
     }
 }
 

@@ -1,0 +1,117 @@
+//! Adapters, and the memory that they may touch.
+
+use std::ffi::c_void;
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use flashweave_reactor::Region;
+
+use crate::sys::*;
+
+/// An adapter, with the one protection domain that this process has on it. It is never closed.
+pub(crate) struct Device {
+    pub(crate) context: *mut ibv_context,
+    pub(crate) ops: ibv_context,
+    pub(crate) pd: *mut c_void,
+    pub(crate) limits: ibv_device_attr,
+}
+
+// SAFETY: libibverbs' contexts and protection domains may be used from any thread.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+/// Memory at the other end of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    /// Its address there.
+    pub address: u64,
+    /// The key that opens it.
+    pub key: u32,
+}
+
+/// Memory of ours that a peer may read and write. It stays mapped and registered while this lives.
+pub struct Loan {
+    /// What the peer must be told.
+    pub window: Window,
+    _region: Arc<Region>,
+}
+
+struct Registration(Owned<ibv_mr>);
+
+// SAFETY: a memory region may be read and deregistered from any thread.
+unsafe impl Send for Registration {}
+// SAFETY: as above.
+unsafe impl Sync for Registration {}
+
+/// The adapters of this host. There is at least one.
+pub(crate) fn all() -> io::Result<&'static [Device]> {
+    static FOUND: Mutex<&[Device]> = Mutex::new(&[]);
+    let (api, mut found) = (try_api()?, FOUND.lock().unwrap_or_else(PoisonError::into_inner));
+    if found.is_empty() {
+        let mut count = 0;
+        // SAFETY: the list has `count` contexts. It is never freed, which keeps them open.
+        let contexts = match unsafe { (api.rdma_get_devices)(&mut count).as_ref() } {
+            // SAFETY: as above.
+            Some(first) => unsafe { std::slice::from_raw_parts(first, count as usize) },
+            None => &[],
+        };
+        // SAFETY: as above.
+        let opened = contexts.iter().filter_map(|&context| unsafe { Device::open(context) });
+        *found = opened.collect::<Vec<_>>().leak();
+    }
+    if found.is_empty() {
+        Err(io::Error::other("this host has no RDMA device"))
+    } else {
+        Ok(*found)
+    }
+}
+
+impl Device {
+    /// # Safety
+    ///
+    /// `context` stays open for ever.
+    unsafe fn open(context: *mut ibv_context) -> Option<Self> {
+        let mut limits = ibv_device_attr::default();
+        // SAFETY: the caller's promise.
+        unsafe {
+            checked("query a device", (api().ibv_query_device)(context, &mut limits)).ok()?;
+            let pd = (api().ibv_alloc_pd)(context);
+            (!pd.is_null()).then(|| Self { context, ops: *context, pd, limits })
+        }
+    }
+
+    pub(crate) fn with_context(context: *mut ibv_context) -> io::Result<&'static Self> {
+        let found = all()?.iter().find(|device| device.context == context);
+        found.ok_or_else(|| io::Error::other("no RDMA device has that address"))
+    }
+
+    /// The key for our own work requests on a region, which no peer can use.
+    pub(crate) fn local_key(&self, region: &Region) -> io::Result<u32> {
+        Ok(self.register(region, false)?.lkey)
+    }
+
+    pub(crate) fn lend(&self, region: Arc<Region>, start: *const u8) -> io::Result<Loan> {
+        let window = Window {
+            address: start.expose_provenance() as u64,
+            key: self.register(&region, true)?.rkey,
+        };
+        Ok(Loan { window, _region: region })
+    }
+
+    fn register(&self, region: &Region, for_peers: bool) -> io::Result<ibv_mr> {
+        let remote = if for_peers { IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE } else { 0 };
+        let register = || {
+            let (memory, access) = (region.as_ptr(), IBV_ACCESS_LOCAL_WRITE | remote);
+            // SAFETY: the region drops its attachments before it unmaps its memory.
+            unsafe {
+                let mr = (api().ibv_reg_mr)(self.pd, memory.cast(), memory.len(), access);
+                Owned::new("register memory, which `ulimit -l` limits", mr, api().ibv_dereg_mr)
+            }
+        };
+        let key = self.pd.addr() | usize::from(for_peers);
+        let Registration(mr) = region.attached(key, || register().map(Registration))?;
+        // SAFETY: it is registered, and nothing changes it.
+        Ok(unsafe { *mr.as_ptr() })
+    }
+}
