@@ -126,20 +126,8 @@ fn a_drive_or_a_folder_that_is_in_use_anothers_or_newer_is_refused() {
 
 #[test]
 fn a_block_device_serves_unless_it_holds_a_file_system_or_is_claimed() {
-    struct Loop(String);
-    impl Drop for Loop {
-        fn drop(&mut self) {
-            succeeds(Command::new("losetup").args(["--detach", &self.0]));
-        }
-    }
     let lab = Lab::start("--targets 1 --meta 1 --drive-size 64MiB");
-    std::fs::File::create(lab.path("device.img")).unwrap().set_len(64 << 20).unwrap();
-    let attached =
-        Command::new("losetup").args(["--find", "--show"]).arg(lab.path("device.img")).output();
-    let Some(attached) = attached.ok().filter(|output| output.status.success()) else {
-        return skip("it needs root and a loop device");
-    };
-    let device = Loop(String::from_utf8(attached.stdout).unwrap().trim().into());
+    let Some(device) = LoopDevice::new(&lab) else { return };
     succeeds(Command::new("mkfs.ext4").args(["-q", &device.0]));
     fails(&mut edited(&lab, "d0.img", &device.0), &["not Flashweave's"]);
     succeeds(Command::new("blkdiscard").args(["--force", "--zeroout", &device.0]));

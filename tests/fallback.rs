@@ -16,7 +16,7 @@ fn demo() -> String {
     let folder = tempfile::tempdir().unwrap();
     std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o777)).unwrap();
     // Another process copies it: a file that this one has open for writing could not be run.
-    succeeds(Command::new("cp").arg(BINARY).arg(folder.path()));
+    succeeds(Command::new("cp").arg(binary()).arg(folder.path()));
     let mut command = Command::new(folder.path().join("flashweave"));
     command
         .args(["demo", "--json"])

@@ -2,11 +2,15 @@
 //!
 //! `scripts/test` fetches what they need. One that lacks something says that it was skipped.
 
+mod block;
 mod commands;
 mod daemons;
+mod engines;
 mod fallback;
 mod library;
 mod outside;
+mod rdma;
+mod spdk;
 mod support;
 mod survival;
 mod target;

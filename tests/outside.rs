@@ -3,11 +3,10 @@
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 
+use flashweave_nvme::Portal;
 use serde_json::json;
 
 use crate::support::*;
-
-const GUEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/guest");
 
 /// Asks a process to end, when the test does.
 struct Running(Child);
@@ -29,31 +28,19 @@ fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
-/// Runs a script of `tests/guest` under Linux in QEMU, in the lab's folder.
-fn in_guest(lab: &Lab, forward: [&str; 2], script: &str) -> Option<Command> {
-    if std::env::var_os("FLASHWEAVE_TEST_GUEST").is_none_or(|value| value.is_empty()) {
-        skip("FLASHWEAVE_TEST_GUEST is not set; scripts/test sets it on Debian");
-        return None;
-    }
-    let mut command = Command::new(format!("{GUEST}/linux-guest"));
-    command
-        .args(forward)
-        .args(["--timeout", "600", "--", "bash"])
-        .arg(lab.path(script))
-        .current_dir(lab.path(""));
-    // The guest has a /tmp of its own, where the checkout may lie; only this folder is surely shared.
-    std::fs::copy(format!("{GUEST}/{script}"), lab.path(script)).unwrap();
-    Some(command)
-}
-
 #[test]
 fn linux_discovers_connects_and_verifies_ext4_with_and_without_digests() {
     let lab = Lab::start("--targets 1 --meta 1 --drive-size 512MiB");
     lab.reconfigure("t1", "reactors = 2");
     let export = Export::create(&lab, "disk", "--size 256MiB --allow-any-host");
-    let port = export.address.port().to_string();
-    let Some(mut guest) = in_guest(&lab, ["--to-host", &port], "host.sh") else { return };
-    assert_eq!(succeeds(guest.args([&port, &export.nqn])).matches("verified").count(), 2);
+    let port = export.portal.address.port().to_string();
+    let Some(mut guest) = Guest::new(&lab, &["--to-host", &port], "host.sh") else { return };
+    assert_eq!(
+        succeeds(guest.command.args(["tcp", "10.0.2.100", &port, &export.nqn]))
+            .matches("verified")
+            .count(),
+        2
+    );
     assert!(
         !lab.text("lab/t1/log").contains("closed a connection"),
         "the target found no fault with Linux"
@@ -64,20 +51,23 @@ fn linux_discovers_connects_and_verifies_ext4_with_and_without_digests() {
 fn our_host_works_against_nvmet() {
     let (lab, export) = (
         Lab::empty(),
-        Export { address: free_address(), nqn: "nqn.2026-01.org.example:nvmet".into() },
+        Export { portal: Portal::tcp(free_address()), nqn: "nqn.2026-01.org.example:nvmet".into() },
     );
-    let Some(mut guest) =
-        in_guest(&lab, ["--from-host", &format!("{}:4420", export.address.port())], "nvmet.sh")
-    else {
+    let Some(mut guest) = Guest::new(
+        &lab,
+        &["--from-host", &format!("{}:4420", export.portal.address.port())],
+        "nvmet.sh",
+    ) else {
         return;
     };
-    let mut guest = Running(guest.arg(&export.nqn).spawn().unwrap());
+    let mut running =
+        Running(guest.command.args(["tcp", "10.0.2.15", &export.nqn]).spawn().unwrap());
     wait_until("nvmet listens", || {
-        lab.path("ready").exists() || guest.0.try_wait().unwrap().is_some()
+        lab.path("ready").exists() || running.0.try_wait().unwrap().is_some()
     });
     exercise(&export);
     lab.write("done", "");
-    assert!(guest.0.wait().unwrap().success());
+    assert!(running.0.wait().unwrap().success());
 }
 
 #[test]
@@ -87,7 +77,20 @@ fn spdks_host_works_against_our_target() {
     }
     let (_lab, export) = crate::target::one_target();
     let address =
-        format!("trtype:tcp adrfam:IPv4 traddr:127.0.0.1 trsvcid:{}", export.address.port());
+        format!("trtype:tcp adrfam:IPv4 traddr:127.0.0.1 trsvcid:{}", export.portal.address.port());
+    let identify = ["--no-huge", "-d", "256", "-r", &format!("{address} subnqn:{}", export.nqn)];
+    let identified = succeeds(Command::new("spdk_nvme_identify").args(identify));
+    for line in [
+        "Model Number: Flashweave",
+        "Compare Command: Supported",
+        "Reservation: Supported",
+        "Size (in LBAs): 16384",
+    ] {
+        assert!(
+            identified.split_whitespace().collect::<Vec<_>>().join(" ").contains(line),
+            "no {line:?} in {identified}"
+        );
+    }
     for (size, digests) in [("4096", &[][..]), ("262144", &["-H", "-I"])] {
         let work = [
             "--no-huge",
@@ -115,15 +118,15 @@ fn spdks_host_works_against_our_target() {
 
 #[test]
 fn our_host_works_against_spdks_target() {
-    if !is_on_path("nvmf_tgt") {
-        return skip("nvmf_tgt is not on PATH");
+    if !has_spdk() {
+        return;
     }
     let (folder, export) = (
         tempfile::tempdir().unwrap(),
-        Export { address: free_address(), nqn: "nqn.2016-06.io.spdk:peer".into() },
+        Export { portal: Portal::tcp(free_address()), nqn: "nqn.2016-06.io.spdk:peer".into() },
     );
     let call = |method, params| json!({ "method": method, "params": params });
-    let address = json!({ "trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": export.address.port().to_string() });
+    let address = json!({ "trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": export.portal.address.port().to_string() });
     let bdev = [call(
         "bdev_malloc_create",
         json!({ "name": "d", "block_size": 512, "num_blocks": 131_072 }),
@@ -162,7 +165,7 @@ fn our_host_works_against_spdks_target() {
             .spawn()
             .unwrap(),
     );
-    wait_until("SPDK listens", || TcpStream::connect(export.address).is_ok());
+    wait_until("SPDK listens", || TcpStream::connect(export.portal.address).is_ok());
     let own = export.clone();
     on_host(async move |host| {
         while own

@@ -3,9 +3,9 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 
-use flashweave_fabric::host::Data;
+use flashweave_fabric::host::{Data, Options};
 use flashweave_fabric::{Digests, Error};
-use flashweave_nvme::{Command, Status, io};
+use flashweave_nvme::{Command, Portal, Status, io};
 use futures_util::future::try_join_all;
 
 use crate::support::*;
@@ -47,7 +47,7 @@ fn a_bad_command_gets_its_status_and_the_connection_goes_on() {
         let (controller, namespace) = export.connect(&host, Digests::BOTH).await.unwrap();
         let sent = |len| Data::Send(vec![0; len].into());
         let cases = [
-            (Command::new(0x05, 1), sent(4096), Status::INVALID_OPCODE),
+            (Command::new(0x19, 1), sent(4096), Status::INVALID_OPCODE),
             (Command::new(io::FLUSH, 2), Data::None, Status::INVALID_NAMESPACE),
             (Command::for_blocks(io::WRITE, 1, u64::MAX, 2), sent(8192), Status::LBA_OUT_OF_RANGE),
             (
@@ -76,7 +76,7 @@ fn a_namespace_admits_only_its_hosts_and_takes_its_data_with_it() {
     let ours = Export::create(
         &lab,
         "ours",
-        "--size 64MiB --allow-host nqn.other nqn.2026-01.org.example:host",
+        "--size 64MiB --allow-host nqn.other nqn.2026-01.org.example:host1",
     );
     let theirs = Export::create(&lab, "theirs", "--size 1MiB --allow-host nqn.other");
     lab.fails("namespace create ours --target t1 --size 1M --allow-any-host", &["already exists"]);
@@ -183,13 +183,13 @@ fn proxy(target: SocketAddr, damage: bool) -> SocketAddr {
 #[test]
 fn pdus_may_be_split_at_any_byte() {
     let (_lab, export) = one_target();
-    exercise(&Export { address: proxy(export.address, false), ..export });
+    exercise(&Export { portal: Portal::tcp(proxy(export.portal.address, false)), ..export });
 }
 
 #[test]
 fn flipped_bits_and_cut_connections_give_errors_and_never_wrong_data() {
     let (_lab, clean) = one_target();
-    let noisy = Export { address: proxy(clean.address, true), ..clean.clone() };
+    let noisy = Export { portal: Portal::tcp(proxy(clean.portal.address, true)), ..clean.clone() };
     on_host(async move |host| {
         let (checker, checked) = clean.connect(&host, Digests::BOTH).await.unwrap();
         let mut outcomes = [0; 3];
@@ -198,9 +198,10 @@ fn flipped_bits_and_cut_connections_give_errors_and_never_wrong_data() {
                 (round << 17, random_bytes(round, 4096 * (1 + round as usize % 13)));
             let mut read = vec![0; data.len()];
             let attempt = async {
-                let (controller, namespace) = noisy
-                    .connect_within(&host, Digests::BOTH, std::time::Duration::from_secs(1))
-                    .await?;
+                let patience = std::time::Duration::from_secs(1);
+                let (controller, namespace) =
+                    attach(&host, Options { digests: Digests::BOTH, patience, ..noisy.options(1) })
+                        .await?;
                 controller.write(namespace, offset, &data.clone().into()).await?;
                 controller.read(namespace, offset, &mut read).await
             };

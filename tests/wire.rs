@@ -5,46 +5,18 @@ use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
 use flashweave_fabric::Digests;
-use flashweave_nvme::fabrics::{Connect, ConnectData, Property, property};
+use flashweave_nvme::fabrics::Connect;
 use flashweave_nvme::tcp::{Fatal, kind};
-use flashweave_nvme::{Command, Sgl, Status, io, padded};
+use flashweave_nvme::{Command, Sgl, Status, io};
 use zerocopy::IntoBytes;
 
+use crate::support::raw::*;
 use crate::support::*;
 use crate::target::one_target;
-
-fn pdu(kind: u8, header: &[u8], data: &[u8]) -> Vec<u8> {
-    let header_len = 8 + header.len() as u8;
-    let start = [kind, 0, header_len, if data.is_empty() { 0 } else { header_len }];
-    [&start, &(u32::from(header_len) + data.len() as u32).to_le_bytes(), header, data].concat()
-}
 
 fn with(mut bytes: Vec<u8>, at: usize, byte: u8) -> Vec<u8> {
     bytes[at] = byte;
     bytes
-}
-
-fn ic_request() -> Vec<u8> {
-    pdu(kind::IC_REQUEST, &[0; 120], &[])
-}
-
-fn enable() -> Vec<u8> {
-    pdu(kind::COMMAND, Property::command(property::CC, Some(property::CC_ENABLE)).as_bytes(), &[])
-}
-
-fn connect(export: &Export, keep_alive_ms: u32) -> Vec<u8> {
-    let data = ConnectData {
-        controller_id: 0xffff.into(),
-        subsystem_nqn: padded(&export.nqn, 0),
-        host_nqn: padded("nqn.raw", 0),
-        ..Default::default()
-    };
-    let sgl = Sgl { length: 1024.into(), identifier: Sgl::IN_CAPSULE, ..Sgl::default() };
-    pdu(
-        kind::COMMAND,
-        Command { sgl, ..Connect::command(0, 32, keep_alive_ms) }.as_bytes(),
-        data.as_bytes(),
-    )
 }
 
 /// All that comes back until the peer closes. If `then_close` is not set, it must do so unprompted.
@@ -88,7 +60,7 @@ fn a_malformed_pdu_gets_a_termination_request_with_the_right_status() {
     on_host(async move |host| {
         let (bystander, namespace) = export.connect(&host, Digests::BOTH).await.unwrap();
         for (number, (bytes, expected)) in cases.into_iter().enumerate() {
-            let answer = answer_to(export.address, &bytes, false);
+            let answer = answer_to(export.portal.address, &bytes, false);
             let termination = if answer[0] == kind::IC_RESPONSE { &answer[128..] } else { &answer };
             assert_eq!(
                 (termination[0], termination[8]),
@@ -132,7 +104,7 @@ fn random_commands_and_mutated_sessions_do_not_stop_a_target() {
             let at = random.usize(0..session.len());
             session[at] = random.u8(..);
         }
-        answer_to(export.address, &session, true);
+        answer_to(export.portal.address, &session, true);
     }
     exercise(&export);
     assert_eq!(lab.node("t1").pid, Some(pid as u32));
@@ -141,7 +113,7 @@ fn random_commands_and_mutated_sessions_do_not_stop_a_target() {
 #[test]
 fn a_connect_that_another_overtakes_is_refused() {
     let (_lab, export) = one_target();
-    let mut admin = TcpStream::connect(export.address).unwrap();
+    let mut admin = TcpStream::connect(export.portal.address).unwrap();
     admin.write_all(&[ic_request(), connect(&export, 0), enable()].concat()).unwrap();
     let mut answers = [0; 128 + 2 * 24];
     admin.read_exact(&mut answers).unwrap();
@@ -150,7 +122,7 @@ fn a_connect_that_another_overtakes_is_refused() {
     let sgl = Sgl { length: 1024.into(), identifier: Sgl::TRANSPORT, ..Sgl::default() };
     let slow = pdu(kind::COMMAND, Command { sgl, ..Connect::command(1, 32, 0) }.as_bytes(), &[]);
 
-    let mut io = TcpStream::connect(export.address).unwrap();
+    let mut io = TcpStream::connect(export.portal.address).unwrap();
     io.write_all(&[ic_request(), slow].concat()).unwrap();
     io.read_exact(&mut [0; 128 + 24]).unwrap();
     io.write_all(&[for_io, pdu(kind::H2C_DATA, &with(vec![0; 16], 9, 4), &[0; 1024])].concat())
@@ -167,7 +139,7 @@ fn a_host_that_sits_on_the_buffers_gives_way_to_one_that_needs_them() {
     let (lab, export) = one_target();
     lab.reconfigure("t1", "buffer_memory = '1MiB'");
     let sgl = Sgl { length: 1024.into(), identifier: Sgl::TRANSPORT, ..Sgl::default() };
-    let mut silent = TcpStream::connect(export.address).unwrap();
+    let mut silent = TcpStream::connect(export.portal.address).unwrap();
     silent
         .write_all(
             &[
@@ -185,7 +157,8 @@ fn a_host_that_sits_on_the_buffers_gives_way_to_one_that_needs_them() {
 #[test]
 fn a_host_that_sends_no_keep_alive_is_disconnected() {
     let (_lab, export) = one_target();
-    let answer = answer_to(export.address, &[ic_request(), connect(&export, 500)].concat(), false);
+    let answer =
+        answer_to(export.portal.address, &[ic_request(), connect(&export, 500)].concat(), false);
     assert_eq!((answer.len(), answer[128], &answer[150..]), (152, kind::RESPONSE, &[0, 0][..]));
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use flashweave_config::{Address, Name, Version};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Transport};
 
 /// How to reach a cluster: the contents of a `cluster.toml`.
 #[derive(Clone, Debug, Deserialize)]
@@ -18,6 +18,9 @@ pub struct Config {
     pub(crate) metadata: Vec<Address>,
     #[serde(default = "default_timeout", deserialize_with = "duration")]
     pub(crate) timeout: Duration,
+    #[serde(default)]
+    pub(crate) transport: Transport,
+    pub(crate) rdma_traffic_class: Option<u8>,
 }
 
 impl Config {
@@ -56,6 +59,18 @@ impl Config {
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(Self::MAX_TIMEOUT), ..self }
+    }
+
+    /// Sets how the targets are reached.
+    #[must_use]
+    pub fn with_transport(self, transport: Transport) -> Self {
+        Self { transport, ..self }
+    }
+
+    /// Sets the traffic class of RDMA connections. On RoCE that is four times the DSCP, plus the ECN bits.
+    #[must_use]
+    pub fn with_rdma_traffic_class(self, class: u8) -> Self {
+        Self { rdma_traffic_class: Some(class), ..self }
     }
 }
 

@@ -114,6 +114,7 @@ impl From<Failure> for Error {
             Code::Damaged => ErrorKind::Damaged,
             Code::Unreachable => ErrorKind::Unreachable,
             Code::Unavailable
+            | Code::Pending
             | Code::NotLeader
             | Code::Busy
             | Code::LeaseLost

@@ -30,6 +30,7 @@ mod file;
 mod metadata;
 mod options;
 mod runtime;
+mod transport;
 
 pub use batch::{NewFile, ReadRequest, Source};
 pub use client::{Client, ReadDir};
@@ -38,3 +39,4 @@ pub use error::{Error, ErrorKind, Result};
 pub use file::File;
 pub use metadata::{DirEntry, FileType, Layout, Metadata};
 pub use options::OpenOptions;
+pub use transport::{RegisteredBuffer, Traffic, Transport};

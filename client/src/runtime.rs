@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use flashweave_proto::{Code, Create, CreateMode, Failure, FileKind, Location};
 use flashweave_reactor::{Remote, Spin};
+use flashweave_segment::Transports;
 use slab::Slab;
 
 use crate::engine::{Engine, OpenFile, ReadAhead};
@@ -44,6 +45,13 @@ pub(crate) struct Runtime {
 
 impl Runtime {
     pub(crate) fn start(config: Config) -> Result<Self> {
+        let transports = Transports {
+            preference: config.transport.into(),
+            traffic_class: config.rdma_traffic_class,
+        };
+        transports.check().map_err(|error| {
+            Error::new(ErrorKind::Other, format!("RDMA is required, and {error}"))
+        })?;
         let remote = Remote::start("flashweave", SPIN, move |reactor| {
             let addresses: Vec<_> = config.metadata.iter().map(|address| address.0).collect();
             let fallback = reactor
@@ -51,7 +59,13 @@ impl Runtime {
                 .map(|reason| format!("io_uring is not available ({reason}): using epoll"));
             fallback.iter().for_each(|fallback| tracing::warn!("{fallback}"));
             Inside {
-                engine: Engine::new(reactor.handle(), &config.cluster, &addresses, config.timeout),
+                engine: Engine::new(
+                    reactor.handle(),
+                    &config.cluster,
+                    &addresses,
+                    config.timeout,
+                    transports,
+                ),
                 files: RefCell::default(),
                 fallback,
             }

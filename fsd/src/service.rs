@@ -56,6 +56,7 @@ impl Node {
             Call::Announce(announce) => self.register(&announce).await.map(Reply::from),
             Call::RequestShares(request) => registry.propose(None, request.into()).await,
             Call::CreateNamespace(create) => self.change_namespace(origin, create.into()).await,
+            Call::UpdateNamespace(update) => self.change_namespace(origin, update.into()).await,
             Call::DeleteNamespace(delete) => self.change_namespace(origin, delete.into()).await,
             _ => Err(unknown_call()),
         }
@@ -152,7 +153,7 @@ impl Node {
         self.configure(target).await.map_err(|failure| match failure.code() {
             Code::NotLeader => failure,
             _ => Failure::new(
-                Code::Unavailable,
+                Code::Pending,
                 format!(
                     "the change is recorded, and takes effect when its target answers: {failure}"
                 ),

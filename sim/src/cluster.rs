@@ -13,7 +13,7 @@ use flashweave_proto::{
 };
 use flashweave_raft_meta::{Group, GroupFiles, Membership, Transport};
 use flashweave_reactor::{Disk, Handle};
-use flashweave_targetd::{Drive, Lane, Target, manage, serve_tcp};
+use flashweave_targetd::{Drive, Lane, Manager, Native, Target, serve_tcp};
 
 use crate::file::{POWER_CUT, SimFile};
 use crate::network::address;
@@ -102,7 +102,7 @@ impl Cluster {
 
     /// A client in the process that has this handle.
     pub fn client(&self, handle: &Handle) -> Rc<Engine> {
-        Engine::new(handle, CLUSTER, &self.metadata(), CLIENT_TIMEOUT)
+        Engine::new(handle, CLUSTER, &self.metadata(), CLIENT_TIMEOUT, Default::default())
     }
 
     /// The cluster's status.
@@ -238,17 +238,13 @@ impl Cluster {
                 name,
                 nvme_address: nvme.to_string(),
                 manage_address: rpc.to_string(),
-                drives: Vec::new(),
+                ..TargetInfo::default()
             };
-            let lane = Lane::new(
-                &own,
-                &Target::new(info, vec![drive], node.into(), Vec::new()),
-                [disk],
-                shape.buffer_bytes,
-            );
+            let lane = Lane::new(&own, &Target::new(info, vec![drive]), [disk], shape.buffer_bytes);
             let [nvme, rpc] =
                 [nvme, rpc].map(|address| own.listen(address).expect("listening cannot fail"));
-            own.detach(manage(lane.clone(), rpc, CLUSTER.into(), metadata));
+            let manager = Manager::new(Native::new(lane.clone()), node.into(), Vec::new());
+            own.detach(manager.serve(rpc, CLUSTER.into(), metadata));
             while let Ok(socket) = nvme.accept().await {
                 own.detach(serve_tcp(lane.clone(), socket));
             }

@@ -49,6 +49,13 @@ impl Backing {
         }
     }
 
+    pub(crate) fn file(self) -> Option<Arc<File>> {
+        match self.medium {
+            Medium::File(file) => Some(file),
+            Medium::Memory(_) => None,
+        }
+    }
+
     fn open_file(path: &Path, size: Option<Size>) -> Result<Self, DriveError> {
         let is_device =
             path.metadata().is_ok_and(|metadata| metadata.file_type().is_block_device());
@@ -104,7 +111,7 @@ fn holds_unlabelled_data(file: &File) -> io::Result<bool> {
             found => found?,
         };
         let len = file.read_at(&mut buffer, offset)?;
-        if len == 0 || offset == 0 && format::is_labelled(&buffer[..len]) {
+        if len == 0 || offset == 0 && (format::is_labelled(&buffer) || format::is_spdks(&buffer)) {
             return Ok(false);
         }
         if !format::is_blank(&buffer[..len]) {

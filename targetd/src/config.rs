@@ -4,13 +4,17 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use flashweave_config::{Address, Error, Invalid, Name, Size, Version, relative_to};
+use flashweave_config::{
+    Address, Addresses, Error, Invalid, Name, PciAddress, Size, Version, relative_to,
+};
 use flashweave_reactor::Spin;
 use serde::{Deserialize, Deserializer, de};
 
 use crate::drive::format::clusters_for;
 
 const MAX_REACTORS: usize = 256;
+const MAX_ADDRESSES: usize = 16;
+const MIN_SPDK_MEMORY: Size = Size(512 << 20);
 
 /// One storage node.
 #[derive(Clone, Debug, Deserialize)]
@@ -25,7 +29,18 @@ pub struct Config {
     /// Two copies never lie in one failure domain. The default is the target's own name.
     pub failure_domain: Option<Name>,
     /// Where it serves NVMe/TCP.
-    pub listen: Address,
+    pub listen: Addresses,
+    /// Where it serves NVMe/RDMA: addresses of InfiniBand or RoCE adapters.
+    #[serde(default)]
+    pub listen_rdma: Addresses,
+    /// The traffic class of what it sends over RDMA. The default is the one that each host asks for.
+    pub rdma_traffic_class: Option<u8>,
+    /// What serves its I/O.
+    #[serde(default)]
+    pub engine: EngineName,
+    /// For the `spdk` engine.
+    #[serde(default)]
+    pub spdk: SpdkConfig,
     /// Where `fsd` manages it.
     pub manage: Address,
     /// The `fsd` nodes to announce itself to.
@@ -51,6 +66,42 @@ pub struct Config {
     pub drives: Vec<DriveConfig>,
 }
 
+/// What serves a target's I/O.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EngineName {
+    /// Our own reactors.
+    #[default]
+    Native,
+    /// An installed `nvmf_tgt`.
+    Spdk,
+}
+
+/// How `nvmf_tgt` is run.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SpdkConfig {
+    /// Its path, or its name on `PATH`.
+    pub program: PathBuf,
+    /// A folder for its socket, and for the reservations that hosts want kept.
+    pub state_dir: PathBuf,
+    /// Its memory for buffers and queues.
+    pub memory: Size,
+    /// Whether that comes from huge pages, which must have been set aside.
+    pub huge_pages: bool,
+}
+
+impl Default for SpdkConfig {
+    fn default() -> Self {
+        Self {
+            program: "nvmf_tgt".into(),
+            state_dir: "spdk".into(),
+            memory: Size(1 << 30),
+            huge_pages: false,
+        }
+    }
+}
+
 /// One drive.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -62,6 +113,8 @@ pub struct DriveConfig {
     pub kind: DriveKind,
     /// A block device, or a file.
     pub path: Option<PathBuf>,
+    /// Instead of `path`, for the `spdk` engine: an NVMe drive that is bound to VFIO.
+    pub pci: Option<PciAddress>,
     /// The size of a memory drive, or of a file that is yet to be created.
     pub size: Option<Size>,
     /// The pool that layouts know it by.
@@ -85,7 +138,13 @@ impl Config {
         let mut config: Self = flashweave_config::load(path)?;
         config.check().map_err(|reason| Error::invalid(path, reason))?;
         let drives = config.drives.iter_mut().filter_map(|drive| drive.path.as_mut());
-        drives.chain(&mut config.pid_file).for_each(|named| *named = relative_to(path, named));
+        let SpdkConfig { program, state_dir, .. } = &mut config.spdk;
+        let program = Some(program).filter(|program| program.components().count() > 1);
+        drives
+            .chain(&mut config.pid_file)
+            .chain(program)
+            .chain([state_dir])
+            .for_each(|named| *named = relative_to(path, named));
         Ok(config)
     }
 
@@ -98,11 +157,18 @@ impl Config {
     }
 
     fn check(&self) -> Result<(), Invalid> {
-        self.listen.check_listen("listen", self.allow_remote)?;
-        self.manage.check_listen("manage", self.allow_remote)?;
-        let require =
-            |holds: bool, fault: &str| if holds { Ok(()) } else { Err(Invalid(fault.to_owned())) };
-        require(self.listen != self.manage, "listen and manage need different ports")?;
+        self.check_addresses()?;
+        self.check_drives()?;
+        let is_spdk = self.engine == EngineName::Spdk;
+        require(is_spdk || self.spdk == SpdkConfig::default(), "[spdk] needs engine = \"spdk\"")?;
+        require(
+            self.spdk.memory >= MIN_SPDK_MEMORY,
+            &format!("spdk.memory must be at least {MIN_SPDK_MEMORY}"),
+        )?;
+        require(
+            !is_spdk || self.rdma_traffic_class.is_none(),
+            "the spdk engine cannot set rdma_traffic_class: it uses the class that each host asks for",
+        )?;
         require(
             !self.metadata.is_empty(),
             "metadata must list the address of at least one fsd node",
@@ -123,19 +189,58 @@ impl Config {
         require(
             self.buffer_memory >= Size(1 << 20),
             "buffer_memory must be at least 1MiB, the largest command",
-        )?;
+        )
+    }
+
+    fn check_addresses(&self) -> Result<(), Invalid> {
+        require(!self.listen.0.is_empty(), "listen needs an address: every target serves TCP")?;
+        for (key, Addresses(list)) in [("listen", &self.listen), ("listen_rdma", &self.listen_rdma)]
+        {
+            require(
+                list.len() <= MAX_ADDRESSES,
+                &format!("{key} has more than {MAX_ADDRESSES} addresses"),
+            )?;
+            for (at, address) in list.iter().enumerate() {
+                address.check_listen(key, self.allow_remote)?;
+                require(!list[..at].contains(address), &format!("{key} has {} twice", address.0))?;
+            }
+        }
+        self.manage.check_listen("manage", self.allow_remote)?;
+        require(!self.listen.0.contains(&self.manage), "listen and manage need different ports")
+    }
+
+    fn check_drives(&self) -> Result<(), Invalid> {
         require(!self.drives.is_empty(), "a target needs at least one [[drive]]")?;
         let (mut names, mut paths) = (BTreeSet::new(), BTreeSet::new());
-        for DriveConfig { name, kind, path, size, .. } in &self.drives {
+        for DriveConfig { name, kind, path, pci, size, .. } in &self.drives {
             require(names.insert(name), &format!("two drives are named {name}"))?;
             require(
-                path.as_ref().is_none_or(|path| paths.insert(path)),
+                (path.is_none() && pci.is_none()) || paths.insert((path, pci)),
                 &format!("drive {name} has the path of another"),
             )?;
             if let Some(Err(error)) = size.map(|size| clusters_for(size.0)) {
                 return Err(Invalid(format!("drive {name} {error}")));
             }
             match kind {
+                _ if pci.is_some() => {
+                    require(
+                        self.engine == EngineName::Spdk,
+                        &format!("drive {name} has a pci address, which needs engine = \"spdk\""),
+                    )?;
+                    // Without them each page is mapped by itself, and VFIO runs out of mappings.
+                    require(
+                        self.spdk.huge_pages,
+                        &format!(
+                            "drive {name} has a pci address, which needs spdk.huge_pages = true"
+                        ),
+                    )?;
+                    require(
+                        path.is_none() && size.is_none() && *kind == DriveKind::File,
+                        &format!(
+                            "drive {name} has a pci address, and so takes no path, size or kind"
+                        ),
+                    )?
+                }
                 DriveKind::File => require(
                     path.is_some(),
                     &format!("drive {name} needs a path, or kind = \"memory\""),
@@ -148,6 +253,10 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn require(holds: bool, fault: &str) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid(fault.to_owned())) }
 }
 
 /// Long enough to span a drive's read, or a host's turn-around.

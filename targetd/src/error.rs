@@ -24,9 +24,12 @@ pub enum Error {
     /// A thread, a core or a reactor is not to be had.
     #[error("cannot start a reactor: {0}")]
     Reactor(io::Error),
+    /// `nvmf_tgt` is missing, too old, or did not do what it was told.
+    #[error("the spdk engine cannot start: {0}")]
+    Spdk(io::Error),
 }
 
-/// Why a drive is refused. Nothing has been written to a drive that is.
+/// Why a drive is refused. None of the data on it has been changed.
 #[derive(Debug, thiserror::Error)]
 pub enum DriveError {
     /// It has no label, and is not blank.
@@ -37,6 +40,19 @@ pub enum DriveError {
     /// Its label names another cluster.
     #[error("belongs to cluster {0:?}, and was left untouched")]
     OtherCluster(String),
+    /// The engine of this name has formatted it.
+    #[error("was formatted by the {0} engine, which alone can read it, and was left untouched")]
+    OtherEngine(&'static str),
+    /// The `spdk` engine cannot flush it.
+    #[error(
+        "has a volatile write cache, which SPDK's thin volumes never flush. Turn the cache off for good, or use the native engine"
+    )]
+    WriteCache,
+    /// The `spdk` engine cannot zero its freed clusters.
+    #[error(
+        "does not read zeros where it was deallocated, so SPDK would show old data to the next owner. Use the native engine"
+    )]
+    KeepsOldData,
     /// Another process has it, or it is mounted.
     #[error("is in use: it is mounted, or listed twice, or another process holds it")]
     InUse,

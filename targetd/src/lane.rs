@@ -22,6 +22,8 @@ const MAX_CONNECTION_BYTES: usize = 8 << 20;
 /// What the connections of one reactor share. Nothing in it is locked.
 pub struct Lane {
     pub(crate) handle: Handle,
+    /// Among its target's lanes.
+    pub(crate) number: usize,
     pub(crate) target: Arc<Target>,
     /// In the order of the target's drives.
     pub(crate) ports: Vec<Rc<Port>>,
@@ -51,6 +53,7 @@ impl Lane {
         let (reserved_bytes, waiting, was_used, trim_is_due) = Default::default();
         Rc::new(Self {
             handle: handle.clone(),
+            number: target.next_lane_number(),
             target: target.clone(),
             ports,
             pool,

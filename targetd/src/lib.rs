@@ -1,33 +1,60 @@
 //! The storage node: an NVMe over Fabrics target that cuts thin namespaces from its drives.
 //!
-//! It knows nothing of files. A [`Drive`] is labelled storage with a thin map. The [`Target`] holds
-//! what all reactors share: subsystems, allow-lists and controllers. A [`Lane`] is one reactor's
-//! part, on which `tcp` moves PDUs and `queue` runs commands, for any transport. [`manage()`] is the
-//! interface to `fsd`, and [`run`] puts all of that on threads, from a [`Config`].
+//! It knows nothing of files. A [`Manager`] answers `fsd` for an [`Engine`], and [`run`] starts the
+//! one that a [`Config`] names: `spdk`, which drives an `nvmf_tgt`, or [`Native`], which is the rest.
+//!
+//! There, a [`Drive`] is labelled storage with a thin map. The [`Target`] holds what all reactors
+//! share: subsystems, allow-lists and controllers. A [`Lane`] is one reactor's part, on which `tcp`
+//! and `rdma` move capsules and data, `commands` orders them, and `queue` runs them.
 #![forbid(unsafe_code)]
 
 mod backing;
+mod commands;
 mod config;
 mod controller;
-mod daemon;
 mod drive;
+mod engine;
 mod error;
 mod lane;
 mod manage;
+mod native;
 mod queue;
+mod rdma;
+mod reservation;
+mod spdk;
+mod startup;
 mod target;
 mod tcp;
+mod threads;
+mod watchdog;
 
-pub use config::{Config, DriveConfig, DriveKind};
-pub use daemon::run;
+use std::convert::Infallible;
+
+pub use config::{Config, DriveConfig, DriveKind, EngineName, SpdkConfig};
 pub use drive::Drive;
+pub use engine::Engine;
 pub use error::{DriveError, Error};
 pub use lane::Lane;
-pub use manage::manage;
+pub use manage::Manager;
+pub use native::Native;
 pub use target::Target;
 pub use tcp::serve_tcp;
+
+/// Runs a target. It returns only if it cannot start: every answer that it gives is already safe
+/// against the process being killed, so that is also how it is stopped.
+pub fn run(config: &Config) -> Result<Infallible, Error> {
+    match config.engine {
+        EngineName::Native => threads::run(config),
+        EngineName::Spdk => spdk::run(config),
+    }
+}
 
 /// Locks a mutex. A panic ends the process, so none is ever seen poisoned.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// A subsystem's serial number, which is the same at every port and after every restart.
+fn serial_number(subsystem_nqn: &str) -> String {
+    format!("{:016X}", crc_fast::crc64_nvme(subsystem_nqn.as_bytes()))
 }

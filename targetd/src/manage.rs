@@ -1,86 +1,87 @@
 //! The interface through which `fsd` manages a target: health, namespaces and writers.
 
-use std::cell::RefCell;
+use std::cell::Cell;
+use std::io;
 use std::net::SocketAddr;
-use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_lock::Semaphore;
 use flashweave_proto::limits::MAX_NSID;
 use flashweave_proto::{
-    Admit, Announce, Call, Catalog, CatalogEntry, Code, Configure, Failure, GroupId, Reply, Request,
+    Admit, Announce, Call, Catalog, CatalogEntry, Code, Configure, Failure, GroupId, TargetReport,
 };
 use flashweave_reactor::Listener;
 use flashweave_rpc::Quorum;
 use futures_util::future::join_all;
 
-use crate::Lane;
-use crate::drive::{Port, Volume};
+use crate::Engine;
 
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(10);
 const ANNOUNCE_PAUSE: Duration = Duration::from_secs(1);
 
-/// Announces the target to the metadata nodes, and answers their calls for ever.
-pub async fn manage(
-    lane: Rc<Lane>,
-    listener: Box<dyn Listener>,
-    cluster: String,
-    metadata: Vec<SocketAddr>,
-) {
-    let handle = lane.handle.clone();
-    let quorum = Quorum::new(&handle, &cluster, &metadata, ANNOUNCE_TIMEOUT);
-    handle.detach(announce(
-        quorum,
-        Announce { manage_address: lane.target.info.manage_address.clone() },
-    ));
-    let manager = Manager {
-        lane,
-        turn: Semaphore::new(1),
-        deleted: RefCell::default(),
-        erasing: Semaphore::new(1),
-    };
-    flashweave_rpc::serve(handle, listener, cluster, async move |request| {
-        manager.answer(request).await
-    })
-    .await;
-}
-
-async fn announce(quorum: Quorum, announcement: Announce) {
-    let mut last = None;
-    while let Err(failure) = quorum.call(GroupId::REGISTRY, announcement.clone()).await {
-        if last.as_ref() != Some(&failure) {
-            tracing::warn!("not yet registered: {failure}");
-        }
-        last = Some(failure);
-        quorum.handle().sleep(ANNOUNCE_PAUSE).await;
-    }
-    tracing::info!("registered with the cluster");
-}
-
-struct Manager {
-    lane: Rc<Lane>,
+/// Checks `fsd`'s calls, stores what they say, and has an engine carry them out.
+pub struct Manager<E> {
+    engine: E,
+    pid: u32,
+    fallbacks: Vec<String>,
     /// Held from the check of a version until its list is in force.
     turn: Semaphore,
-    /// Volumes that have left their drive's catalog, and still have clusters.
-    deleted: RefCell<Vec<(Rc<Port>, Arc<Volume>)>>,
     erasing: Semaphore,
+    /// The catalogs are ahead of what the engine serves.
+    is_unpublished: Cell<bool>,
+    /// The version of the catalogs that it serves.
+    published: Cell<u64>,
 }
 
-impl Manager {
-    async fn answer(&self, request: Request) -> Result<Reply, Failure> {
-        let target = &self.lane.target;
-        match request.call {
+impl<E: Engine> Manager<E> {
+    /// The manager of an engine that has just started. The other two go into its reports.
+    pub fn new(engine: E, pid: u32, fallbacks: Vec<String>) -> Self {
+        let (turn, erasing) = (Semaphore::new(1), Semaphore::new(1));
+        Self {
+            engine,
+            pid,
+            fallbacks,
+            turn,
+            erasing,
+            is_unpublished: Cell::new(false),
+            published: Cell::new(0),
+        }
+    }
+
+    /// Announces the target to the metadata nodes, and answers their calls for ever.
+    pub async fn serve(
+        self,
+        listener: Box<dyn Listener>,
+        cluster: String,
+        metadata: Vec<SocketAddr>,
+    ) {
+        let handle = self.engine.handle().clone();
+        let quorum = Quorum::new(&handle, &cluster, &metadata, ANNOUNCE_TIMEOUT);
+        handle.detach(announce(
+            quorum,
+            Announce { manage_address: self.engine.info().manage_address.clone() },
+        ));
+        let answer = async move |request: flashweave_proto::Request| {
+            Ok(self.answer(request.call).await?.into())
+        };
+        flashweave_rpc::serve(handle, listener, cluster, answer).await;
+    }
+
+    /// Carries out one call.
+    pub async fn answer(&self, call: Option<Call>) -> Result<TargetReport, Failure> {
+        match call {
             Some(Call::Probe(_)) => {}
             Some(Call::Configure(configure)) => {
                 let configured = self.configure(&configure).await;
-                target.fence().await;
-                self.erase_deleted().await;
-                configured?;
+                self.engine.fence().await.map_err(engine_failed)?;
+                // It may take long, so writers are admitted meanwhile. A repeated Configure waits for it
+                // too, because its answer lets the registry give the space to others.
+                let _turn = self.erasing.acquire().await;
+                configured.and(self.engine.erase_deleted().await.map_err(engine_failed))?;
             }
             Some(Call::Admit(admit)) => {
                 self.admit(admit).await?;
-                target.fence().await;
+                self.engine.fence().await.map_err(engine_failed)?;
             }
             _ => {
                 return Err(Failure::new(
@@ -89,7 +90,34 @@ impl Manager {
                 ));
             }
         }
-        Ok(target.report().into())
+        self.report().await
+    }
+
+    async fn report(&self) -> Result<TargetReport, Failure> {
+        let drives = self.engine.health().await.map_err(engine_failed)?;
+        Ok(TargetReport {
+            info: self.engine.info().clone(),
+            pid: self.pid,
+            configured: if self.is_unpublished.get() {
+                self.published.get()
+            } else {
+                self.stored_version()
+            },
+            admitted: self.engine.admitted(),
+            drives,
+            fallbacks: self.fallbacks.clone(),
+            cluster_id: self.drives().find_map(|drive| self.engine.catalog(drive).cluster_id),
+        })
+    }
+
+    /// That of the last Configure that all working drives hold.
+    fn stored_version(&self) -> u64 {
+        let working = self.drives().filter(|&drive| !self.engine.has_failed(drive));
+        working.map(|drive| self.engine.catalog(drive).configured).min().unwrap_or(0)
+    }
+
+    fn drives(&self) -> std::ops::Range<usize> {
+        0..self.engine.info().drives.len()
     }
 
     async fn configure(&self, configure: &Configure) -> Result<(), Failure> {
@@ -97,46 +125,24 @@ impl Manager {
         self.check(configure.cluster_id, &configure.target, configure.version, |catalog| {
             catalog.configured
         })?;
-        if let Some(spec) = configure.namespaces.iter().find(|spec| {
-            !(1..=MAX_NSID).contains(&spec.nsid)
+        for spec in &configure.namespaces {
+            if !(1..=MAX_NSID).contains(&spec.nsid)
                 || spec.uuid.len() != 16
                 || !(1..=u32::MAX.into()).contains(&spec.clusters)
-        }) {
-            return Err(Failure::new(
-                Code::Invalid,
-                format!("namespace {} of {:?} is not valid", spec.nsid, spec.subsystem_nqn),
-            ));
-        }
-        let saved = self.save(|drive, catalog| {
-            catalog.cluster_id = Some(configure.cluster_id);
-            catalog.configured = configure.version;
-            catalog.namespaces.retain(|entry| !configure.deleted.contains(&entry.spec.uuid));
-            for spec in configure.namespaces.iter().filter(|spec| spec.drive == drive) {
-                if catalog.namespaces.iter().all(|entry| entry.spec.uuid != spec.uuid) {
-                    catalog.last_owner += 1;
-                    catalog
-                        .namespaces
-                        .push(CatalogEntry { owner: catalog.last_owner, spec: spec.clone() });
-                }
+            {
+                let message =
+                    format!("namespace {} of {:?} is not valid", spec.nsid, spec.subsystem_nqn);
+                return Err(Failure::new(Code::Invalid, message));
             }
-        });
-        let saved = saved.await;
-        self.lane.target.publish_namespaces();
+            self.engine.info().check_caps(spec.caps)?;
+        }
+        if !self.is_unpublished.replace(true) {
+            self.published.set(self.stored_version());
+        }
+        let saved = self.save(|drive, catalog| update(catalog, drive, configure)).await;
+        self.engine.publish().await.map_err(engine_failed)?;
+        self.is_unpublished.set(false);
         saved
-    }
-
-    /// It may take long, so writers are admitted meanwhile. A repeated Configure waits for it too,
-    /// because its answer lets the registry give the space to others.
-    async fn erase_deleted(&self) {
-        let _turn = self.erasing.acquire().await;
-        for (port, volume) in self.deleted.take() {
-            if let Err(error) = port.erase(&volume).await {
-                tracing::warn!(
-                    "cannot zero a deleted namespace on drive {}: {error}",
-                    port.drive.info.name
-                );
-            }
-        }
     }
 
     async fn admit(&self, admit: Admit) -> Result<(), Failure> {
@@ -156,8 +162,7 @@ impl Manager {
             }
         })
         .await?;
-        self.lane.target.set_writers(list, admit.writers);
-        Ok(())
+        self.engine.set_writers(list, admit.writers).await.map_err(engine_failed)
     }
 
     /// Refuses a call that is meant for another target, or is older than one that any drive has seen.
@@ -168,20 +173,19 @@ impl Manager {
         version: u64,
         seen: impl Fn(&Catalog) -> u64,
     ) -> Result<(), Failure> {
-        let target = &self.lane.target;
-        if name != target.info.name {
+        let info = self.engine.info();
+        if name != info.name {
             return Err(Failure::new(
                 Code::Incompatible,
-                format!("this is target {}, not {name:?}", target.info.name),
+                format!("this is target {}, not {name:?}", info.name),
             ));
         }
-        for drive in &target.drives {
-            let catalog = drive.catalog();
+        for drive in self.drives() {
+            let catalog = self.engine.catalog(drive);
             if catalog.cluster_id.is_some_and(|id| id != cluster_id) {
-                return Err(Failure::new(
-                    Code::Incompatible,
-                    format!("drive {} holds data of another cluster", drive.info.name),
-                ));
+                let message =
+                    format!("drive {} holds data of another cluster", info.drives[drive].name);
+                return Err(Failure::new(Code::Incompatible, message));
             }
             if version < seen(&catalog) {
                 return Err(Failure::new(
@@ -196,31 +200,53 @@ impl Manager {
     /// Edits each drive's catalog. A drive that has failed takes no writes, so it need not learn of
     /// it; but one drive at least must, or the version would be forgotten.
     async fn save(&self, edit: impl Fn(&[u8], &mut Catalog)) -> Result<(), Failure> {
-        let saves = self.lane.ports.iter().map(async |port| {
-            let mut catalog = port.drive.catalog();
-            edit(&port.drive.info.uuid, &mut catalog);
-            if catalog == port.drive.catalog() {
-                return Ok(());
-            }
-            match port.save_catalog(catalog).await {
-                Ok(deleted) => self
-                    .deleted
-                    .borrow_mut()
-                    .extend(deleted.into_iter().map(|volume| (port.clone(), volume))),
-                Err(_) if port.drive.has_failed() => {}
-                Err(error) => {
-                    return Err(Failure::new(
-                        Code::Internal,
-                        format!("drive {}: {error}", port.drive.info.name),
-                    ));
+        let saves = self.engine.info().drives.iter().enumerate().map(async |(drive, info)| {
+            match self.engine.edit_catalog(drive, |catalog| edit(&info.uuid, catalog)).await {
+                Err(error) if !self.engine.has_failed(drive) => {
+                    Err(Failure::new(Code::Internal, format!("drive {}: {error}", info.name)))
                 }
+                _ => Ok(()),
             }
-            Ok(())
         });
         join_all(saves).await.into_iter().collect::<Result<(), _>>()?;
-        if self.lane.ports.iter().all(|port| port.drive.has_failed()) {
+        if self.drives().all(|drive| self.engine.has_failed(drive)) {
             return Err(Failure::new(Code::Unavailable, "every drive of the target has failed"));
         }
         Ok(())
     }
+}
+
+fn update(catalog: &mut Catalog, drive: &[u8], configure: &Configure) {
+    catalog.cluster_id = Some(configure.cluster_id);
+    catalog.configured = configure.version;
+    catalog.namespaces.retain(|entry| !configure.deleted.contains(&entry.spec.uuid));
+    for spec in configure.namespaces.iter().filter(|spec| spec.drive == drive) {
+        match catalog.namespaces.iter_mut().find(|entry| entry.spec.uuid == spec.uuid) {
+            Some(CatalogEntry { spec: known, .. }) => {
+                known.clusters = known.clusters.max(spec.clusters);
+                (known.access, known.caps) = (spec.access.clone(), spec.caps);
+            }
+            None => {
+                catalog.last_owner += 1;
+                let (owner, spec) = (catalog.last_owner, spec.clone());
+                catalog.namespaces.push(CatalogEntry { owner, spec, reservations: None });
+            }
+        }
+    }
+}
+
+fn engine_failed(error: io::Error) -> Failure {
+    Failure::new(Code::Unavailable, error.to_string())
+}
+
+async fn announce(quorum: Quorum, announcement: Announce) {
+    let mut last = None;
+    while let Err(failure) = quorum.call(GroupId::REGISTRY, announcement.clone()).await {
+        if last.as_ref() != Some(&failure) {
+            tracing::warn!("not yet registered: {failure}");
+        }
+        last = Some(failure);
+        quorum.handle().sleep(ANNOUNCE_PAUSE).await;
+    }
+    tracing::info!("registered with the cluster");
 }

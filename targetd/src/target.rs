@@ -1,14 +1,14 @@
 //! What all reactors share: the subsystems, who may connect to them, and who has.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
-
-use event_listener::Event;
 use flashweave_nvme::Status;
 use flashweave_nvme::fabrics::{CONTROLLER_ID_LIMIT, DISCOVERY_NQN};
-use flashweave_proto::{Access, GroupId, ShardVersion, TargetInfo, TargetReport};
+use flashweave_nvme::log::Event;
+use flashweave_proto::{Access, GroupId, ShardVersion, TargetInfo};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
-use crate::controller::{Closer, Controller};
+use crate::controller::{Association, Controller, Journal, Signal};
 use crate::drive::Volume;
 use crate::{Drive, lock};
 
@@ -16,10 +16,9 @@ use crate::{Drive, lock};
 pub struct Target {
     pub(crate) info: TargetInfo,
     pub(crate) drives: Vec<Arc<Drive>>,
-    pid: u32,
-    fallbacks: Vec<String>,
+    lanes: AtomicUsize,
     directory: Mutex<Directory>,
-    controller_ended: Event,
+    controller_ended: event_listener::Event,
 }
 
 /// A volume, with the index of its drive.
@@ -28,18 +27,22 @@ pub(crate) type Namespace = (usize, Arc<Volume>);
 #[derive(Default)]
 struct Directory {
     subsystems: BTreeMap<String, Subsystem>,
-    /// Rises when the subsystems change.
+    /// Rises when the subsystems, or who may use them, change.
     generation: u64,
     /// Each shard's allow-list, with its version. It is never stored: a target restarts with none.
     writers: BTreeMap<GroupId, (u64, BTreeSet<String>)>,
     controllers: BTreeMap<u16, Arc<Controller>>,
     last_controller_id: u16,
+    /// The drives whose failure the hosts have been told of.
+    failed_drives: BTreeSet<usize>,
 }
 
 #[derive(Default)]
 struct Subsystem {
     access: Access,
     namespaces: BTreeMap<u32, Namespace>,
+    /// The namespaces' sizes, as the hosts were last told.
+    sizes: BTreeSet<(u32, u64)>,
 }
 
 impl Directory {
@@ -66,58 +69,79 @@ impl Directory {
 
 impl Target {
     /// A target that serves what its drives' catalogs hold. `info` gets its drives from `drives`.
-    pub fn new(
-        info: TargetInfo,
-        drives: Vec<Drive>,
-        pid: u32,
-        fallbacks: Vec<String>,
-    ) -> Arc<Self> {
+    pub fn new(info: TargetInfo, drives: Vec<Drive>) -> Arc<Self> {
         let info =
             TargetInfo { drives: drives.iter().map(|drive| drive.info.clone()).collect(), ..info };
         let drives = drives.into_iter().map(Arc::new).collect();
-        let target = Self {
-            info,
-            drives,
-            pid,
-            fallbacks,
-            directory: Mutex::default(),
-            controller_ended: Event::new(),
-        };
+        let (lanes, directory, controller_ended) = Default::default();
+        let target = Self { info, drives, lanes, directory, controller_ended };
         target.publish_namespaces();
         Arc::new(target)
     }
 
-    pub(crate) fn report(&self) -> TargetReport {
-        let working = self.drives.iter().filter(|drive| !drive.has_failed());
-        let admitted = lock(&self.directory)
-            .writers
-            .iter()
-            .map(|(&shard, &(version, _))| ShardVersion { shard, version })
-            .collect();
-        TargetReport {
-            info: self.info.clone(),
-            pid: self.pid,
-            configured: working.map(|drive| drive.catalog().configured).min().unwrap_or(0),
-            admitted,
-            drives: self.drives.iter().map(|drive| drive.health()).collect(),
-            fallbacks: self.fallbacks.clone(),
-            cluster_id: self.drives.iter().find_map(|drive| drive.catalog().cluster_id),
-        }
+    pub(crate) fn next_lane_number(&self) -> usize {
+        self.lanes.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// Makes the subsystems match the drives' catalogs.
+    /// Makes the subsystems match the drives' catalogs, and tells the hosts what has changed.
     pub(crate) fn publish_namespaces(&self) {
         let mut subsystems = BTreeMap::<String, Subsystem>::new();
         for (index, drive) in self.drives.iter().enumerate() {
-            for volume in drive.volumes() {
-                let subsystem = subsystems.entry(volume.spec.subsystem_nqn.clone()).or_default();
-                subsystem.access = volume.spec.access.clone();
-                subsystem.namespaces.insert(volume.spec.nsid, (index, volume));
+            for (spec, volume) in drive.namespaces() {
+                let subsystem = subsystems.entry(spec.subsystem_nqn).or_default();
+                subsystem.access = spec.access;
+                subsystem.namespaces.insert(spec.nsid, (index, volume));
+                subsystem.sizes.insert((spec.nsid, spec.clusters));
             }
         }
-        let mut directory = lock(&self.directory);
-        directory.subsystems = subsystems;
-        directory.generation += 1;
+        let directory = &mut *lock(&self.directory);
+        let (old, new) =
+            (std::mem::replace(&mut directory.subsystems, subsystems), &directory.subsystems);
+        let is_same = |(old, new): (&Subsystem, &Subsystem)| old.access == new.access;
+        let rediscover = !old.keys().eq(new.keys()) || !old.values().zip(new.values()).all(is_same);
+        directory.generation += u64::from(rediscover);
+        for controller in directory.controllers.values() {
+            let nqn = &controller.subsystem_nqn;
+            if let Some((old, new)) = old.get(nqn).zip(new.get(nqn)) {
+                let changed = old.sizes.symmetric_difference(&new.sizes);
+                changed.for_each(|&(nsid, _)| {
+                    controller.journal(|journal| journal.namespace_changed(nsid))
+                });
+            } else if controller.is_discovery() && rediscover {
+                controller.journal(|journal| journal.raise(Event::DiscoveryChanged));
+            }
+        }
+    }
+
+    /// Writes to the journals of some controllers.
+    pub(crate) fn tell(&self, is_for: impl Fn(&Controller) -> bool, news: impl Fn(&mut Journal)) {
+        let directory = lock(&self.directory);
+        directory.controllers.values().filter(|it| is_for(it)).for_each(|it| it.journal(&news));
+    }
+
+    /// Tells the hosts of each drive that has failed, once.
+    pub(crate) fn announce_failed_drives(&self) {
+        let directory = &mut *lock(&self.directory);
+        for index in (0..self.drives.len()).filter(|&index| self.drives[index].has_failed()) {
+            if directory.failed_drives.insert(index) {
+                let is_hit =
+                    |it: &Subsystem| it.namespaces.values().any(|(drive, _)| *drive == index);
+                let controllers = directory.controllers.values();
+                controllers
+                    .filter(|it| directory.subsystems.get(&it.subsystem_nqn).is_some_and(is_hit))
+                    .for_each(|it| it.journal(|journal| journal.raise(Event::ReliabilityDegraded)));
+            }
+        }
+    }
+
+    /// The allow-lists in force.
+    pub(crate) fn admitted(&self) -> Vec<ShardVersion> {
+        let directory = lock(&self.directory);
+        directory
+            .writers
+            .iter()
+            .map(|(&shard, &(version, _))| ShardVersion { shard, version })
+            .collect()
     }
 
     pub(crate) fn set_writers(&self, list: ShardVersion, writers: Vec<String>) {
@@ -141,23 +165,25 @@ impl Target {
     /// Makes a controller for a host that has connected an admin queue.
     pub(crate) fn create_controller(
         &self,
-        subsystem_nqn: &str,
-        host_nqn: &str,
-        host_id: [u8; 16],
-        admin: Arc<Closer>,
+        association: Association,
+        admin: Arc<Signal>,
     ) -> Result<Arc<Controller>, Status> {
         let mut directory = lock(&self.directory);
-        let known = directory.subsystems.contains_key(subsystem_nqn);
-        let refusal =
-            if known { Status::CONNECT_INVALID_HOST } else { Status::CONNECT_INVALID_PARAMETERS };
+        let Association { subsystem_nqn, host_nqn, .. } = &association;
+        let subsystem = directory.subsystems.get(subsystem_nqn);
+        let refusal = if subsystem.is_some() {
+            Status::CONNECT_INVALID_HOST
+        } else {
+            Status::CONNECT_INVALID_PARAMETERS
+        };
         let may_write = directory.permission(subsystem_nqn, host_nqn).ok_or(refusal)?;
+        let is_block = subsystem.is_some_and(|it| !it.access.admits_writers);
         let mut ids = (directory.last_controller_id + 1..CONTROLLER_ID_LIMIT)
             .chain(1..=directory.last_controller_id);
         let id = ids
             .find(|id| !directory.controllers.contains_key(id))
             .ok_or(Status::CONTROLLER_BUSY)?;
-        let controller =
-            Arc::new(Controller::new(id, subsystem_nqn, host_nqn, host_id, may_write, admin));
+        let controller = Arc::new(Controller::new(id, association, may_write, is_block, admin));
         directory.last_controller_id = id;
         directory.controllers.insert(id, controller.clone());
         Ok(controller)

@@ -1,8 +1,10 @@
 #!/bin/bash
-# In the guest: Linux's NVMe host against a namespace of ours. Usage: host.sh PORT NQN
+# In the guest: Linux's NVMe host against a namespace of ours. Usage: host.sh TRANSPORT ADDRESS PORT NQN
 set -euo pipefail
-port=$1 nqn=$2
-target=(--transport tcp --traddr "$HOST_ADDR" --trsvcid "$port")
+transport=$1 nqn=$4
+target=(--transport "$transport" --traddr "$2" --trsvcid "$3")
+second_round='--hdr-digest --data-digest'
+[[ $transport == tcp ]] || second_round=--nr-poll-queues=1
 PATH+=:/usr/sbin:/sbin
 
 # There is no udev to wait for.
@@ -20,22 +22,22 @@ fio_job() {
         { cat /tmp/fio.log && return 1; }
 }
 
-modprobe nvme-tcp
+modprobe "nvme-$transport"
 mkdir /tmp/mnt
 nvme discover "${target[@]}" | grep -F "$nqn"
 
-for digests in '' '--hdr-digest --data-digest'; do
+for options in '' "$second_round"; do
     # shellcheck disable=SC2086 # none or two options
-    nvme connect "${target[@]}" --nqn "$nqn" $digests
+    nvme connect "${target[@]}" --nqn "$nqn" $options
     find_disk
-    if [[ -z $digests ]]; then
+    if [[ -z $options ]]; then
         mkfs.ext4 -qF "$disk"
         mount -t ext4 "$disk" /tmp/mnt
         fio_job plain --fsync=8
     else
         mount -t ext4 "$disk" /tmp/mnt
         fio_job plain --verify_only
-        fio_job digests --sync=1
+        fio_job second --sync=1
         fstrim /tmp/mnt
     fi
     umount /tmp/mnt
@@ -43,7 +45,7 @@ for digests in '' '--hdr-digest --data-digest'; do
     e2fsck -fn "$disk" >/dev/null
     nvme id-ctrl "$disk" | grep -q Flashweave
     nvme disconnect --nqn "$nqn"
-    echo "verified ${digests:-without digests}"
+    echo "verified $options"
 done
 
 # Linux cancels a Keep Alive that is under way when it resets or disconnects, and logs that as a

@@ -1,62 +1,139 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use flashweave_fabric::host::{Controller, Host, Namespace, Options};
+use flashweave_fabric::host::{Controller, Data, Host, Namespace, Options, Transports};
 use flashweave_fabric::{Digests, Error};
+use flashweave_nvme::{Command, Portal, Status, admin, feature};
 use flashweave_reactor::{Reactor, Spin};
 use futures_util::future::try_join_all;
+use serde_json::Value;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Lab, MIB, random_bytes};
-
-const HOST_NQN: &str = "nqn.2026-01.org.example:host";
 
 /// A subsystem with a namespace 1, on any target.
 #[derive(Clone)]
 pub(crate) struct Export {
-    pub(crate) address: SocketAddr,
+    pub(crate) portal: Portal,
     pub(crate) nqn: String,
+}
+
+pub(crate) type Attached = (Controller, Namespace);
+
+pub(crate) fn host_nqn(number: u8) -> String {
+    format!("nqn.2026-01.org.example:host{number}")
 }
 
 impl Export {
     /// A namespace on `t1`, made with these options.
     pub(crate) fn create(lab: &Lab, name: &str, options: &str) -> Self {
-        let made = lab.json(&format!("namespace create {name} --target t1 {options}"));
-        let address =
-            format!("{}:{}", made["host"].as_str().unwrap(), made["port"]).parse().unwrap();
-        Self { address, nqn: made["nqn"].as_str().unwrap().into() }
+        Self::all(&lab.json(&format!("namespace create {name} --target t1 {options}"))).remove(0)
     }
 
-    pub(crate) async fn connect(
-        &self,
-        host: &Host,
-        digests: Digests,
-    ) -> Result<(Controller, Namespace), Error> {
-        self.connect_within(host, digests, Duration::from_secs(60)).await
-    }
-
-    pub(crate) async fn connect_within(
-        &self,
-        host: &Host,
-        digests: Digests,
-        patience: Duration,
-    ) -> Result<(Controller, Namespace), Error> {
-        let options = Options {
-            address: self.address,
-            subsystem_nqn: self.nqn.clone(),
-            host_nqn: HOST_NQN.into(),
-            digests,
-            patience,
+    /// One for each of a namespace's addresses.
+    pub(crate) fn all(namespace: &Value) -> Vec<Self> {
+        let export = |at: &Value| {
+            let address: SocketAddr =
+                format!("{}:{}", at["host"].as_str().unwrap(), at["port"]).parse().unwrap();
+            let portal = if at["transport"] == "rdma" {
+                Portal::rdma(address)
+            } else {
+                Portal::tcp(address)
+            };
+            Self { portal, nqn: namespace["nqn"].as_str().unwrap().into() }
         };
-        let controller = Controller::connect(host, &options).await?;
-        let namespace = controller.namespace(1).await?;
-        Ok((controller, namespace))
+        namespace["addresses"].as_array().unwrap().iter().map(export).collect()
     }
+
+    /// For the host with this number.
+    pub(crate) fn options(&self, number: u8) -> Options {
+        Options {
+            portals: vec![self.portal],
+            subsystem_nqn: self.nqn.clone(),
+            host_nqn: host_nqn(number),
+            host_id: Some([number; 16]),
+            digests: Digests::default(),
+            patience: Duration::from_secs(60),
+        }
+    }
+
+    pub(crate) async fn connect(&self, host: &Host, digests: Digests) -> Result<Attached, Error> {
+        attach(host, Options { digests, ..self.options(1) }).await
+    }
+
+    pub(crate) async fn connect_as(&self, host: &Host, number: u8) -> Result<Attached, Error> {
+        attach(host, self.options(number)).await
+    }
+}
+
+pub(crate) async fn attach(host: &Host, options: Options) -> Result<Attached, Error> {
+    let controller = Controller::connect(host, &options).await?;
+    let namespace = controller.namespace(1).await?;
+    Ok((controller, namespace))
 }
 
 /// Runs our own host code on this thread.
 pub(crate) fn on_host<T: 'static>(work: impl AsyncFnOnce(Host) -> T + 'static) -> T {
     let reactor = Reactor::new(Spin::NEVER).unwrap();
-    reactor.block_on(work(Host::new(reactor.handle())))
+    reactor.block_on(work(Host::with(reactor.handle(), Transports::default())))
+}
+
+/// The status that a command or a Connect ended with. Its connection must not have failed.
+#[track_caller]
+pub(crate) fn status<T>(outcome: Result<T, Error>) -> Status {
+    match outcome {
+        Ok(_) => Status::SUCCESS,
+        Err(Error::Status(status)) => status,
+        Err(other) => panic!("no status, but: {other}"),
+    }
+}
+
+pub(crate) fn command(opcode: u8, nsid: u32, cdw10: u32, cdw11: u32) -> Command {
+    Command { cdw10: cdw10.into(), cdw11: cdw11.into(), ..Command::new(opcode, nsid) }
+}
+
+pub(crate) async fn read((controller, namespace): &Attached, offset: usize, len: usize) -> Vec<u8> {
+    let mut data = vec![0xa5; len];
+    controller.read(*namespace, offset as u64, &mut data).await.unwrap();
+    data
+}
+
+pub(crate) async fn write(
+    (controller, namespace): &Attached,
+    offset: usize,
+    data: &[u8],
+) -> Result<(), Error> {
+    controller.write(*namespace, offset as u64, &data.to_vec().into()).await
+}
+
+async fn fetch<T: FromBytes + IntoBytes>(controller: &Controller, command: Command) -> T {
+    let mut value = T::new_zeroed();
+    let data = Data::Receive(value.as_mut_bytes(), size_of::<T>());
+    controller.admin_queue().execute(command, data).await.unwrap();
+    value
+}
+
+pub(crate) async fn identify<T: FromBytes + IntoBytes>(
+    controller: &Controller,
+    cns: u8,
+    nsid: u32,
+) -> T {
+    fetch(controller, command(admin::IDENTIFY, nsid, cns.into(), 0)).await
+}
+
+pub(crate) async fn log_page<T: FromBytes + IntoBytes>(controller: &Controller, page: u8) -> T {
+    let cdw10 = u32::from(page) | (size_of::<T>() as u32 / 4 - 1) << 16;
+    fetch(controller, command(admin::GET_LOG_PAGE, u32::MAX, cdw10, 0)).await
+}
+
+pub(crate) async fn enable_events(controller: &Controller, bits: u32) {
+    let set = command(admin::SET_FEATURES, 0, feature::ASYNC_EVENT_CONFIGURATION.into(), bits);
+    controller.admin_queue().execute(set, Data::None).await.unwrap();
+}
+
+pub(crate) async fn next_event(controller: &Controller) -> Result<u32, Error> {
+    let request = Command::new(admin::ASYNC_EVENT_REQUEST, 0);
+    Ok(controller.admin_queue().execute(request, Data::None).await? as u32)
 }
 
 /// Writes in capsules and after R2Ts, many at once; flushes; reads back; and deallocates. It needs 32 MiB.

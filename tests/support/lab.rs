@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{BINARY, succeeds, wait_until};
+use super::{binary, guest, succeeds, wait_until};
 
 /// A cluster of real processes in `lab/` of a temporary folder, which is also where commands run.
 pub(crate) struct Lab {
@@ -17,7 +17,8 @@ pub(crate) struct Lab {
 impl Lab {
     /// A folder with no cluster yet.
     pub(crate) fn empty() -> Self {
-        Self { folder: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap() }
+        let parent = if guest::folder().is_some() { "/tmp" } else { env!("CARGO_TARGET_TMPDIR") };
+        Self { folder: tempfile::tempdir_in(parent).unwrap() }
     }
 
     pub(crate) fn start(options: &str) -> Self {
@@ -49,7 +50,7 @@ impl Lab {
 
     /// `flashweave`, with arguments that are split at spaces.
     pub(crate) fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(BINARY);
+        let mut command = Command::new(binary());
         command
             .args(arguments.split_whitespace())
             .current_dir(self.folder.path())
@@ -110,6 +111,21 @@ impl Lab {
         self.write(&file, format!("{keys}\n{}", self.text(&file)));
         self.kill(&[node]);
         self.run("up");
+    }
+
+    /// Changes text in a file.
+    #[track_caller]
+    pub(crate) fn edit(&self, name: &str, old: &str, new: &str) {
+        assert!(self.text(name).contains(old), "{name} has no {old:?}");
+        self.write(name, self.text(name).replace(old, new));
+    }
+
+    /// Restarts `t1` with a second TCP address beside its first.
+    pub(crate) fn add_address(&self) {
+        let first = self.node("t1").address;
+        let both = format!("[\"{first}\", \"{}\"]", first.replace("127.0.0.1", "127.0.0.2"));
+        self.edit("lab/t1/targetd.toml", &format!("\"{first}\""), &both);
+        self.reconfigure("t1", "");
     }
 
     pub(crate) fn wait_until_empty(&self) {

@@ -1,5 +1,7 @@
+mod guest;
 mod host;
 mod lab;
+pub(crate) mod raw;
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -7,11 +9,47 @@ use std::path::Path;
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
-pub(crate) use self::host::{Export, exercise, on_host};
+pub(crate) use self::guest::{Guest, RDMA_ADDRESS, in_rdma_guest, script};
+pub(crate) use self::host::*;
 pub(crate) use self::lab::Lab;
-
-pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_flashweave");
 pub(crate) const MIB: usize = 1 << 20;
+
+pub(crate) fn binary() -> std::path::PathBuf {
+    guest::folder()
+        .map_or(env!("CARGO_BIN_EXE_flashweave").into(), |folder| folder.join("flashweave"))
+}
+
+/// Says that the test was skipped if SPDK is not installed.
+pub(crate) fn has_spdk() -> bool {
+    let found = is_on_path("nvmf_tgt");
+    if !found {
+        skip("nvmf_tgt is not on PATH");
+    }
+    found
+}
+
+/// A loop device, detached when dropped.
+pub(crate) struct LoopDevice(pub(crate) String);
+
+impl LoopDevice {
+    /// Says that the test was skipped if there is none to be had.
+    pub(crate) fn new(lab: &Lab) -> Option<Self> {
+        std::fs::File::create(lab.path("device.img")).unwrap().set_len(64 << 20).unwrap();
+        let attached =
+            Command::new("losetup").args(["--find", "--show"]).arg(lab.path("device.img")).output();
+        let attached = attached.ok().filter(|output| output.status.success());
+        if attached.is_none() {
+            skip("it needs root and a loop device");
+        }
+        Some(Self(String::from_utf8(attached?.stdout).unwrap().trim().into()))
+    }
+}
+
+impl Drop for LoopDevice {
+    fn drop(&mut self) {
+        succeeds(Command::new("losetup").args(["--detach", &self.0]));
+    }
+}
 
 pub(crate) fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];

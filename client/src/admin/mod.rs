@@ -1,9 +1,13 @@
 //! Administration: the cluster's status, layouts, and block namespaces.
 
+mod address;
 mod layout;
 mod namespace;
 mod status;
 
+pub use self::address::Address;
 pub use self::layout::{LayoutChange, Placement, SegmentPlacement};
-pub use self::namespace::{Hosts, Namespace};
-pub use self::status::{DriveState, DriveStatus, NodeState, NodeStatus, Role, Status};
+pub use self::namespace::{Hosts, Namespace, NamespaceChange};
+pub use self::status::{
+    DriveCounters, DriveState, DriveStatus, NodeState, NodeStatus, Role, Status,
+};

@@ -1,12 +1,15 @@
 //! Block namespaces, for any NVMe over Fabrics host.
 
-use std::net::SocketAddr;
-
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
-    BlockNamespace, ClusterMap, Code, CreateNamespace, DeleteNamespace, Failure,
+    BlockNamespace, ClusterMap, Code, CreateNamespace, DeleteNamespace, Failure, Rpc,
+    UpdateNamespace,
 };
 use serde::Serialize;
+use uuid::Uuid;
+
+use super::Address;
+use crate::engine::Engine;
 
 use crate::{Client, Result};
 
@@ -27,9 +30,13 @@ pub struct Namespace {
     pub name: String,
     /// Its subsystem.
     pub nqn: String,
-    /// Its target's IP address.
+    /// Its identifier, which hosts see as its UUID and NGUID.
+    pub uuid: String,
+    /// Every port of its target. A host that connects to several has that many paths.
+    pub addresses: Vec<Address>,
+    /// The IP address of the first, which is TCP.
     pub host: String,
-    /// Its target's NVMe/TCP port.
+    /// The first one's port.
     pub port: u16,
     /// Its size.
     pub size_bytes: u64,
@@ -39,6 +46,28 @@ pub struct Namespace {
     pub allow_any_host: bool,
     /// The hosts that may connect.
     pub allowed_hosts: Vec<String>,
+    /// Its cap on commands.
+    pub max_iops: Option<u64>,
+    /// Its cap on bandwidth.
+    pub max_bytes_per_second: Option<u64>,
+}
+
+/// What to change about a namespace. The default changes nothing.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct NamespaceChange {
+    /// A size that is no smaller. It is rounded up to whole MiB.
+    pub size: Option<u64>,
+    /// Whether any host may connect.
+    pub allow_any_host: Option<bool>,
+    /// Hosts to add.
+    pub allow_hosts: Vec<String>,
+    /// Hosts to take away.
+    pub remove_hosts: Vec<String>,
+    /// Zero lifts the cap. Only the `spdk` engine has caps.
+    pub max_iops: Option<u64>,
+    /// The same.
+    pub max_bytes_per_second: Option<u64>,
 }
 
 impl Client {
@@ -57,21 +86,33 @@ impl Client {
             Hosts::Named(hosts) => (false, hosts),
         };
         self.runtime.run(async |inside| {
-            let engine = &inside.engine;
-            let (name, target, uuid) =
-                (name.to_owned(), target.to_owned(), engine.handle().random_uuid().to_vec());
-            let created = engine
-                .change_registry(CreateNamespace {
-                    name,
-                    target,
-                    clusters: size.div_ceil(CLUSTER_BYTES),
-                    uuid,
-                    any_host,
-                    hosts,
-                })
-                .await?;
-            describe(&*engine.fresh_map().await?, &created)
+            let (uuid, clusters) =
+                (inside.engine.handle().random_uuid().to_vec(), size.div_ceil(CLUSTER_BYTES));
+            let create = CreateNamespace {
+                name: name.to_owned(),
+                target: target.to_owned(),
+                clusters,
+                uuid,
+                any_host,
+                hosts,
+            };
+            carry_out(&inside.engine, name, create).await
         })
+    }
+
+    /// Changes a namespace while it is in use. When this returns, its hosts have been told of a new
+    /// size, and those that lost their permission are disconnected, with no command left running.
+    pub fn change_namespace(&self, name: &str, change: NamespaceChange) -> Result<Namespace> {
+        let update = UpdateNamespace {
+            name: name.to_owned(),
+            clusters: change.size.map(|size| size.div_ceil(CLUSTER_BYTES)),
+            any_host: change.allow_any_host,
+            add_hosts: change.allow_hosts,
+            remove_hosts: change.remove_hosts,
+            max_iops: change.max_iops,
+            max_bytes_per_second: change.max_bytes_per_second,
+        };
+        self.runtime.run(async |inside| carry_out(&inside.engine, name, update).await)
     }
 
     /// All block namespaces, by name.
@@ -88,10 +129,23 @@ impl Client {
 
     /// Disconnects a namespace's hosts, and deletes it with its data.
     pub fn delete_namespace(&self, name: &str) -> Result<()> {
+        let delete = DeleteNamespace { name: name.to_owned() };
         self.runtime.run(async |inside| {
-            inside.engine.change_registry(DeleteNamespace { name: name.to_owned() }).await.map(drop)
+            inside.engine.change_namespace(delete.clone(), delete).await.map(drop)
         })
     }
+}
+
+async fn carry_out(
+    engine: &Engine,
+    name: &str,
+    change: impl Rpc<Reply = BlockNamespace>,
+) -> std::result::Result<Namespace, Failure> {
+    let nothing = UpdateNamespace { name: name.to_owned(), ..UpdateNamespace::default() };
+    let deleted =
+        || Failure::new(Code::NotFound, format!("namespace {name} was deleted meanwhile"));
+    let changed = engine.change_namespace(change, nothing).await?.ok_or_else(deleted)?;
+    describe(&*engine.fresh_map().await?, &changed)
 }
 
 fn describe(
@@ -99,13 +153,17 @@ fn describe(
     namespace: &BlockNamespace,
 ) -> std::result::Result<Namespace, Failure> {
     let target = map.drive(namespace.drive).and_then(|drive| map.target(drive.target));
-    let address: SocketAddr =
-        target.and_then(|target| target.info.nvme_address.parse().ok()).ok_or(Code::Internal)?;
+    let addresses = Address::all(&target.ok_or(Code::Internal)?.info);
+    let Address { host, port, .. } = addresses.first().ok_or(Code::Internal)?.clone();
     Ok(Namespace {
         name: namespace.name.clone(),
         nqn: map.cluster.block_nqn(namespace),
-        host: address.ip().to_string(),
-        port: address.port(),
+        uuid: Uuid::from_slice(&namespace.uuid).unwrap_or_default().to_string(),
+        addresses,
+        host: host.to_string(),
+        port,
+        max_iops: Some(namespace.caps.iops).filter(|&cap| cap > 0),
+        max_bytes_per_second: Some(namespace.caps.bytes_per_second).filter(|&cap| cap > 0),
         size_bytes: namespace.clusters * CLUSTER_BYTES,
         drive: map.drive_name(namespace.drive),
         allow_any_host: namespace.access.any_host,

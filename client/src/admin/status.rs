@@ -1,8 +1,14 @@
 //! The cluster's state. These types are what `flashweave status --json` prints.
 
 use flashweave_proto::limits::CLUSTER_BYTES;
-use flashweave_proto::{ClusterStatus, GetStatus, NodeReport, TargetReport, TargetStatus};
+use flashweave_proto::{
+    ClusterStatus, Counters, GetStatus, NodeReport, TargetReport, TargetStatus,
+};
+use futures_util::future::join_all;
 use serde::Serialize;
+
+use super::Address;
+use crate::engine::Engine;
 
 use crate::{Client, Result};
 
@@ -62,7 +68,19 @@ pub struct NodeStatus {
     /// A target's failure domain.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure_domain: Option<String>,
-    /// The slower means that a target has fallen back on.
+    /// What serves a target's I/O: `native` or `spdk`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
+    /// Every port that a target serves NVMe on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<Address>,
+    /// What this client reaches a target by: `tcp` or `rdma`. Absent if it cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<String>,
+    /// Why that is not the RDMA that the target offers, or why there is none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport_error: Option<String>,
+    /// The slower or weaker means that a target has fallen back on.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fallbacks: Vec<String>,
     /// A target's drives.
@@ -79,7 +97,7 @@ pub enum DriveState {
     Up,
     /// Its target does not answer.
     Down,
-    /// A sync has failed on it.
+    /// A sync has failed on it, or it says itself that it is failing.
     Failed,
     /// Its target no longer has it.
     Missing,
@@ -108,26 +126,52 @@ pub struct DriveStatus {
     pub mapped_bytes: Option<u64>,
     /// Whether files or block namespaces have data on it.
     pub holds_data: bool,
+    /// Its I/O, if its target answers.
+    pub counters: Option<DriveCounters>,
+}
+
+/// What hosts have asked of a drive since its target's engine started.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DriveCounters {
+    /// Commands that read.
+    pub reads: u64,
+    /// What they read.
+    pub read_bytes: u64,
+    /// Commands that wrote.
+    pub writes: u64,
+    /// What they wrote.
+    pub written_bytes: u64,
+    /// Commands that the drive failed.
+    pub errors: u64,
 }
 
 impl Client {
     /// Asks every node how it is.
     pub fn status(&self) -> Result<Status> {
-        Ok(self.runtime.run(async |inside| inside.engine.query(GetStatus {}).await)?.into())
+        self.runtime.run(async |inside| {
+            Ok(Status::new(&inside.engine, inside.engine.query(GetStatus {}).await?).await)
+        })
     }
 }
 
-impl From<ClusterStatus> for Status {
-    fn from(mut status: ClusterStatus) -> Self {
+impl Status {
+    async fn new(engine: &Engine, mut status: ClusterStatus) -> Self {
         status.targets.sort_by_cached_key(|status| {
             (status.target.info.name.len(), status.target.info.name.clone())
         });
-        let nodes: Vec<_> = status
-            .nodes
-            .into_iter()
-            .map(metadata_node)
-            .chain(status.targets.into_iter().map(target_node))
-            .collect();
+        let targets = status.targets.into_iter().map(async |status| {
+            let target = status.target.clone();
+            let mut node = target_node(status);
+            if node.state == NodeState::Up {
+                let (transport, error) = engine.transport_to(&target).await;
+                (node.transport, node.transport_error) =
+                    (transport.map(|it| it.name().to_owned()), error);
+            }
+            node
+        });
+        let nodes: Vec<_> =
+            status.nodes.into_iter().map(metadata_node).chain(join_all(targets).await).collect();
         let drives = || nodes.iter().flat_map(|node| &node.drives);
         let present = || drives().filter(|drive| drive.state != DriveState::Missing);
         Self {
@@ -150,6 +194,10 @@ fn metadata_node(report: NodeReport) -> NodeStatus {
         pid,
         address,
         failure_domain: None,
+        engine: None,
+        addresses: Vec::new(),
+        transport: None,
+        transport_error: None,
         fallbacks: Vec::new(),
         drives: Vec::new(),
     }
@@ -174,6 +222,10 @@ fn target_node(status: TargetStatus) -> NodeStatus {
         drives: drives
             .filter(|drive| drive.state != DriveState::Missing || drive.holds_data)
             .collect(),
+        engine: Some(info.engine().as_str_name().to_lowercase()),
+        addresses: Address::all(&info),
+        transport: None,
+        transport_error: None,
         name: info.name,
         role: Role::Target,
         state,
@@ -208,6 +260,10 @@ fn drive_status(
         capacity_bytes: drive.info.clusters * CLUSTER_BYTES,
         used_bytes: (status.used_clusters + drive.block_clusters) * CLUSTER_BYTES,
         mapped_bytes: health.map(|health| health.mapped_clusters * CLUSTER_BYTES),
+        counters: health.map(|health| {
+            let Counters { reads, read_bytes, writes, written_bytes, errors } = health.counters;
+            DriveCounters { reads, read_bytes, writes, written_bytes, errors }
+        }),
         holds_data: status.holds_data || drive.block_clusters > 0,
     }
 }

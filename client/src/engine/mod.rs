@@ -25,13 +25,14 @@ use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
+use flashweave_nvme::Transport;
 use flashweave_proto::{
-    ClusterMap, Code, Failure, GetClusterMap, GroupId, Inode, Layout, Location, Lookup, Rpc,
-    Segment,
+    BlockNamespace, ClusterMap, Code, Failure, GetClusterMap, GroupId, Inode, Layout, Location,
+    Lookup, Rpc, Segment, Target,
 };
 use flashweave_reactor::{Handle, Turnstile};
 use flashweave_rpc::{Quorum, Session};
-use flashweave_segment::{Buffers, Host, Reader};
+use flashweave_segment::{Buffers, Host, Preference, Reader, Traffic, Transports};
 
 use self::budget::Budget;
 pub use self::file::OpenFile;
@@ -79,10 +80,11 @@ impl Engine {
         cluster: &str,
         metadata: &[SocketAddr],
         timeout: Duration,
+        transports: Transports,
     ) -> Rc<Self> {
         let quorum = Rc::new(Quorum::new(handle, cluster, metadata, timeout));
         let session = Rc::new(Session::new(&quorum, GroupId::ROOT_SHARD));
-        let (host, buffers) = (Host::new(handle), Buffers::default());
+        let (host, buffers) = (Host::with(handle, transports), Buffers::default());
         let engine = Rc::new(Self {
             handle: handle.clone(),
             registry_session: Session::new(&quorum, GroupId::REGISTRY),
@@ -110,6 +112,33 @@ impl Engine {
         &self.handle
     }
 
+    /// What it has moved to and from the targets.
+    pub fn traffic(&self) -> Traffic {
+        self.host.traffic()
+    }
+
+    /// The transport that reaches a target, if one does, and what stands in the way of a better one.
+    ///
+    /// Where there is a choice, it connects to find out.
+    pub async fn transport_to(&self, target: &Target) -> (Option<Transport>, Option<String>) {
+        let preference = self.host.preference();
+        if preference == Preference::Tcp
+            || preference == Preference::Auto && target.info.rdma_addresses.is_empty()
+        {
+            return (Some(Transport::Tcp), None);
+        }
+        let route = async {
+            let map = self.fresh_map().await.map_err(|failure| failure.to_string())?;
+            let drive =
+                map.drives_of(target.id).find(|drive| !drive.missing).ok_or("it has no drive")?;
+            self.reader.route(&map, drive.id).await.map_err(|error| error.to_string())
+        };
+        match route.await {
+            Ok((portal, fallback)) => (Some(portal.transport), fallback),
+            Err(reason) => (None, Some(reason)),
+        }
+    }
+
     /// Asks the shard.
     pub async fn query<R: Rpc>(&self, query: R) -> Result<R::Reply> {
         self.quorum.call(GroupId::ROOT_SHARD, query).await
@@ -123,6 +152,24 @@ impl Engine {
     /// Changes the registry, once.
     pub async fn change_registry<R: Rpc>(&self, change: R) -> Result<R::Reply> {
         self.registry_session.change(change).await
+    }
+
+    /// Changes a block namespace, and waits until its target has carried that out, which may take
+    /// longer than one call. `again` must change nothing more.
+    pub async fn change_namespace(
+        &self,
+        change: impl Rpc<Reply = BlockNamespace>,
+        again: impl Rpc<Reply = BlockNamespace> + Clone,
+    ) -> Result<Option<BlockNamespace>> {
+        let (mut outcome, mut retries) = (self.change_registry(change).await, Retries::default());
+        while let Some(failure) = outcome.as_ref().err().filter(|it| it.code() == Code::Pending) {
+            retries.after(self, failure.clone()).await?;
+            outcome = match self.change_registry(again.clone()).await {
+                Err(failure) if failure.code() == Code::NotFound => return Ok(None),
+                outcome => outcome,
+            };
+        }
+        outcome.map(Some)
     }
 
     /// The inode that a path leads to.

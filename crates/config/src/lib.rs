@@ -7,11 +7,13 @@
 mod address;
 mod file;
 mod name;
+mod pci;
 mod size;
 
-pub use address::Address;
+pub use address::{Address, Addresses};
 pub use file::{Error, Version, load, relative_to};
 pub use name::Name;
+pub use pci::PciAddress;
 pub use size::Size;
 
 /// A value that could not be read, with the reason and the way out.

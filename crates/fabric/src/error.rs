@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashweave_nvme::Status;
 use flashweave_nvme::tcp::Fatal;
+use flashweave_nvme::{Portal, Status};
 
 /// A failure. All but [`Error::Status`] and [`Error::Unsupported`] end the connection.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -19,7 +19,7 @@ pub enum Error {
     /// The peer closed the connection.
     #[error("the connection was closed")]
     Closed,
-    /// The socket failed.
+    /// The socket, or the RDMA connection, failed.
     #[error("{0}")]
     Socket(Arc<io::Error>),
     /// Commands were outstanding, and nothing arrived for this long.
@@ -38,6 +38,12 @@ pub enum Error {
         /// What was wrong.
         what: &'static str,
     },
+    /// The peer broke the protocol over RDMA, which has no way to tell it so.
+    #[error("bad capsule: {0}")]
+    Capsule(&'static str),
+    /// The host may use only RDMA, and that failed.
+    #[error("RDMA is required, and does not work to {address}: {1}", address = .0.address)]
+    RdmaRequired(Portal, Arc<Error>),
     /// The peer sent a termination request, with this Fatal Error Status.
     #[error("the peer ended the connection with fatal error status {0}")]
     Terminated(u16),

@@ -1,7 +1,7 @@
-//! NVMe over TCP on a reactor.
+//! NVMe over Fabrics on a reactor.
 //!
 //! [`Inbound`] and [`Outbound`] turn a socket's bytes into PDUs and back, with digests, for both the
-//! target and the host. [`host`] is the host: controllers, their queue pairs, and block commands.
+//! target and the host. [`host`] is the host, over TCP and RDMA: controllers and block commands.
 #![forbid(unsafe_code)]
 
 mod error;

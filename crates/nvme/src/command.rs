@@ -2,7 +2,7 @@
 
 use zerocopy::little_endian::{U16, U32, U64};
 
-use crate::{Status, wire_struct};
+use crate::{Sgl, Status, wire_struct};
 
 /// Opcodes of the admin queue.
 pub mod admin {
@@ -20,8 +20,13 @@ pub mod io {
     pub const FLUSH: u8 = 0x00;
     pub const WRITE: u8 = 0x01;
     pub const READ: u8 = 0x02;
+    pub const COMPARE: u8 = 0x05;
     pub const WRITE_ZEROES: u8 = 0x08;
     pub const DATASET_MANAGEMENT: u8 = 0x09;
+    pub const RESERVATION_REGISTER: u8 = 0x0d;
+    pub const RESERVATION_REPORT: u8 = 0x0e;
+    pub const RESERVATION_ACQUIRE: u8 = 0x11;
+    pub const RESERVATION_RELEASE: u8 = 0x15;
 
     /// Force Unit Access, in dword 12 of Write and Write Zeroes.
     pub const FUA: u32 = 1 << 30;
@@ -35,35 +40,16 @@ pub mod io {
 pub mod feature {
     pub const ARBITRATION: u8 = 0x01;
     pub const POWER_MANAGEMENT: u8 = 0x02;
+    pub const TEMPERATURE_THRESHOLD: u8 = 0x04;
+    pub const ERROR_RECOVERY: u8 = 0x05;
     pub const VOLATILE_WRITE_CACHE: u8 = 0x06;
     pub const NUMBER_OF_QUEUES: u8 = 0x07;
+    pub const WRITE_ATOMICITY: u8 = 0x0a;
     pub const ASYNC_EVENT_CONFIGURATION: u8 = 0x0b;
     pub const KEEP_ALIVE_TIMER: u8 = 0x0f;
-}
-
-/// Log page identifiers.
-pub mod log_page {
-    pub const ERROR: u8 = 0x01;
-    pub const HEALTH: u8 = 0x02;
-    pub const FIRMWARE_SLOT: u8 = 0x03;
-    pub const DISCOVERY: u8 = 0x70;
-}
-
-wire_struct! {
-    /// Generic SGL Descriptor Format.
-    pub struct Sgl: 16 {
-        pub address: U64,
-        pub length: U32,
-        pub reserved: [u8; 3],
-        pub identifier: u8,
-    }
-}
-
-impl Sgl {
-    /// A data block in the command's own capsule, at the offset in `address`.
-    pub const IN_CAPSULE: u8 = 0x01;
-    /// A data block that the transport moves in PDUs of its own.
-    pub const TRANSPORT: u8 = 0x5a;
+    pub const HOST_IDENTIFIER: u8 = 0x81;
+    pub const RESERVATION_NOTIFICATION_MASK: u8 = 0x82;
+    pub const RESERVATION_PERSISTENCE: u8 = 0x83;
 }
 
 wire_struct! {
@@ -138,6 +124,8 @@ wire_struct! {
 }
 
 impl Completion {
+    /// In `sq_head`, on a queue without flow control.
+    pub const NO_FLOW_CONTROL: u16 = 0xffff;
     /// The result, or the status that the command failed with.
     pub fn outcome(&self) -> Result<u64, Status> {
         match Status::from_wire(self.status.get()) {

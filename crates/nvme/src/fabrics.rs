@@ -87,6 +87,30 @@ pub fn nqn(field: &[u8; 256]) -> Option<&str> {
     str::from_utf8(&field[..len]).ok()
 }
 
+/// Whether an NQN has one of the specification's two forms. Linux takes any text, but SPDK does not.
+pub fn is_well_formed(nqn: &str) -> bool {
+    let fits = |text: &str, pattern: &str| {
+        text.len() == pattern.len()
+            && text.bytes().zip(pattern.bytes()).all(|(byte, wanted)| match wanted {
+                b'9' => byte.is_ascii_digit(),
+                b'x' => byte.is_ascii_hexdigit(),
+                _ => byte == wanted,
+            })
+    };
+    if let Some(uuid) = nqn.strip_prefix("nqn.2014-08.org.nvmexpress:uuid:") {
+        return fits(uuid, "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx");
+    }
+    let is_label = |label: &str| {
+        label.len() <= 63
+            && label.starts_with(|c: char| c.is_ascii_alphabetic())
+            && !label.ends_with('-')
+            && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+    };
+    let Some((date, rest)) = nqn.split_at_checked(12) else { return false };
+    let (domain, name) = rest.split_once(':').unwrap_or_default();
+    fits(date, "nqn.9999-99.") && domain.split('.').all(is_label) && !name.is_empty()
+}
+
 wire_struct! {
     /// Property Get and Property Set Command, Submission Queue Entry.
     pub struct Property: 64 {
@@ -145,7 +169,8 @@ wire_struct! {
 }
 
 impl DiscoveryEntry {
-    pub const TRANSPORT_TCP: u8 = 3;
+    /// In `transport_specific`: a reliable connection, on any provider, made with rdma_cm.
+    pub const RDMA_SPECIFIC: [u8; 3] = [1, 1, 1];
     pub const FAMILY_IPV4: u8 = 1;
     pub const FAMILY_IPV6: u8 = 2;
     pub const NVM_SUBSYSTEM: u8 = 2;

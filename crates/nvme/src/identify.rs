@@ -69,6 +69,18 @@ wire_struct! {
 }
 
 wire_struct! {
+    /// I/O Command Set Specific Identify Controller Data Structure, NVM Command Set. Zero is no limit.
+    pub struct Limits: 4096 {
+        pub unused0: [u8; 3],
+        /// What Dataset Management may silently stop at: ranges, blocks in one, and blocks in all.
+        pub dmrl: u8,
+        pub dmrsl: U32,
+        pub dmsl: U64,
+        pub unused16: [u8; 4080],
+    }
+}
+
+wire_struct! {
     /// LBA Format Data Structure.
     pub struct LbaFormat: 4 {
         pub metadata_bytes: U16,

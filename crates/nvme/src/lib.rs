@@ -1,17 +1,24 @@
 //! The wire formats of NVMe over Fabrics, without any I/O.
 //!
-//! [`Command`] and [`Completion`] are the queue entries, [`tcp`] has the PDUs that carry them, and
-//! [`identify`] and [`fabrics`] have the data that they move. Each struct names the structure that
-//! it lays out, by its title in the NVM Express Base, NVM Command Set or TCP Transport specification.
+//! [`Command`] and [`Completion`] are the queue entries, [`tcp`] and [`rdma`] have what carries them,
+//! and the other modules have the data that they move. Each struct names the structure that it lays
+//! out, by its title in the NVM Express Base, NVM Command Set or transport specification.
 #![forbid(unsafe_code)]
 
 mod command;
 pub mod fabrics;
 pub mod identify;
+pub mod log;
+mod portal;
+pub mod rdma;
+pub mod reservation;
+mod sgl;
 mod status;
 pub mod tcp;
 
-pub use command::{Command, Completion, DatasetRange, Sgl, admin, feature, io, log_page};
+pub use command::{Command, Completion, DatasetRange, admin, feature, io};
+pub use portal::{Portal, Transport};
+pub use sgl::{KeyedSgl, Sgl};
 pub use status::Status;
 
 /// Declares a struct that is sent as it lies in memory, and checks its size against the specification.

@@ -25,15 +25,21 @@ statuses! {
     INVALID_OPCODE = 0x001, "Invalid Command Opcode";
     INVALID_FIELD = 0x002, "Invalid Field in Command";
     INTERNAL_ERROR = 0x006, "Internal Error";
+    ABORT_REQUESTED = 0x007, "Command Abort Requested";
     INVALID_NAMESPACE = 0x00b, "Invalid Namespace or Format";
     SEQUENCE_ERROR = 0x00c, "Command Sequence Error";
     SGL_LENGTH_INVALID = 0x00f, "Data SGL Length Invalid";
     SGL_TYPE_INVALID = 0x011, "SGL Descriptor Type Invalid";
     SGL_OFFSET_INVALID = 0x016, "SGL Offset Invalid";
+    HOST_ID_INCONSISTENT = 0x018, "Host Identifier Inconsistent Format";
+    PREEMPTED = 0x01b, "Command Aborted due to Preempt and Abort";
     WRITE_PROTECTED = 0x020, "Namespace is Write Protected";
     TRANSIENT_TRANSPORT_ERROR = 0x022, "Transient Transport Error";
+    HOST_ID_NOT_INITIALIZED = 0x027, "Host Identifier Not Initialized";
     LBA_OUT_OF_RANGE = 0x080, "LBA Out of Range";
     CAPACITY_EXCEEDED = 0x081, "Capacity Exceeded";
+    RESERVATION_CONFLICT = 0x083, "Reservation Conflict";
+
     ASYNC_EVENT_LIMIT = 0x105, "Asynchronous Event Request Limit Exceeded";
     INVALID_LOG_PAGE = 0x109, "Invalid Log Page";
     FEATURE_NOT_SAVEABLE = 0x10d, "Feature Identifier Not Saveable";
@@ -44,6 +50,7 @@ statuses! {
     CONNECT_INVALID_HOST = 0x184, "Connect Invalid Host";
     WRITE_FAULT = 0x280, "Write Fault";
     UNRECOVERED_READ_ERROR = 0x281, "Unrecovered Read Error";
+    COMPARE_FAILURE = 0x285, "Compare Failure";
 }
 
 impl Status {
@@ -56,7 +63,10 @@ impl Status {
     pub fn to_wire(self) -> u16 {
         let final_failure = !matches!(
             self,
-            Self::SUCCESS | Self::TRANSIENT_TRANSPORT_ERROR | Self::CONTROLLER_BUSY
+            Self::SUCCESS
+                | Self::TRANSIENT_TRANSPORT_ERROR
+                | Self::CONTROLLER_BUSY
+                | Self::ABORT_REQUESTED
         );
         self.0 << 1 | if final_failure { DO_NOT_RETRY } else { 0 }
     }

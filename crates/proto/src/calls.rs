@@ -60,6 +60,7 @@ calls! {
     GetClusterMap -> ClusterMap,
     Announce -> Done,
     CreateNamespace -> BlockNamespace,
+    UpdateNamespace -> BlockNamespace,
     DeleteNamespace -> BlockNamespace,
     RequestShares -> Shares,
     GetStatus -> ClusterStatus,
@@ -92,5 +93,5 @@ variants!(Command:
     OpenSession, CloseSession, ExpireSession, InitRegistry, CreateNamespace, DeleteNamespace,
     ForgetNamespaces, RequestShares, InitShard, Commit, Truncate, Discard, Remove, Rename,
     SetAttributes, SetLayout, Sweep, OpenWriter, EndWriter, PlaceSegment, Seal, SealDrive, Fenced,
-    ClaimGarbage, FreeGarbage, WantShares,
+    ClaimGarbage, FreeGarbage, WantShares, UpdateNamespace,
 );

@@ -6,6 +6,7 @@
 
 mod calls;
 mod cluster;
+mod engine;
 mod failure;
 mod geometry;
 mod ids;

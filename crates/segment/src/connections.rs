@@ -60,10 +60,12 @@ impl Connections {
             if let Some(controller) = current() {
                 return Ok(controller);
             }
-            let address =
-                map.target(drive.target).and_then(|target| target.info.nvme_address.parse().ok());
             let options = Options {
-                address: address.ok_or(Error::Unsupported("the target has no address"))?,
+                portals: map
+                    .target(drive.target)
+                    .map(|target| target.info.portals())
+                    .unwrap_or_default(),
+                host_id: None,
                 subsystem_nqn: map.cluster.files_nqn(drive.target),
                 host_nqn: host_nqn(),
                 digests: self.digests,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crc_fast::crc32_iscsi;
 use flashweave_fabric::host::Host;
 use flashweave_fabric::{Digests, Error};
-use flashweave_nvme::Status;
+use flashweave_nvme::{Portal, Status};
 use flashweave_proto::limits::{BLOCK_BYTES, MAX_SMALL_BLOB_BYTES};
 use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Mirrored, SegmentId, Span};
 use flashweave_reactor::Handle;
@@ -84,6 +84,17 @@ impl Reader {
     /// Closes the connections that were not used since the last call.
     pub fn close_unused(&self) {
         self.connections.close_unused();
+    }
+
+    /// Connects to a drive's target. Tells where, and why that is not over RDMA if it could have been.
+    pub async fn route(
+        &self,
+        map: &ClusterMap,
+        drive: DriveId,
+    ) -> Result<(Portal, Option<String>), Error> {
+        let (controller, _) =
+            self.connections.to_drive(map, drive, || map.cluster.reader_nqn()).await?;
+        Ok((controller.portal(), controller.fallback().map(str::to_owned)))
     }
 
     /// Fills `to` from a blob, starting at `offset` in it. After an error, `to` holds nothing of use.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use flashweave_client::{Client, Config};
+use flashweave_client::{Client, Config, Transport};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -15,6 +15,9 @@ pub(crate) struct Connection {
     /// How long to keep trying while there is no quorum, such as 30s [default: the cluster file's, or 15s]
     #[arg(long, global = true, value_name = "TIME", value_parser = parse_timeout)]
     timeout: Option<Duration>,
+    /// How to reach the targets: rdma insists, tcp declines, and auto uses RDMA where it works [default: the cluster file's, or auto]
+    #[arg(long, global = true, value_name = "auto|rdma|tcp")]
+    transport: Option<Transport>,
 }
 
 impl Connection {
@@ -26,6 +29,9 @@ impl Connection {
         let mut config = Config::load(path)?;
         if let Some(timeout) = self.timeout {
             config = config.with_timeout(timeout);
+        }
+        if let Some(transport) = self.transport {
+            config = config.with_transport(transport);
         }
         Ok(Client::new(config)?)
     }

@@ -59,6 +59,8 @@ fn hold_pid_file(path: &Path) -> Result<File> {
         Err(TryLockError::WouldBlock) => bail!("it is in use: this node is already running"),
         locked => locked?,
     }
+    // A child shares the lock, so the node counts as running until its `nvmf_tgt` has gone too.
+    rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty())?;
     file.set_len(0)?;
     writeln!(file, "{}", std::process::id())?;
     Ok(file)

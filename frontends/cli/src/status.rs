@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use flashweave_client::Client;
-use flashweave_client::admin::{DriveState, NodeState, Status};
+use flashweave_client::admin::{DriveState, NodeState, NodeStatus, Status};
 use flashweave_config::Size;
 
 use crate::output::{self, say, table, word};
@@ -41,11 +41,16 @@ impl ShowStatus {
                 role,
                 word(node.state),
                 node.pid.map_or("-".into(), |pid| pid.to_string()),
-                node.address.clone(),
+                address_in_use(node),
                 node.failure_domain.clone().unwrap_or_default(),
+                node.engine.clone().unwrap_or_default(),
+                node.transport
+                    .clone()
+                    .or(node.engine.as_ref().map(|_| "-".into()))
+                    .unwrap_or_default(),
             ]
         });
-        table(["NODE", "ROLE", "STATE", "PID", "ADDRESS", "DOMAIN"], nodes)?;
+        table(["NODE", "ROLE", "STATE", "PID", "ADDRESS", "DOMAIN", "ENGINE", "TRANSPORT"], nodes)?;
         say("")?;
         let drives = status.nodes.iter().flat_map(|node| &node.drives).map(|drive| {
             let state = word(drive.state)
@@ -65,6 +70,14 @@ impl ShowStatus {
     }
 }
 
+/// A target's ports on the transport that this client uses.
+fn address_in_use(node: &NodeStatus) -> String {
+    let used = node.addresses.iter().filter(|it| Some(&it.transport) == node.transport.as_ref());
+    let used: Vec<_> =
+        used.map(|it| std::net::SocketAddr::new(it.host, it.port).to_string()).collect();
+    if used.is_empty() { node.address.clone() } else { used.join(",") }
+}
+
 pub(crate) fn health(status: &Status) -> String {
     let drives = status.nodes.iter().flat_map(|node| &node.drives);
     let away = drives.filter(|drive| drive.holds_data && drive.state != DriveState::Up);
@@ -80,6 +93,11 @@ pub(crate) fn health(status: &Status) -> String {
 
 pub(crate) fn warn_of_fallbacks(status: &Status) {
     for node in &status.nodes {
-        node.fallbacks.iter().for_each(|fallback| tracing::warn!("{}: {fallback}", node.name));
+        // The client has already warned of a fall-back to TCP.
+        let unreachable = node.transport_error.as_ref().filter(|_| node.transport.is_none());
+        node.fallbacks
+            .iter()
+            .chain(unreachable)
+            .for_each(|fallback| tracing::warn!("{}: {fallback}", node.name));
     }
 }

@@ -70,6 +70,7 @@ fn configuration(map: &ClusterMap, target: &Target) -> Configure {
                 admits_writers: true,
                 ..Access::default()
             },
+            ..NamespaceSpec::default()
         });
         for namespace in map.namespaces.iter().filter(|namespace| namespace.drive == drive.id) {
             if namespace.deleting {
@@ -83,6 +84,7 @@ fn configuration(map: &ClusterMap, target: &Target) -> Configure {
                 nsid: 1,
                 clusters: namespace.clusters,
                 access: namespace.access.clone(),
+                caps: namespace.caps,
             });
         }
     }

@@ -114,7 +114,10 @@ impl Sim {
         host_nqn: &str,
     ) -> Result<(Controller, Namespace), Error> {
         let options = Options {
-            address: (self.cluster.rpc_address(self.target).ip(), 4420).into(),
+            portals: vec![flashweave_nvme::Portal::tcp(
+                (self.cluster.rpc_address(self.target).ip(), 4420).into(),
+            )],
+            host_id: None,
             subsystem_nqn: subsystem_nqn.into(),
             host_nqn: host_nqn.into(),
             digests: Digests::BOTH,

@@ -12,6 +12,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::DriveError;
 
 const MAGIC: [u8; 16] = *b"FLASHWEAVE DRIVE";
+/// What an SPDK store of logical volumes starts with.
+const SPDK_MAGIC: &[u8] = b"SPDKBLOB";
 const VERSION: u32 = 1;
 const MIN_BYTES: u64 = 16 << 20;
 
@@ -28,11 +30,11 @@ pub(super) const ENTRIES_PER_BLOCK: usize = ENTRIES_PER_SECTOR * (BLOCK_BYTES / 
 /// The first bytes of a drive, written once.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Label {
+pub(crate) struct Label {
     magic: [u8; 16],
     version: U32,
-    pub(super) clusters: U32,
-    pub(super) uuid: [u8; 16],
+    pub(crate) clusters: U32,
+    pub(crate) uuid: [u8; 16],
     cluster_name: [u8; 64],
     crc: U32,
 }
@@ -70,6 +72,19 @@ impl Label {
 
 pub(crate) fn is_labelled(start: &[u8]) -> bool {
     start.starts_with(&MAGIC)
+}
+
+pub(crate) fn is_spdks(start: &[u8]) -> bool {
+    start.starts_with(SPDK_MAGIC)
+}
+
+/// Why a drive that is not blank, and starts so, is refused by an engine that does not know it.
+pub(crate) fn refusal(start: &[u8]) -> DriveError {
+    match (is_labelled(start), is_spdks(start)) {
+        (true, _) => DriveError::OtherEngine("native"),
+        (_, true) => DriveError::OtherEngine("spdk"),
+        _ => DriveError::Foreign,
+    }
 }
 
 pub(crate) fn is_blank(bytes: &[u8]) -> bool {
@@ -140,8 +155,25 @@ struct CatalogHeader {
     generation: U64,
 }
 
+/// What to write where, syncing after each, to replace a catalog. `generation` rises with each write.
+pub(crate) fn catalog_writes(
+    old: &Catalog,
+    new: &Catalog,
+    generation: &mut u64,
+) -> std::io::Result<Vec<(u64, Vec<u8>)>> {
+    // Both slots learn of a new namespace, so that damage to one cannot lose its data.
+    let slots = if old.namespaces == new.namespaces { 1 } else { 2 };
+    let write = |_| {
+        *generation += 1;
+        let bytes = encode_catalog(new, *generation);
+        let bytes = bytes.ok_or_else(|| std::io::Error::other("the drive's catalog is full"))?;
+        Ok((CATALOG_OFFSETS[*generation as usize % 2], bytes))
+    };
+    (0..slots).map(write).collect()
+}
+
 /// Whole blocks for a slot, or `None` if the catalog does not fit one.
-pub(super) fn encode_catalog(catalog: &Catalog, generation: u64) -> Option<Vec<u8>> {
+fn encode_catalog(catalog: &Catalog, generation: u64) -> Option<Vec<u8>> {
     let header = CatalogHeader {
         crc: 0.into(),
         len: (catalog.encoded_len() as u32).into(),

@@ -10,6 +10,8 @@ mod grace;
 mod map;
 mod open;
 mod port;
+mod records;
+mod tally;
 mod volume;
 
 use std::io;
@@ -17,12 +19,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use async_lock::Semaphore;
-use flashweave_proto::{Catalog, DriveHealth, DriveInfo};
+use flashweave_proto::{Catalog, Counters, DriveHealth, DriveInfo, NamespaceSpec};
 
 use self::grace::Grace;
 pub(crate) use self::grace::Pin;
 use self::map::ClusterMap;
 pub(crate) use self::port::Port;
+pub(crate) use self::records::Records;
 pub(crate) use self::volume::Volume;
 use crate::lock;
 
@@ -36,6 +39,7 @@ pub struct Drive {
     grace: Grace,
     failure: OnceLock<String>,
     zeroing: Semaphore,
+    comparing: Semaphore,
     flushing: Semaphore,
     flushes_started: AtomicU64,
     flushes_finished: AtomicU64,
@@ -44,7 +48,10 @@ pub struct Drive {
 struct Contents {
     generation: u64,
     catalog: Catalog,
+    /// In the catalog's order.
     volumes: Vec<Arc<Volume>>,
+    /// What the volumes that are gone had counted.
+    retired: Counters,
 }
 
 impl Drive {
@@ -52,8 +59,10 @@ impl Drive {
         lock(&self.contents).catalog.clone()
     }
 
-    pub(crate) fn volumes(&self) -> Vec<Arc<Volume>> {
-        lock(&self.contents).volumes.clone()
+    pub(crate) fn namespaces(&self) -> Vec<(NamespaceSpec, Arc<Volume>)> {
+        let contents = lock(&self.contents);
+        let specs = contents.catalog.namespaces.iter().map(|entry| entry.spec.clone());
+        specs.zip(contents.volumes.iter().cloned()).collect()
     }
 
     pub(crate) fn has_failed(&self) -> bool {
@@ -61,11 +70,12 @@ impl Drive {
     }
 
     pub(crate) fn health(&self) -> DriveHealth {
-        let mapped_clusters = self.volumes().iter().map(|volume| volume.mapped_clusters()).sum();
+        let Contents { volumes, retired, .. } = &*lock(&self.contents);
         DriveHealth {
             uuid: self.info.uuid.clone(),
             failure: self.failure.get().cloned(),
-            mapped_clusters,
+            mapped_clusters: volumes.iter().map(|volume| volume.mapped_clusters()).sum(),
+            counters: volumes.iter().map(|volume| volume.tally.total()).chain([*retired]).sum(),
         }
     }
 

@@ -7,12 +7,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use flashweave_proto::Catalog;
 use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::{Catalog, Reservations};
 use flashweave_reactor::{Disk, DiskOp, Handle, Pool};
 use futures_util::future::join_all;
 
-use super::format::{self, CATALOG_OFFSETS};
+use super::format;
 use super::grace::Counters;
 use super::map::runs;
 use super::{Drive, Pin, Volume};
@@ -64,7 +64,7 @@ impl Port {
     /// Flashweave's writers start again when a connection breaks. Other hosts reconnect and assume
     /// that what was answered is still there, so their mappings are saved at once.
     pub(crate) async fn allocate(&self, volume: &Volume, offset: u64) -> io::Result<()> {
-        if volume.spec.access.admits_writers {
+        if !volume.is_block {
             return self.map(volume, address_of(offset)).await;
         }
         volume.settling.fetch_add(1, SeqCst);
@@ -96,6 +96,38 @@ impl Port {
             self.zero_and_release(clusters).await?;
         }
         Ok(())
+    }
+
+    /// Whether a volume has these bytes at `offset`.
+    pub(crate) async fn holds(
+        &self,
+        volume: &Volume,
+        mut offset: u64,
+        mut expected: &[u8],
+    ) -> io::Result<bool> {
+        // Its buffer is outside the budget, so few run at once.
+        let _turn = self.drive.comparing.acquire().await;
+        while !expected.is_empty() {
+            let len = expected.len().min((CLUSTER_BYTES - offset % CLUSTER_BYTES) as usize);
+            let part = expected.split_off(..len).unwrap_or_default();
+            let is_same = match self.locate(volume, offset) {
+                None => format::is_blank(part),
+                Some((place, pin)) => {
+                    let buffer = self.pool.borrow_mut().take(len);
+                    let read = self.disk.run(place, DiskOp::Read(buffer, 0..len)).await;
+                    self.unpin(pin);
+                    let buffer = read?.expect("a read gives its buffer back");
+                    let is_same = buffer.starts_with(part);
+                    self.pool.borrow_mut().give(buffer);
+                    is_same
+                }
+            };
+            if !is_same {
+                return Ok(false);
+            }
+            offset += len as u64;
+        }
+        Ok(true)
     }
 
     /// Makes ranges of a volume read as zeros, and frees the whole clusters in them.
@@ -188,35 +220,71 @@ impl Port {
         Ok(())
     }
 
-    /// Replaces the catalog, durably, and then the volumes to match. One caller at a time.
+    /// Changes the catalog, durably, and then the volumes to match.
     ///
     /// Returns the volumes that are gone, which the caller must [`Port::erase`].
-    pub(crate) async fn save_catalog(&self, catalog: Catalog) -> io::Result<Vec<Arc<Volume>>> {
+    pub(crate) async fn edit_catalog(
+        &self,
+        edit: impl Fn(&mut Catalog),
+    ) -> io::Result<Vec<Arc<Volume>>> {
+        let edited = || {
+            let old = self.drive.catalog();
+            let mut new = old.clone();
+            edit(&mut new);
+            (new != old).then_some((old, new))
+        };
+        if edited().is_none() {
+            return Ok(Vec::new());
+        }
         // Linux reports a failed write-back to one sync only, so a Flush must not run beside this one.
         let _turn = self.drive.flushing.acquire().await;
         self.drive.check()?;
-        let (mut generation, same_namespaces) = {
-            let contents = lock(&self.drive.contents);
-            (contents.generation, contents.catalog.namespaces == catalog.namespaces)
-        };
-        // Both slots learn of a new namespace, so that damage to one cannot lose its data.
-        for _ in 0..if same_namespaces { 1 } else { 2 } {
-            generation += 1;
-            let bytes = format::encode_catalog(&catalog, generation)
-                .ok_or_else(|| io::Error::other("the drive's catalog is full"))?;
-            self.write(CATALOG_OFFSETS[generation as usize % 2], &bytes).await?;
+        let Some((old, catalog)) = edited() else { return Ok(Vec::new()) };
+        let mut generation = lock(&self.drive.contents).generation;
+        for (offset, bytes) in format::catalog_writes(&old, &catalog, &mut generation)? {
+            self.write(offset, &bytes).await?;
             self.vital(0, DiskOp::Sync).await?;
         }
-        let mut deleted = self.drive.volumes();
+        let mut contents = lock(&self.drive.contents);
+        let mut deleted = std::mem::take(&mut contents.volumes);
         let volumes = catalog.namespaces.iter().map(|entry| {
-            match deleted.iter().position(|volume| volume.owner == entry.owner) {
+            let volume = match deleted.iter().position(|volume| volume.owner == entry.owner) {
                 Some(at) => deleted.swap_remove(at),
-                None => Arc::new(Volume::new(entry)),
-            }
+                None => Arc::new(Volume::new(entry, self.drive.info.clusters)),
+            };
+            volume.grow(entry.spec.clusters);
+            volume
         });
         let volumes = volumes.collect();
-        *lock(&self.drive.contents) = super::Contents { generation, catalog, volumes };
+        let retired =
+            deleted.iter().map(|volume| volume.tally.total()).chain([contents.retired]).sum();
+        *contents = super::Contents { generation, catalog, volumes, retired };
         Ok(deleted)
+    }
+
+    /// Changes a volume's reservations, durably if they are to persist, unless `change` refuses.
+    ///
+    /// It returns only when no command that the old ones let through is still on the drive.
+    pub(crate) async fn change_reservations<T, E>(
+        &self,
+        volume: &Volume,
+        change: impl FnOnce(&Reservations) -> Result<(Reservations, T), E>,
+    ) -> io::Result<Result<T, E>> {
+        let _alone = volume.gate.write().await;
+        let (state, output) = match change(&volume.reservations()) {
+            Ok(changed) => changed,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        // The generation starts again at a power-on.
+        let stored = state.persists.then(|| Reservations { generation: 0, ..state.clone() });
+        self.edit_catalog(|catalog| {
+            let entries = catalog.namespaces.iter_mut().filter(|entry| entry.owner == volume.owner);
+            entries.for_each(|entry| entry.reservations = stored.clone());
+        })
+        .await?;
+        volume.set_reservations(state);
+        self.drive.grace.wait(&self.handle).await;
+        Ok(Ok(output))
     }
 
     /// Frees the clusters of a volume that the catalog no longer has.

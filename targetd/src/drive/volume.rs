@@ -1,37 +1,99 @@
 //! A thin namespace's side of the map: from its addresses to the drive's clusters.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Mutex, OnceLock};
 
+use async_lock::{RwLock, RwLockReadGuard};
+use flashweave_nvme::Status;
 use flashweave_proto::limits::CLUSTER_BYTES;
-use flashweave_proto::{CatalogEntry, NamespaceSpec};
+use flashweave_proto::{CatalogEntry, Reservations};
+
+use super::tally::Tally;
+use crate::{lock, reservation};
 
 const LEAF_ENTRIES: usize = 4096;
 
 /// One namespace on one drive. Any reactor may look up; changes are made under the drive's map lock.
 pub(crate) struct Volume {
-    pub(crate) spec: NamespaceSpec,
+    pub(crate) uuid: [u8; 16],
+    /// It is a block namespace, and does not hold files.
+    pub(crate) is_block: bool,
+    pub(crate) tally: Tally,
     pub(super) owner: u32,
+    clusters: AtomicU64,
     /// Each entry is one more than the cluster's number, or zero.
     leaves: Box<[OnceLock<Box<[AtomicU32]>>]>,
     mapped: AtomicU64,
     pub(super) deleted: AtomicBool,
     /// New mappings that must be on the drive before any write is answered, and are not yet.
     pub(super) settling: AtomicU32,
+    is_reserved: AtomicBool,
+    reservations: Mutex<Reservations>,
+    /// Slow commands hold it to read, and a change of the reservations to write.
+    pub(super) gate: RwLock<()>,
 }
 
 impl Volume {
-    pub(super) fn new(entry: &CatalogEntry) -> Self {
-        let leaves = (0..(entry.spec.clusters as usize).div_ceil(LEAF_ENTRIES))
-            .map(|_| OnceLock::new())
-            .collect();
-        let (mapped, deleted, settling) = Default::default();
-        Self { spec: entry.spec.clone(), owner: entry.owner, leaves, mapped, deleted, settling }
+    /// A volume that can grow to the size of its drive.
+    pub(super) fn new(entry: &CatalogEntry, drive_clusters: u64) -> Self {
+        let leaves = (entry.spec.clusters.max(drive_clusters) as usize).div_ceil(LEAF_ENTRIES);
+        let (tally, mapped, deleted, settling, is_reserved, reservations, gate) =
+            Default::default();
+        let volume = Self {
+            uuid: entry.spec.uuid.as_slice().try_into().unwrap_or_default(),
+            is_block: !entry.spec.access.admits_writers,
+            tally,
+            owner: entry.owner,
+            clusters: entry.spec.clusters.into(),
+            leaves: (0..leaves).map(|_| OnceLock::new()).collect(),
+            mapped,
+            deleted,
+            settling,
+            is_reserved,
+            reservations,
+            gate,
+        };
+        volume.set_reservations(entry.reservations.clone().unwrap_or_default());
+        volume
+    }
+
+    pub(crate) fn clusters(&self) -> u64 {
+        self.clusters.load(Relaxed)
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.spec.clusters * CLUSTER_BYTES
+        self.clusters() * CLUSTER_BYTES
+    }
+
+    pub(super) fn grow(&self, clusters: u64) {
+        self.clusters.fetch_max(clusters.min((self.leaves.len() * LEAF_ENTRIES) as u64), Relaxed);
+    }
+
+    pub(crate) fn reservations(&self) -> Reservations {
+        lock(&self.reservations).clone()
+    }
+
+    pub(super) fn set_reservations(&self, state: Reservations) {
+        let mut current = lock(&self.reservations);
+        self.is_reserved.store(state.kind != 0, SeqCst);
+        *current = state;
+    }
+
+    /// Whether the reservation, if there is one, lets a host read or write.
+    pub(crate) fn permits(&self, host_id: &[u8; 16], writes: bool) -> bool {
+        !self.is_reserved.load(SeqCst)
+            || reservation::permits(&lock(&self.reservations), host_id, writes)
+    }
+
+    /// As [`Volume::permits`], and the answer stays true for as long as it is held.
+    pub(crate) async fn admit(
+        &self,
+        host_id: &[u8; 16],
+        writes: bool,
+    ) -> Result<RwLockReadGuard<'_, ()>, Status> {
+        let guard = self.gate.read().await;
+        self.permits(host_id, writes).then_some(guard).ok_or(Status::RESERVATION_CONFLICT)
     }
 
     pub(crate) fn mapped_clusters(&self) -> u64 {

@@ -1,16 +1,14 @@
 //! The Connect command.
 
 use std::mem::offset_of;
-use std::time::Duration;
 
 use flashweave_nvme::Status;
 use flashweave_nvme::fabrics::{self, Connect, ConnectData, DYNAMIC_CONTROLLER};
 use zerocopy::FromBytes;
 
-use super::{MAX_DEPTH, Queue, Request, Step};
+use super::{Queue, Request, Step, max_depth};
+use crate::controller::Association;
 
-/// A discovery controller with no keep-alive does not stay for ever.
-const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(120);
 /// In the result of Connect Invalid Parameters: the offset is in the data, not in the command.
 const IN_DATA: usize = 1 << 16;
 
@@ -36,28 +34,30 @@ impl Queue {
         if command.record_format != 0 {
             return Err((Status::INCOMPATIBLE_FORMAT, 0));
         }
-        if !(1..MAX_DEPTH).contains(&command.sq_size.get()) {
+        if !(1..max_depth(self.portal.transport)).contains(&command.sq_size.get()) {
             return Err(invalid(offset_of!(Connect, sq_size)));
         }
         let subsystem_nqn = fabrics::nqn(&data.subsystem_nqn).ok_or(invalid(subsystem_field))?;
         let host_nqn = fabrics::nqn(&data.host_nqn)
             .ok_or(invalid(IN_DATA | offset_of!(ConnectData, host_nqn)))?;
-        let (target, closer) = (&self.lane.target, self.closer.clone());
+        let (target, signal) = (&self.lane.target, self.signal.clone());
+        let association = Association {
+            subsystem_nqn: subsystem_nqn.to_owned(),
+            host_nqn: host_nqn.to_owned(),
+            host_id: data.host_id,
+            portal: self.portal,
+        };
         let controller = match command.queue_id.get() {
             0 if data.controller_id != DYNAMIC_CONTROLLER => return Err(invalid(controller_field)),
             0 => target
-                .create_controller(subsystem_nqn, host_nqn, data.host_id, closer)
+                .create_controller(association, signal)
                 .map_err(|status| (status, subsystem_field))?,
             id => {
                 let controller = target.controller(data.controller_id.get());
-                let controller = controller.filter(|it| {
-                    it.subsystem_nqn == subsystem_nqn
-                        && it.host_nqn == host_nqn
-                        && it.host_id == data.host_id
-                });
+                let controller = controller.filter(|it| ***it == association);
                 let controller = controller.ok_or(invalid(controller_field))?;
                 controller
-                    .add_io_queue(id, closer)
+                    .add_io_queue(id, signal)
                     .map_err(|status| (status, offset_of!(Connect, queue_id)))?;
                 controller
             }
@@ -66,10 +66,11 @@ impl Queue {
         self.depth = command.sq_size.get() + 1;
         self.head = 1;
         self.flow_control = command.attributes & Connect::DISABLE_FLOW_CONTROL == 0;
-        self.set_keep_alive(if self.id == 0 { command.keep_alive_ms.get() } else { 0 });
-        if controller.is_discovery() && self.keep_alive.is_zero() {
-            self.keep_alive = DISCOVERY_TIMEOUT;
-        }
+        self.host_id = data.host_id;
+        self.set_keep_alive(
+            &controller,
+            if self.id == 0 { command.keep_alive_ms.get() } else { 0 },
+        );
         Ok(self.controller.insert(controller).id)
     }
 }

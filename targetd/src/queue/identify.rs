@@ -1,16 +1,18 @@
 //! The Identify command.
 
 use flashweave_nvme::identify::{self, Descriptor, cns};
-use flashweave_nvme::{Command, Completion, Status, padded};
+use flashweave_nvme::log::Event;
+use flashweave_nvme::{Command, Completion, Status, Transport, padded};
 use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES, MAX_NSID};
 use zerocopy::IntoBytes;
 
 use super::{
-    FIRMWARE, IN_CAPSULE_BYTES, KEEP_ALIVE_STEP_MS, MAX_DEPTH, MAX_EVENT_REQUESTS,
-    MAX_TRANSFER_BYTES, Queue, VERSION,
+    FIRMWARE, KEEP_ALIVE_STEP_MS, MAX_EVENT_REQUESTS, MAX_TRANSFER_BYTES, Queue, VERSION, fill,
+    in_capsule_bytes, max_depth,
 };
-use crate::controller::Controller;
+use crate::controller::{Controller, MAX_ERRORS};
 use crate::drive::Volume;
+use crate::serial_number;
 
 const BLOCKS_PER_CLUSTER: u64 = CLUSTER_BYTES / BLOCK_BYTES as u64;
 
@@ -30,6 +32,8 @@ impl Queue {
         let answer = match command.cdw10.get() as u8 {
             cns::CONTROLLER => describe_controller(controller).as_bytes().to_vec(),
             _ if controller.is_discovery() => return Err(Status::INVALID_FIELD),
+            // It is from a later version, but Linux and SPDK ask regardless. There are no limits to tell.
+            cns::COMMAND_SET_CONTROLLER if command.cdw11.get() >> 24 == 0 => Vec::new(),
             // An identifier that is valid but not in use is answered with zeros.
             cns::NAMESPACE => volume()?.map_or_else(Vec::new, |volume| {
                 describe_namespace(controller, volume).as_bytes().to_vec()
@@ -41,7 +45,7 @@ impl Queue {
                 namespaces.range(nsid + 1..).flat_map(|(nsid, _)| nsid.to_le_bytes()).collect()
             }
             cns::NAMESPACE_DESCRIPTORS => {
-                let identifier = uuid(volume()?.ok_or(Status::INVALID_FIELD)?);
+                let identifier = volume()?.ok_or(Status::INVALID_FIELD)?.uuid;
                 [Descriptor::NGUID, Descriptor::UUID]
                     .map(|kind| Descriptor { kind, length: 16, identifier, reserved: [0; 2] })
                     .as_bytes()
@@ -49,31 +53,38 @@ impl Queue {
             }
             _ => return Err(Status::INVALID_FIELD),
         };
-        data.fill(0);
-        data[..answer.len()].copy_from_slice(&answer);
+        fill(data, &answer);
         Ok(())
     }
 }
 
-fn uuid(volume: &Volume) -> [u8; 16] {
-    volume.spec.uuid.as_slice().try_into().unwrap_or_default()
+/// The Optional Asynchronous Events Supported field.
+pub(super) fn supported_events(controller: &Controller) -> u32 {
+    let event =
+        if controller.is_discovery() { Event::DiscoveryChanged } else { Event::NamespaceChanged };
+    event.enable_bit().unwrap_or(0)
 }
 
 fn describe_controller(controller: &Controller) -> identify::Controller {
-    let serial = crc_fast::crc64_nvme(controller.subsystem_nqn.as_bytes());
+    let transport = controller.portal.transport;
+    let data_blocks = match transport {
+        Transport::Tcp => 1 << 21, // Of the transport.
+        Transport::Rdma => 1 << 2, // Keyed.
+    };
     let common = identify::Controller {
-        sn: padded(&format!("{serial:016X}"), b' '),
+        sn: padded(&serial_number(&controller.subsystem_nqn), b' '),
         mn: padded("Flashweave", b' '),
         fr: padded(FIRMWARE, b' '),
         mdts: (MAX_TRANSFER_BYTES / 4096).ilog2() as u8,
         cntlid: controller.id.into(),
         ver: VERSION.into(),
         cntrltype: 2, // Discovery.
-        aerl: MAX_EVENT_REQUESTS - 1,
+        oaes: supported_events(controller).into(),
+        aerl: MAX_EVENT_REQUESTS as u8 - 1,
         lpa: 1 << 2, // Log pages take an offset.
         kas: ((KEEP_ALIVE_STEP_MS / 100) as u16).into(),
-        maxcmd: MAX_DEPTH.into(),
-        sgls: (1 | 1 << 18 | 1 << 20 | 1 << 21).into(), // Longer than the data; with offsets; of the transport.
+        maxcmd: max_depth(transport).into(),
+        sgls: (1 | 1 << 18 | 1 << 20 | data_blocks).into(), // Longer than the data, and with offsets.
         subnqn: padded(&controller.subsystem_nqn, 0),
         ..Default::default()
     };
@@ -82,15 +93,19 @@ fn describe_controller(controller: &Controller) -> identify::Controller {
     }
     identify::Controller {
         cntrltype: 1,     // I/O.
-        cmic: 1 << 1,     // The subsystem may have other controllers.
+        cmic: 1 | 1 << 1, // The subsystem may have other ports and controllers.
+        acl: 3,
+        lpa: common.lpa | 1 | 1 << 1, // Health by namespace, and the effects log.
+        elpe: MAX_ERRORS as u8 - 1,
         ctratt: 1.into(), // Host identifiers have 128 bits.
         frmw: 1 | 1 << 1, // One slot, read-only.
         sqes: 0x66,
         cqes: 0x44,
         nn: MAX_NSID.into(),
-        oncs: (1 << 2 | 1 << 3).into(), // Dataset Management and Write Zeroes.
-        vwc: 1 | 0b10 << 1,             // There is a cache, and Flush names one namespace.
-        ioccsz: (((size_of::<Command>() + IN_CAPSULE_BYTES) / 16) as u32).into(),
+        // Compare, Dataset Management, Write Zeroes, and perhaps reservations.
+        oncs: (1 | 1 << 2 | 1 << 3 | u16::from(controller.is_block) << 5).into(),
+        vwc: 1 | 0b10 << 1, // There is a cache, and Flush names one namespace.
+        ioccsz: (((size_of::<Command>() + in_capsule_bytes(transport)) / 16) as u32).into(),
         iorcsz: ((size_of::<Completion>() / 16) as u32).into(),
         msdbd: 1,
         ..common
@@ -98,7 +113,7 @@ fn describe_controller(controller: &Controller) -> identify::Controller {
 }
 
 fn describe_namespace(controller: &Controller, volume: &Volume) -> identify::Namespace {
-    let blocks = (volume.spec.clusters * BLOCKS_PER_CLUSTER).into();
+    let blocks = (volume.clusters() * BLOCKS_PER_CLUSTER).into();
     let mut namespace = identify::Namespace {
         nsze: blocks,
         ncap: blocks,
@@ -107,7 +122,9 @@ fn describe_namespace(controller: &Controller, volume: &Volume) -> identify::Nam
         nmic: 1,            // Shared among controllers.
         dlfeat: 1 | 1 << 3, // Deallocated blocks read as zeros, and Write Zeroes deallocates.
         nsattr: u8::from(!controller.may_write),
-        nguid: uuid(volume),
+        // All six types, through a power loss, and Ignore Existing Key as since version 1.3.
+        rescap: if volume.is_block { 0xff } else { 0 },
+        nguid: volume.uuid,
         ..Default::default()
     };
     namespace.lbaf[0].block_shift = BLOCK_BYTES.ilog2() as u8;

@@ -1,31 +1,25 @@
-//! The NVM command set. A read or write of mapped clusters takes no lock and allocates nothing.
+//! The NVM command set. A read or write of mapped clusters takes no lock and allocates nothing,
+//! unless the namespace is reserved.
 
-use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
-use flashweave_nvme::io::{DATASET_MANAGEMENT, DEALLOCATE, FLUSH, FUA, READ, WRITE, WRITE_ZEROES};
+use flashweave_nvme::io::{
+    COMPARE, DATASET_MANAGEMENT, DEALLOCATE, FLUSH, FUA, READ, WRITE, WRITE_ZEROES,
+};
 use flashweave_nvme::{Command, DatasetRange, Status};
 use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES};
-use flashweave_reactor::{Completion, DiskOp, DiskRequest};
+use flashweave_reactor::{DiskOp, DiskRequest};
 use zerocopy::FromBytes;
 
-use super::{Queue, Request, Step};
-use crate::drive::{Pin, Volume};
-
-/// What a waiting command waits for.
-pub(super) enum Phase {
-    /// The drive moves so many bytes, all within one cluster.
-    Transfer(Pin, usize),
-    /// The next cluster of a write is being mapped.
-    Allocation,
-    /// The last thing that the command has to do.
-    Last,
-}
+use super::{Fault, Phase, Queue, Request, Step, opcodes, reserve};
+use crate::controller::Controller;
+use crate::drive::Volume;
 
 impl Queue {
     pub(super) fn io_data_len(&mut self, command: &Command) -> Result<usize, Status> {
         let controller = self.controller.as_ref().ok_or(Status::SEQUENCE_ERROR)?;
-        if ![READ, WRITE, FLUSH, WRITE_ZEROES, DATASET_MANAGEMENT].contains(&command.opcode) {
+        if !opcodes(controller).contains(&command.opcode) {
             return Err(Status::INVALID_OPCODE);
         }
         if !self.namespaces.contains_key(&command.nsid.get()) {
@@ -46,70 +40,56 @@ impl Queue {
                 Ok((usize::from(command.cdw10.get() as u8) + 1) * size_of::<DatasetRange>())
             }
             WRITE_ZEROES => byte_range(volume, first, count).map(|_| 0),
-            _ => byte_range(volume, first, count).map(|_| count as usize * BLOCK_BYTES),
+            READ | WRITE | COMPARE => {
+                byte_range(volume, first, count).map(|_| count as usize * BLOCK_BYTES)
+            }
+            _ => Ok(reserve::data_len(command)),
         }
     }
 
-    pub(super) fn start_io(&mut self, tag: u32, request: &mut Request) -> Step {
-        let command = request.command;
+    pub(super) fn start_io(
+        &self,
+        controller: &Arc<Controller>,
+        tag: u32,
+        request: &mut Request,
+    ) -> Step {
+        let (command, host_id) = (request.command, controller.host_id);
         let (drive, volume) = &self.namespaces[&command.nsid.get()];
         let port = &self.lane.ports[*drive];
-        let (ranges, flush) = match command.opcode {
+        let (first, count) = command.blocks();
+        let ranges = match command.opcode {
             _ if port.drive.has_failed() => return Err(Status::INTERNAL_ERROR).into(),
             READ | WRITE => return self.transfer(tag, request),
-            FLUSH => (Ok(Vec::new()), true),
-            WRITE_ZEROES => (
-                byte_range(volume, command.blocks().0, command.blocks().1)
-                    .map(|range| Vec::from_iter(Some(range))),
-                has_fua(&command),
-            ),
+            COMPARE => return self.compare(host_id, tag, request),
+            FLUSH => Ok(Vec::new()),
+            WRITE_ZEROES => {
+                byte_range(volume, first, count).map(|range| Vec::from_iter(Some(range)))
+            }
             // The other attributes are only hints.
-            DATASET_MANAGEMENT if command.cdw11.get() & DEALLOCATE == 0 => return Ok(0).into(),
+            DATASET_MANAGEMENT if command.cdw11.get() & DEALLOCATE == 0 => Ok(Vec::new()),
             DATASET_MANAGEMENT => {
                 let ranges =
                     <[DatasetRange]>::ref_from_bytes(request.data()).unwrap_or_default().iter();
-                (
-                    ranges
-                        .map(|range| {
-                            byte_range(volume, range.first_block.get(), range.blocks.get())
-                        })
-                        .collect(),
-                    false,
-                )
+                ranges
+                    .map(|range| byte_range(volume, range.first_block.get(), range.blocks.get()))
+                    .collect()
             }
-            _ => return Err(Status::INVALID_OPCODE).into(),
+            _ => return self.start_reservation(controller, tag, request),
         };
+        let flush = command.opcode == FLUSH || command.opcode == WRITE_ZEROES && has_fua(&command);
         let (port, volume) = (port.clone(), volume.clone());
-        match ranges {
-            Err(status) => Err(status).into(),
-            Ok(ranges) => self.defer(tag, async move {
-                port.zero(&volume, ranges).await?;
-                if flush { port.flush().await } else { Ok(()) }
-            }),
-        }
-    }
-
-    /// Goes on with a command whose completion has come.
-    pub(crate) fn resume(&mut self, request: &mut Request, completion: Completion) -> Step {
-        request.buffer = request.buffer.take().or(completion.buffer);
-        let finished = match std::mem::replace(&mut request.phase, Phase::Last) {
-            Phase::Transfer(pin, len) => {
-                self.lane.ports[self.namespaces[&request.command.nsid.get()].0].unpin(pin);
-                request.moved += len;
-                false
+        self.defer(tag, request, async move |_| {
+            let _admitted = volume.admit(&host_id, true).await?;
+            port.zero(&volume, ranges?).await?;
+            if flush {
+                port.flush().await?;
             }
-            Phase::Allocation => false,
-            Phase::Last => true,
-        };
-        match completion.result {
-            Err(error) => Err(status_for(&request.command, &error)).into(),
-            Ok(()) if finished => Ok(0).into(),
-            Ok(()) => self.transfer(completion.tag, request),
-        }
+            Ok(0)
+        })
     }
 
     /// Starts the next part of a read or write. Neighbouring clusters need not be neighbours on the drive.
-    fn transfer(&self, tag: u32, request: &mut Request) -> Step {
+    pub(super) fn transfer(&self, tag: u32, request: &mut Request) -> Step {
         let (drive, volume) = &self.namespaces[&request.command.nsid.get()];
         let port = &self.lane.ports[*drive];
         let writing = request.command.opcode == WRITE;
@@ -119,7 +99,18 @@ impl Queue {
                 ..request
                     .len
                     .min(request.moved + (CLUSTER_BYTES - offset % CLUSTER_BYTES) as usize);
-            match port.locate(volume, offset) {
+            let place = port.locate(volume, offset);
+            // This comes after the pin, so whoever changes the reservation can wait for what it let through.
+            if !volume.permits(&self.host_id, writing) {
+                place.into_iter().for_each(|(_, pin)| port.unpin(pin));
+                return Err(if request.moved == 0 {
+                    Status::RESERVATION_CONFLICT
+                } else {
+                    Status::PREEMPTED
+                })
+                .into();
+            }
+            match place {
                 Some((offset, pin)) => {
                     request.phase = Phase::Transfer(pin, part.len());
                     let buffer = request.buffer.take().expect("a command with data has a buffer");
@@ -133,8 +124,12 @@ impl Queue {
                 }
                 None if writing => {
                     request.phase = Phase::Allocation;
-                    let (port, volume) = (port.clone(), volume.clone());
-                    return self.defer(tag, async move { port.allocate(&volume, offset).await });
+                    let (port, volume, done) = (port.clone(), volume.clone(), self.done.clone());
+                    self.lane.handle.detach(async move {
+                        let result = port.allocate(&volume, offset).await;
+                        done.push(flashweave_reactor::Completion { tag, result, buffer: None });
+                    });
+                    return Step::Waiting;
                 }
                 None => {
                     request.moved = part.end;
@@ -142,24 +137,24 @@ impl Queue {
                 }
             }
         }
+        volume.tally.add(self.lane.number, writing, request.len);
         if writing && (has_fua(&request.command) || volume.is_settling()) {
             let port = port.clone();
-            return self.defer(tag, async move { port.flush().await });
+            return self.defer(tag, request, async move |_| Ok(port.flush().await.map(|()| 0)?));
         }
         Ok(0).into()
     }
 
-    /// Runs slow work as a task of its own, which ends in a completion like a drive's.
-    pub(super) fn defer(
-        &self,
-        tag: u32,
-        work: impl Future<Output = io::Result<()>> + 'static,
-    ) -> Step {
-        let done = self.done.clone();
-        self.lane
-            .handle
-            .detach(async move { done.push(Completion { tag, result: work.await, buffer: None }) });
-        Step::Waiting
+    fn compare(&self, host_id: [u8; 16], tag: u32, request: &mut Request) -> Step {
+        let (drive, volume) = &self.namespaces[&request.command.nsid.get()];
+        let (lane, drive, volume) = (self.lane.clone(), *drive, volume.clone());
+        let offset = request.command.blocks().0 * BLOCK_BYTES as u64;
+        self.defer(tag, request, async move |expected| {
+            let _admitted = volume.admit(&host_id, false).await?;
+            let is_same = lane.ports[drive].holds(&volume, offset, expected).await?;
+            volume.tally.add(lane.number, false, expected.len());
+            if is_same { Ok(0) } else { Err(Fault::Refused(Status::COMPARE_FAILURE)) }
+        })
     }
 }
 
@@ -174,15 +169,5 @@ fn byte_range(volume: &Volume, first_block: u64, blocks: u32) -> Result<Range<u6
             Ok(first_block * block_bytes..end * block_bytes)
         }
         _ => Err(Status::LBA_OUT_OF_RANGE),
-    }
-}
-
-#[cold]
-fn status_for(command: &Command, error: &io::Error) -> Status {
-    tracing::warn!("command {:#04x} on namespace {} failed: {error}", command.opcode, command.nsid);
-    match error.kind() {
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Status::CAPACITY_EXCEEDED,
-        _ if command.opcode == READ => Status::UNRECOVERED_READ_ERROR,
-        _ => Status::WRITE_FAULT,
     }
 }

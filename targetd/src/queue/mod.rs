@@ -1,94 +1,96 @@
 //! A queue pair, apart from its transport: what each command means.
 //!
-//! The transport asks [`Queue::data_len`] what a command moves, gets that into or out of a buffer,
-//! and calls [`Queue::start`]. A command that has to wait comes back through [`Queue::done`], and
-//! goes on with [`Queue::resume`]. `docs/target.md` lists the commands.
+//! [`Queue::data_len`] tells what a command moves. Once that is in a buffer, or has one to go into,
+//! [`Queue::start`] runs it. A command that has to wait comes back through [`Queue::done`], and goes
+//! on with [`Queue::resume`]. `docs/target.md` lists the commands.
 
 mod admin;
 mod connect;
+mod features;
 mod identify;
 mod io;
 mod log;
+mod request;
+mod reserve;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use flashweave_nvme::fabrics::{self, ConnectData};
-use flashweave_nvme::{Command, Completion, Status};
-use flashweave_reactor::{Buffer, Completions};
+use flashweave_nvme::log::Event;
+use flashweave_nvme::{Command, Portal, Status, Transport};
+use flashweave_reactor::Completions;
 
-use self::io::Phase;
+use self::request::{Fault, Phase};
+pub(crate) use self::request::{Request, Step};
 use crate::Lane;
-use crate::controller::{Closer, Controller};
+use crate::controller::{Controller, Signal};
 use crate::target::Namespace;
 
 /// The most data in one command.
 pub(crate) const MAX_TRANSFER_BYTES: usize = 1 << 20;
-/// The most data in a command's own capsule.
-pub(crate) const IN_CAPSULE_BYTES: usize = 16 << 10;
-/// The most entries in a queue.
-const MAX_DEPTH: u16 = 1024;
+pub(crate) const MAX_EVENT_REQUESTS: usize = 4;
 /// NVM Express 1.4.
 const VERSION: u32 = 0x0001_0400;
 const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
-const MAX_EVENT_REQUESTS: u8 = 4;
 /// Keep-alive times are rounded up to this.
 const KEEP_ALIVE_STEP_MS: u32 = 1000;
 /// Linux opens all of its connections before it sends Connect on any.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A command, from its arrival to its answer.
-pub(crate) struct Request {
-    pub(crate) command: Command,
-    /// The bytes that it moves.
-    pub(crate) len: usize,
-    pub(crate) buffer: Option<Buffer>,
-    /// Of `len`, what the drive has dealt with.
-    moved: usize,
-    phase: Phase,
-}
-
-impl Request {
-    pub(crate) fn new(command: Command, len: usize) -> Self {
-        Self { command, len, buffer: None, moved: 0, phase: Phase::Last }
-    }
-
-    fn data(&mut self) -> &mut [u8] {
-        &mut self.buffer.as_deref_mut().unwrap_or_default()[..self.len]
+/// The most data in a command's own capsule. Over RDMA, every posted receive must have room for it.
+pub(crate) const fn in_capsule_bytes(transport: Transport) -> usize {
+    match transport {
+        Transport::Tcp => 16 << 10,
+        Transport::Rdma => 4 << 10,
     }
 }
 
-/// Where a command stands.
-pub(crate) enum Step {
-    /// It has ended, with this status and these result dwords.
-    Done(Status, u64),
-    /// A completion with its tag will come.
-    Waiting,
-    /// It waits for an event, holds nothing, and may never end.
-    Parked,
+/// The most entries in a queue.
+pub(crate) const fn max_depth(transport: Transport) -> u16 {
+    match transport {
+        Transport::Tcp => 1024,
+        Transport::Rdma => 256,
+    }
 }
 
-impl From<Result<u64, Status>> for Step {
-    fn from(result: Result<u64, Status>) -> Self {
-        result.map_or_else(
-            |status| Self::Done(status, 0),
-            |result| Self::Done(Status::SUCCESS, result),
-        )
-    }
+/// The I/O commands that a controller has. A reservation on the files' namespaces would stop the cluster.
+fn opcodes(controller: &Controller) -> &'static [u8] {
+    use flashweave_nvme::io::*;
+    const ALL: [u8; 10] = [
+        READ,
+        WRITE,
+        FLUSH,
+        COMPARE,
+        WRITE_ZEROES,
+        DATASET_MANAGEMENT,
+        RESERVATION_REGISTER,
+        RESERVATION_REPORT,
+        RESERVATION_ACQUIRE,
+        RESERVATION_RELEASE,
+    ];
+    if controller.is_block { &ALL } else { &ALL[..6] }
+}
+
+/// Puts as much of an answer as fits in a command's data, and zeros after it.
+fn fill(data: &mut [u8], answer: &[u8]) {
+    let len = answer.len().min(data.len());
+    data[..len].copy_from_slice(&answer[..len]);
+    data[len..].fill(0);
 }
 
 pub(crate) struct Queue {
     lane: Rc<Lane>,
     pub(crate) done: Rc<Completions>,
-    closer: Arc<Closer>,
-    /// The port that the host reached, for the discovery log.
-    address: SocketAddr,
+    pub(crate) signal: Arc<Signal>,
+    /// The port that the host reached.
+    portal: Portal,
     /// Set by Connect, with what follows.
     controller: Option<Arc<Controller>>,
+    host_id: [u8; 16],
     id: u16,
     depth: u16,
     flow_control: bool,
@@ -97,19 +99,18 @@ pub(crate) struct Queue {
     namespaces: BTreeMap<u32, Namespace>,
     keep_alive: Duration,
     last_heard: Instant,
-    event_requests: u8,
-    event_configuration: u32,
 }
 
 impl Queue {
-    /// A queue that awaits its Connect. `waker` is woken when it must close.
-    pub(crate) fn new(lane: &Rc<Lane>, address: SocketAddr, waker: &Waker) -> Self {
+    /// A queue that awaits its Connect. `waker` is woken when its signal has news.
+    pub(crate) fn new(lane: &Rc<Lane>, portal: Portal, waker: &Waker) -> Self {
         Self {
             lane: lane.clone(),
             done: Rc::default(),
-            closer: Closer::new(waker),
-            address,
+            signal: Signal::new(waker),
+            portal,
             controller: None,
+            host_id: [0; 16],
             id: 0,
             depth: 2,
             flow_control: true,
@@ -117,8 +118,6 @@ impl Queue {
             namespaces: BTreeMap::new(),
             keep_alive: CONNECT_TIMEOUT,
             last_heard: lane.handle.now(),
-            event_requests: 0,
-            event_configuration: 0,
         }
     }
 
@@ -127,23 +126,17 @@ impl Queue {
         self.depth.into()
     }
 
-    /// Whether the host needs a response capsule for every command, to learn the queue's head.
-    pub(crate) fn has_flow_control(&self) -> bool {
-        self.flow_control
-    }
-
-    /// Whether its controller was reset, fenced or lost.
-    pub(crate) fn must_close(&self) -> bool {
-        self.closer.is_closed()
-    }
-
     /// When it must close unless a Connect or a Keep Alive comes.
     pub(crate) fn expiry(&self) -> Option<Instant> {
         (!self.keep_alive.is_zero()).then(|| self.last_heard + self.keep_alive)
     }
 
-    /// Takes a command off the queue, and tells how many bytes it moves.
-    pub(crate) fn data_len(&mut self, command: &Command) -> Result<usize, Status> {
+    /// Takes a command that came with `capsule_len` bytes off the queue, and tells how many it moves.
+    pub(crate) fn data_len(
+        &mut self,
+        command: &Command,
+        capsule_len: usize,
+    ) -> Result<usize, Status> {
         self.head = self.head.wrapping_add(1);
         if self.head >= self.depth {
             self.head = 0;
@@ -160,10 +153,7 @@ impl Queue {
         if len > MAX_TRANSFER_BYTES {
             return Err(Status::INVALID_FIELD);
         }
-        if (command.sgl.length.get() as usize) < len {
-            return Err(Status::SGL_LENGTH_INVALID);
-        }
-        Ok(len)
+        command.check_sgl(self.portal.transport, len, capsule_len).map(|()| len)
     }
 
     /// Runs a command whose buffer is in place. `tag` names it in [`Queue::done`].
@@ -174,21 +164,14 @@ impl Queue {
             Some(_) if request.command.fabrics_type() == Some(fabrics::CONNECT) => {
                 Err(Status::SEQUENCE_ERROR).into()
             }
-            Some(_) if self.id != 0 => self.start_io(tag, request),
+            Some(controller) if self.id != 0 => self.start_io(controller, tag, request),
             Some(controller) => self.start_admin(&controller.clone(), tag, request),
         }
     }
 
-    /// The completion queue entry for a command that has ended.
-    pub(crate) fn completion(&self, command: &Command, status: Status, result: u64) -> Completion {
-        let sq_head = if self.flow_control { self.head } else { u16::MAX }.into();
-        Completion {
-            result: result.into(),
-            sq_head,
-            sq_id: self.id.into(),
-            cid: command.cid,
-            status: status.to_wire().into(),
-        }
+    /// The event for an Asynchronous Event Request that is waiting, if one is pending.
+    pub(crate) fn take_event(&self) -> Option<Event> {
+        self.controller.as_ref()?.take_event()
     }
 
     /// Leaves the controller. No command may be waiting: this is what a fence waits for.

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,11 +10,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use flashweave_nvme::fabrics::{Connect, ConnectData, DYNAMIC_CONTROLLER, Property, property};
 use flashweave_nvme::identify::{self, cns};
-use flashweave_nvme::{Command, DatasetRange, Status, admin, feature, io, padded};
-use flashweave_reactor::Task;
+use flashweave_nvme::{
+    Command, DatasetRange, Portal, Status, Transport, admin, feature, io, padded,
+};
+use flashweave_reactor::{Region, Task};
 use futures_util::future::join_all;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::queue::Purpose;
 use super::{Data, Host, QueuePair};
 use crate::{Digests, Error};
 
@@ -27,13 +30,15 @@ const READY_POLL: Duration = Duration::from_millis(2);
 /// Whom to connect to, and as whom.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// The target's NVMe/TCP port.
-    pub address: SocketAddr,
+    /// The target's ports, among which the host chooses.
+    pub portals: Vec<Portal>,
     /// The subsystem there.
     pub subsystem_nqn: String,
     /// The name that the subsystem's allow-list must hold.
     pub host_nqn: String,
-    /// Digests to insist on.
+    /// What reservations know the host by. Without one, each controller gets its own.
+    pub host_id: Option<[u8; 16]>,
+    /// Digests to insist on, over TCP.
     pub digests: Digests,
     /// How long the target may stay silent while it owes an answer.
     pub patience: Duration,
@@ -54,6 +59,8 @@ pub struct Namespace {
 pub struct Controller {
     admin: Rc<QueuePair>,
     io: QueuePair,
+    portal: Portal,
+    fallback: Option<String>,
     max_transfer_bytes: usize,
     namespaces: RefCell<BTreeMap<u32, Namespace>>,
     _keep_alive: Task<()>,
@@ -62,15 +69,21 @@ pub struct Controller {
 impl Controller {
     /// Connects, enables the controller, and connects its I/O queue.
     pub async fn connect(host: &Host, options: &Options) -> Result<Self, Error> {
+        let connect = async |portal| Self::connect_at(host, options, portal).await;
+        let route = host.routes.find(&host.handle, &options.portals, connect).await?;
+        Ok(Self { fallback: route.fallback, ..route.connection })
+    }
+
+    async fn connect_at(host: &Host, options: &Options, portal: Portal) -> Result<Self, Error> {
         let mut identity = ConnectData {
-            host_id: host.handle.random_uuid(),
+            host_id: options.host_id.unwrap_or_else(|| host.handle.random_uuid()),
             controller_id: DYNAMIC_CONTROLLER.into(),
             subsystem_nqn: padded(&options.subsystem_nqn, 0),
             host_nqn: padded(&options.host_nqn, 0),
             ..ConnectData::default()
         };
         let (admin, controller_id) =
-            connect_queue(host, options, &identity, 0, ADMIN_DEPTH).await?;
+            connect_queue(host, options, portal, &identity, 0, ADMIN_DEPTH).await?;
         identity.controller_id = controller_id.into();
         let capabilities = enable(host, &admin, options.patience).await?;
         let info = identify::<identify::Controller>(&admin, cns::CONTROLLER, 0).await?;
@@ -81,7 +94,7 @@ impl Controller {
         admin.execute(one_queue, Data::None).await?;
 
         let depth = (capabilities as u16).clamp(1, IO_DEPTH - 1) + 1;
-        let (io, _) = connect_queue(host, options, &identity, 1, depth).await?;
+        let (io, _) = connect_queue(host, options, portal, &identity, 1, depth).await?;
         let capsule_bytes = info.ioccsz.get() as usize * 16;
         io.set_in_capsule_bytes(if info.icdoff == 0 {
             capsule_bytes.saturating_sub(size_of::<Command>())
@@ -96,6 +109,8 @@ impl Controller {
             _keep_alive: host.handle.spawn(keep_alive(host.clone(), admin.clone())),
             admin,
             io,
+            portal,
+            fallback: None,
             max_transfer_bytes: 1 << shift.min(MAX_TRANSFER_BYTES.ilog2()),
             namespaces: RefCell::default(),
         })
@@ -104,6 +119,21 @@ impl Controller {
     /// Whether both connections still stand.
     pub fn is_alive(&self) -> bool {
         self.admin.is_alive() && self.io.is_alive()
+    }
+
+    /// Where it is connected.
+    pub fn portal(&self) -> Portal {
+        self.portal
+    }
+
+    /// Why that is over TCP, if the target offers RDMA and the host would have used it.
+    pub fn fallback(&self) -> Option<&str> {
+        self.fallback.as_deref()
+    }
+
+    /// The admin queue, for commands that have no method here.
+    pub fn admin_queue(&self) -> &QueuePair {
+        &self.admin
     }
 
     /// The I/O queue, for commands that have no method here.
@@ -141,9 +171,18 @@ impl Controller {
         offset: u64,
         buffer: &mut [u8],
     ) -> Result<(), Error> {
-        let parts = buffer
+        // RDMA writes whole blocks, so a ragged end is read by itself, and only that is copied.
+        let ragged = Some(buffer.len() % namespace.block_bytes).filter(|&len| {
+            len > 0
+                && self.portal.transport == Transport::Rdma
+                && Region::containing(buffer).is_some()
+        });
+        let (body, end) = buffer.split_at_mut(buffer.len() - ragged.unwrap_or(0));
+        let end = ragged.map(|_| (end, offset + body.len() as u64));
+        let parts = body
             .chunks_mut(self.max_transfer_bytes)
-            .zip((offset..).step_by(self.max_transfer_bytes));
+            .zip((offset..).step_by(self.max_transfer_bytes))
+            .chain(end);
         all(parts.map(async |(part, offset)| {
             let len = part.len().next_multiple_of(namespace.block_bytes);
             self.io
@@ -183,20 +222,18 @@ impl Controller {
         namespace: Namespace,
         ranges: &[Range<u64>],
     ) -> Result<(), Error> {
-        let entry = |range: &Range<u64>| {
-            let blocks = u32::try_from(namespace.blocks(range.end - range.start)?);
-            let blocks =
-                blocks.map_err(|_| Error::Unsupported("a range of more than 2^32 blocks"))?.into();
-            Ok(DatasetRange {
-                blocks,
-                first_block: namespace.blocks(range.start)?.into(),
-                ..DatasetRange::default()
-            })
-        };
-        for batch in ranges.chunks(io::MAX_RANGES) {
-            let entries = batch.iter().map(entry).collect::<Result<Vec<_>, Error>>()?;
+        // A controller may skip what exceeds its limits, and still report success.
+        let limits =
+            match identify::<identify::Limits>(&self.admin, cns::COMMAND_SET_CONTROLLER, 0).await {
+                Err(Error::Status(_)) => Box::default(),
+                answer => answer?,
+            };
+        let blocks =
+            |range: &Range<u64>| Ok(namespace.blocks(range.start)?..namespace.blocks(range.end)?);
+        let ranges = ranges.iter().map(blocks).collect::<Result<Vec<_>, Error>>()?;
+        for entries in batches(&ranges, &limits) {
             let command = Command {
-                cdw10: (batch.len() as u32 - 1).into(),
+                cdw10: (entries.len() as u32 - 1).into(),
                 cdw11: io::DEALLOCATE.into(),
                 ..Command::new(io::DATASET_MANAGEMENT, namespace.nsid)
             };
@@ -228,6 +265,34 @@ impl Namespace {
     }
 }
 
+/// Cuts ranges of blocks into the lists of as many Dataset Management commands as the limits need.
+fn batches(ranges: &[Range<u64>], limits: &identify::Limits) -> Vec<Vec<DatasetRange>> {
+    let or_most = |limit: u64, most: u64| if limit == 0 { most } else { limit };
+    let max_ranges = or_most(limits.dmrl.into(), io::MAX_RANGES as u64) as usize;
+    let max_blocks = or_most(limits.dmsl.get(), u64::MAX);
+    let step = or_most(limits.dmrsl.get().into(), 1 << 31).min(max_blocks);
+    let (mut batches, mut room) = (Vec::<Vec<_>>::new(), 0);
+    for Range { start, end } in ranges {
+        for first in (*start..*end).step_by(step as usize) {
+            let blocks = step.min(end - first);
+            let entry = DatasetRange {
+                blocks: (blocks as u32).into(),
+                first_block: first.into(),
+                ..Default::default()
+            };
+            match batches.last_mut().filter(|batch| batch.len() < max_ranges && blocks <= room) {
+                Some(batch) => batch.push(entry),
+                None => {
+                    batches.push(vec![entry]);
+                    room = max_blocks;
+                }
+            }
+            room -= blocks;
+        }
+    }
+    batches
+}
+
 /// Waits for every command, even after one has failed. The usual single command needs no allocation.
 async fn all(
     mut commands: impl Iterator<Item = impl Future<Output = Result<u64, Error>>>,
@@ -243,19 +308,14 @@ async fn all(
 async fn connect_queue(
     host: &Host,
     options: &Options,
+    portal: Portal,
     identity: &ConnectData,
     queue_id: u16,
     depth: u16,
 ) -> Result<(QueuePair, u16), Error> {
-    // A queue is full when one of its entries is still empty.
-    let queue = QueuePair::open(
-        host,
-        options.address,
-        options.digests,
-        usize::from(depth) - 1,
-        options.patience,
-    )
-    .await?;
+    let controller_id = if queue_id == 0 { 0 } else { identity.controller_id.get() };
+    let queue =
+        QueuePair::open(host, portal, options, Purpose { queue_id, controller_id, depth }).await?;
     let keep_alive_ms = if queue_id == 0 { KEEP_ALIVE.as_millis() as u32 } else { 0 };
     let data = Data::Send(Bytes::copy_from_slice(identity.as_bytes()));
     let result = queue.execute(Connect::command(queue_id, depth, keep_alive_ms), data).await?;
@@ -293,5 +353,32 @@ async fn keep_alive(host: Host, admin: Rc<QueuePair>) {
         host.handle.sleep(KEEP_ALIVE / 3).await;
         // A failure that matters closes the connection, where `is_alive` sees it.
         drop(admin.execute(Command::new(admin::KEEP_ALIVE, 0), Data::None).await);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn deallocation_keeps_within_each_limit_and_leaves_nothing_out() {
+        let cut = |dmrl, dmrsl: u32, dmsl: u64| {
+            let limits = identify::Limits {
+                dmrl,
+                dmrsl: dmrsl.into(),
+                dmsl: dmsl.into(),
+                ..Default::default()
+            };
+            let pairs = |batch: Vec<DatasetRange>| {
+                batch.iter().map(|it| (it.first_block.get(), it.blocks.get())).collect()
+            };
+            batches(&[0..10, 20..20, 30..33], &limits)
+                .into_iter()
+                .map(pairs)
+                .collect::<Vec<Vec<_>>>()
+        };
+        assert_eq!(cut(0, 0, 0), [[(0, 10), (30, 3)]]);
+        assert_eq!(cut(1, 8, 8), [[(0, 8)], [(8, 2)], [(30, 3)]]);
+        assert_eq!(cut(3, 4, 9), [[(0, 4), (4, 4)], [(8, 2), (30, 3)]]);
     }
 }

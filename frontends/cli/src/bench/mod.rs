@@ -6,13 +6,14 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use flashweave_client::{Client, Traffic};
 use flashweave_config::Size;
 use serde::Serialize;
 
 use self::work::{Samples, Stream};
 use crate::connect::Connection;
 use crate::interrupt;
-use crate::output::{self, table};
+use crate::output::{self, say, table};
 use crate::place::Place;
 use crate::side::{Local, Side};
 
@@ -75,10 +76,10 @@ impl Bench {
             (Size(1)..=Size(16 << 20)).contains(&self.file_size),
             "--file-size must be from 1 byte to 16MiB"
         );
-        let side: Box<dyn Side> = if self.directory.in_cluster {
-            Box::new(connection.client()?)
-        } else {
-            Box::new(Local { sync: true })
+        let client = self.directory.in_cluster.then(|| connection.client()).transpose()?;
+        let side: Box<dyn Side> = match &client {
+            Some(client) => Box::new(client.clone()),
+            None => Box::new(Local { sync: true }),
         };
         let directory =
             self.directory.path.join(format!("flashweave-bench-{:08x}", fastrand::u32(..)));
@@ -88,8 +89,12 @@ impl Bench {
         let removed = side.remove_tree(&directory);
         let results = measured?;
         removed?;
+        let traffic = client.as_ref().map(Client::traffic).transpose()?;
+        let transport = traffic.and_then(transport);
         if self.json {
-            return output::json(&serde_json::json!({ "results": results }));
+            return output::json(
+                &serde_json::json!({ "results": results, "transport": transport, "traffic": traffic }),
+            );
         }
         let rows = results.iter().map(|it| {
             [
@@ -99,7 +104,8 @@ impl Bench {
                 format!("{:.2}", it.seconds),
             ]
         });
-        table(["WORK", "MiB/s", "OPS/s", "SECONDS"], rows)
+        table(["WORK", "MiB/s", "OPS/s", "SECONDS"], rows)?;
+        transport.map_or(Ok(()), |name| say(format!("Transport: {name}")))
     }
 
     fn measure(&self, side: &dyn Side, directory: &std::path::Path) -> Result<Vec<Measurement>> {
@@ -153,5 +159,15 @@ impl Bench {
             })?;
         }
         Ok(results)
+    }
+}
+
+/// What really carried the data, if any went to a target.
+fn transport(traffic: Traffic) -> Option<&'static str> {
+    match (traffic.rdma_direct_bytes + traffic.rdma_copied_bytes, traffic.tcp_bytes) {
+        (0, 0) => None,
+        (0, _) => Some("tcp"),
+        (_, 0) => Some("rdma"),
+        _ => Some("rdma+tcp"),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -24,6 +24,14 @@ pub(crate) enum DriveKind {
     Memory,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Engine {
+    #[default]
+    Native,
+    Spdk,
+}
+
 /// What was asked for. What was not keeps its value, or gets the default.
 #[derive(Default)]
 pub(crate) struct Wishes {
@@ -31,6 +39,8 @@ pub(crate) struct Wishes {
     pub(crate) meta: Option<u16>,
     pub(crate) drive: Option<DriveKind>,
     pub(crate) drive_size: Option<Size>,
+    pub(crate) engine: Option<Engine>,
+    pub(crate) rdma: Option<IpAddr>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -43,6 +53,9 @@ struct Shape {
     meta: u16,
     drive: DriveKind,
     drive_size: Size,
+    #[serde(default)]
+    engine: Engine,
+    rdma: Option<IpAddr>,
 }
 
 /// A lab, locked against any other `up` or `down`.
@@ -86,6 +99,14 @@ impl Lab {
             wishes.drive_size.is_none_or(|size| size >= MIN_DRIVE_SIZE),
             "--drive-size must be at least {MIN_DRIVE_SIZE}"
         );
+        ensure!(
+            !wishes.rdma.is_some_and(|ip| ip.is_unspecified()),
+            "--rdma needs the address of one adapter"
+        );
+        // A folder would otherwise be left with an engine that it can never start.
+        if wishes.engine == Some(Engine::Spdk) && !folder.join("lab.toml").exists() {
+            flashweave_targetd::SpdkConfig::default().check_program()?;
+        }
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
         let lock = lock(folder)?;
@@ -149,10 +170,12 @@ impl Lab {
 
     /// Files that exist stay as they are, so that they can be edited.
     fn write_configurations(&self) -> Result<()> {
-        let Shape { cluster, first_port, targets, meta, drive, drive_size, .. } = &self.shape;
-        let mut addresses = (*first_port..).map(|port| format!("\"127.0.0.1:{port}\""));
-        let mut next_address = || addresses.next().unwrap_or_default();
-        let fsds: Vec<_> = (0..*meta).map(|_| next_address()).collect();
+        let Shape { cluster, first_port, targets, meta, drive, drive_size, engine, rdma, .. } =
+            &self.shape;
+        let mut ports = *first_port..;
+        let mut next_port = || ports.next().unwrap_or_default();
+        let local = |port| format!("\"127.0.0.1:{port}\"");
+        let fsds: Vec<_> = (0..*meta).map(|_| local(next_port())).collect();
         let common = format!("version = 1\ncluster = \"{cluster}\"\n");
         let metadata = format!("metadata = [{}]\n", fsds.join(", "));
         let members: String = (1..)
@@ -172,11 +195,21 @@ impl Lab {
                 "fsd" => {
                     format!("data_dir = \"data\"\ndefault_copies = {}\n{members}", targets.min(&2))
                 }
-                _ => format!(
-                    "listen = {}\nmanage = {}\n{metadata}{drive}",
-                    next_address(),
-                    next_address()
-                ),
+                _ => {
+                    let (nvme, manage) = (next_port(), next_port());
+                    let rdma = rdma.map(|ip| {
+                        format!(
+                            "listen_rdma = \"{}\"\nallow_remote = true\n",
+                            SocketAddr::new(ip, nvme)
+                        )
+                    });
+                    let (engine, rdma) = (word(engine), rdma.unwrap_or_default());
+                    format!(
+                        "listen = {}\n{rdma}manage = {}\n{metadata}engine = \"{engine}\"\n{drive}",
+                        local(nvme),
+                        local(manage)
+                    )
+                }
             };
             fs::create_dir_all(&node.folder)?;
             write_if_missing(
@@ -199,6 +232,8 @@ impl Shape {
             meta,
             drive: wishes.drive.unwrap_or(DriveKind::File),
             drive_size: wishes.drive_size.unwrap_or(Size(4 << 30)),
+            engine: wishes.engine.unwrap_or_default(),
+            rdma: wishes.rdma,
         })
     }
 
@@ -217,6 +252,14 @@ impl Shape {
                 .drive_size
                 .is_some_and(|it| it != self.drive_size)
                 .then(|| format!("--drive-size {}", self.drive_size)),
+            wishes
+                .engine
+                .is_some_and(|it| it != self.engine)
+                .then(|| format!("--engine {}", word(self.engine))),
+            wishes
+                .rdma
+                .is_some_and(|it| Some(it) != self.rdma)
+                .then(|| self.rdma.map_or("no --rdma".to_owned(), |ip| format!("--rdma {ip}"))),
         ];
         let differences: Vec<_> = differences.into_iter().flatten().collect();
         ensure!(

@@ -3,14 +3,14 @@
 mod folder;
 mod processes;
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-use clap::ValueEnum;
+use anyhow::Result;
 use flashweave_config::Size;
 use serde_json::json;
 
-pub(crate) use self::folder::{DriveKind, Lab, Wishes};
+pub(crate) use self::folder::{DriveKind, Engine, Lab, Wishes};
 pub(crate) use self::processes::Processes;
 use crate::output::{self, say};
 
@@ -35,27 +35,22 @@ pub(crate) struct Up {
     /// The size of each drive, which takes space only as it fills [default: 4GiB]
     #[arg(long, value_name = "SIZE")]
     drive_size: Option<Size>,
-    /// What serves the I/O
-    #[arg(long, default_value = "native")]
-    engine: Engine,
+    /// What serves the I/O. spdk needs nvmf_tgt, 26.05 or later, on PATH [default: native]
+    #[arg(long)]
+    engine: Option<Engine>,
+    /// Serve RDMA too, on this adapter's address. Whoever reaches it can read and change all data
+    #[arg(long, value_name = "IP")]
+    rdma: Option<IpAddr>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Engine {
-    Native,
-    #[value(hide = true)]
-    Spdk,
-}
-
 impl Up {
     pub(crate) fn run(&self) -> Result<()> {
-        if self.engine == Engine::Spdk {
-            bail!("this version has only the native engine; leave --engine out");
-        }
         let wishes = Wishes {
+            engine: self.engine,
+            rdma: self.rdma,
             targets: self.targets,
             meta: self.meta,
             drive: self.drive,

@@ -1,26 +1,48 @@
 //! A controller: one host's association with one subsystem, and its queues.
 
+mod journal;
+mod signal;
+
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::task::Waker;
 
-use flashweave_nvme::Status;
 use flashweave_nvme::fabrics::{DISCOVERY_NQN, property};
+use flashweave_nvme::log::Event;
+use flashweave_nvme::{Portal, Status};
+use futures_channel::oneshot;
 
+pub(crate) use self::journal::{Journal, MAX_ERRORS};
+pub(crate) use self::signal::{Mail, Signal};
 use crate::lock;
 
 /// The most I/O queues of one controller.
 pub(crate) const MAX_IO_QUEUES: u16 = 128;
 
-/// Its queues may be on different reactors.
-pub(crate) struct Controller {
-    pub(crate) id: u16,
+/// Who connects, to what, and where. A controller's queues must agree on all of it.
+#[derive(PartialEq, Eq)]
+pub(crate) struct Association {
     pub(crate) subsystem_nqn: String,
     pub(crate) host_nqn: String,
     pub(crate) host_id: [u8; 16],
+    pub(crate) portal: Portal,
+}
+
+/// Its queues may be on different reactors.
+pub(crate) struct Controller {
+    pub(crate) id: u16,
+    association: Association,
     pub(crate) may_write: bool,
+    /// Its subsystem is a block namespace's.
+    pub(crate) is_block: bool,
     state: Mutex<State>,
+}
+
+impl std::ops::Deref for Controller {
+    type Target = Association;
+
+    fn deref(&self) -> &Association {
+        &self.association
+    }
 }
 
 struct State {
@@ -29,7 +51,8 @@ struct State {
     io_queues: u16,
     closed: bool,
     /// A queue stays here until its last command has ended.
-    queues: BTreeMap<u16, Arc<Closer>>,
+    queues: BTreeMap<u16, Arc<Signal>>,
+    journal: Journal,
 }
 
 impl State {
@@ -39,50 +62,22 @@ impl State {
     }
 }
 
-/// Tells a queue, on whichever reactor, to close.
-pub(crate) struct Closer {
-    closed: AtomicBool,
-    waker: Waker,
-}
-
-impl Closer {
-    pub(crate) fn new(waker: &Waker) -> Arc<Self> {
-        Arc::new(Self { closed: AtomicBool::new(false), waker: waker.clone() })
-    }
-
-    pub(crate) fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::Acquire)
-    }
-
-    fn close(&self) {
-        self.closed.store(true, Ordering::Release);
-        self.waker.wake_by_ref();
-    }
-}
-
 impl Controller {
     pub(crate) fn new(
         id: u16,
-        subsystem_nqn: &str,
-        host_nqn: &str,
-        host_id: [u8; 16],
+        association: Association,
         may_write: bool,
-        admin: Arc<Closer>,
+        is_block: bool,
+        admin: Arc<Signal>,
     ) -> Self {
         let state = State {
             configuration: 0,
             io_queues: MAX_IO_QUEUES,
             closed: false,
             queues: BTreeMap::from([(0, admin)]),
+            journal: Journal::default(),
         };
-        Self {
-            id,
-            subsystem_nqn: subsystem_nqn.to_owned(),
-            host_nqn: host_nqn.to_owned(),
-            host_id,
-            may_write,
-            state: Mutex::new(state),
-        }
+        Self { id, association, may_write, is_block, state: Mutex::new(state) }
     }
 
     pub(crate) fn is_discovery(&self) -> bool {
@@ -93,13 +88,43 @@ impl Controller {
         lock(&self.state).configuration
     }
 
+    pub(crate) fn is_ready(&self) -> bool {
+        self.configuration() & property::CC_ENABLE != 0
+    }
+
     /// Writes CC. Clearing its enable bit resets the controller, which ends the I/O queues.
     pub(crate) fn configure(&self, configuration: u32) {
         let mut state = lock(&self.state);
         state.configuration = configuration;
         if configuration & property::CC_ENABLE == 0 {
             state.queues.range(1..).for_each(|(_, queue)| queue.close());
+            state.queues.get(&0).inspect(|admin| admin.send(Mail::DropEventRequests));
+            state.io_queues = MAX_IO_QUEUES;
+            state.journal.reset();
         }
+    }
+
+    /// Reads or changes the journal. The admin queue hears of any event that this raises.
+    pub(crate) fn journal<T>(&self, visit: impl FnOnce(&mut Journal) -> T) -> T {
+        let state = &mut *lock(&self.state);
+        let (was_pending, output) = (state.journal.has_pending_event(), visit(&mut state.journal));
+        if state.journal.has_pending_event() && !was_pending {
+            state.queues.get(&0).inspect(|admin| admin.send(Mail::Event));
+        }
+        output
+    }
+
+    pub(crate) fn take_event(&self) -> Option<Event> {
+        self.journal(Journal::take_event)
+    }
+
+    /// Asks a queue to abort a command. The answer is an error if it did not.
+    pub(crate) fn abort(&self, queue_id: u16, cid: u16) -> oneshot::Receiver<()> {
+        let (sender, receiver) = oneshot::channel();
+        if let Some(queue) = lock(&self.state).queues.get(&queue_id) {
+            queue.send(Mail::Abort(cid, sender));
+        }
+        receiver
     }
 
     /// Reads CSTS. A reset is not over while an I/O queue still has commands on a drive.
@@ -123,7 +148,7 @@ impl Controller {
         Ok(())
     }
 
-    pub(crate) fn add_io_queue(&self, id: u16, closer: Arc<Closer>) -> Result<(), Status> {
+    pub(crate) fn add_io_queue(&self, id: u16, signal: Arc<Signal>) -> Result<(), Status> {
         let mut state = lock(&self.state);
         if id > state.io_queues || self.is_discovery() {
             return Err(Status::CONNECT_INVALID_PARAMETERS);
@@ -134,7 +159,7 @@ impl Controller {
         {
             return Err(Status::SEQUENCE_ERROR);
         }
-        state.queues.insert(id, closer);
+        state.queues.insert(id, signal);
         Ok(())
     }
 

@@ -1,0 +1,174 @@
+//! Block namespaces. Each has its whole size set aside on one drive.
+
+use flashweave_config::{Name, Size};
+use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::{
+    Access, BlockNamespace, Code, CreateNamespace, Drive, Failure, Target, UpdateNamespace,
+};
+
+use super::find_target;
+use crate::error::refuse;
+use crate::store::{Change, Records, keys};
+use crate::{Error, Fault};
+
+/// With these two, a drive's namespaces always fit its catalog.
+const MAX_NAMESPACES_PER_DRIVE: usize = 48;
+const MAX_HOSTS_PER_NAMESPACE: usize = 16;
+
+pub(super) fn create(
+    change: &mut Change<'_>,
+    create: CreateNamespace,
+) -> Result<BlockNamespace, Fault> {
+    let CreateNamespace { name, target, clusters, uuid, any_host, hosts } = create;
+    name.parse::<Name>().map_err(|invalid| Failure::new(Code::Invalid, invalid.0))?;
+    if clusters == 0 || uuid.len() != 16 {
+        return refuse(Code::Invalid, "a namespace needs a size above zero, and a UUID");
+    }
+    let namespaces = change.values(keys::block_namespaces().all())?;
+    if let Some(other) = namespaces.iter().find(|other| other.name == name) {
+        let state = if other.deleting { "is still being deleted" } else { "already exists" };
+        return refuse(Code::Exists, format!("namespace {name} {state}"));
+    }
+    let Some(target) = find_target(change, &target)? else {
+        return refuse(
+            Code::NotFound,
+            format!("there is no target {target:.64?}; `flashweave status` lists them"),
+        );
+    };
+    let mut access = Access { any_host, ..Access::default() };
+    allow(&mut access, hosts, &target)?;
+    let has_room = |drive: &Drive| {
+        namespaces.iter().filter(|other| other.drive == drive.id).count() < MAX_NAMESPACES_PER_DRIVE
+    };
+    let drives = change.values(keys::drives().all())?.into_iter();
+    let drives = drives.filter(|drive| drive.target == target.id && !drive.missing);
+    let Some(drive) = drives.filter(has_room).max_by_key(Drive::spare_clusters) else {
+        let name = &target.info.name;
+        return refuse(
+            Code::NoSpace,
+            format!("each drive of {name} has its {MAX_NAMESPACES_PER_DRIVE} block namespaces"),
+        );
+    };
+    let namespace =
+        BlockNamespace { name, uuid, drive: drive.id, clusters, access, ..Default::default() };
+    set_aside(change, &target, drive, clusters)?;
+    Ok(store(change, target, namespace)?)
+}
+
+pub(super) fn update(
+    change: &mut Change<'_>,
+    update: UpdateNamespace,
+) -> Result<BlockNamespace, Fault> {
+    let (mut namespace, drive, target) = find(change, &update.name)?;
+    let BlockNamespace { name, clusters, access, caps, deleting, .. } = &mut namespace;
+    if *deleting {
+        return refuse(Code::NotFound, format!("namespace {name} is being deleted"));
+    }
+    if let Some(wanted) = update.clusters {
+        let Some(more) = wanted.checked_sub(*clusters) else {
+            let size = Size(*clusters * CLUSTER_BYTES);
+            return refuse(
+                Code::Invalid,
+                format!("namespace {name} has {size}, and cannot shrink"),
+            );
+        };
+        set_aside(change, &target, drive, more)?;
+        *clusters = wanted;
+    }
+    access.any_host = update.any_host.unwrap_or(access.any_host);
+    if let Some(host) = update.remove_hosts.first().filter(|_| access.any_host) {
+        return refuse(
+            Code::Invalid,
+            format!(
+                "namespace {name} admits any host, so {host:.240?} could still connect; disallow any host too"
+            ),
+        );
+    }
+    if let Some(host) = update.remove_hosts.iter().find(|host| !access.hosts.contains(host)) {
+        return refuse(
+            Code::NotFound,
+            format!("{host:.240?} is not among the hosts of namespace {name}"),
+        );
+    }
+    access.hosts.retain(|host| !update.remove_hosts.contains(host));
+    allow(access, update.add_hosts, &target)?;
+    caps.iops = update.max_iops.unwrap_or(caps.iops);
+    caps.bytes_per_second = update.max_bytes_per_second.unwrap_or(caps.bytes_per_second);
+    target.info.check_caps(*caps)?;
+    Ok(store(change, target, namespace)?)
+}
+
+pub(super) fn delete(change: &mut Change<'_>, name: &str) -> Result<BlockNamespace, Fault> {
+    let (namespace, _, target) = find(change, name)?;
+    Ok(store(change, target, BlockNamespace { deleting: true, ..namespace })?)
+}
+
+pub(super) fn forget(change: &mut Change<'_>, uuids: &[Vec<u8>]) -> Result<(), Error> {
+    for namespace in change.values(keys::block_namespaces().all())? {
+        if namespace.deleting && uuids.contains(&namespace.uuid) {
+            let mut drive = change.require(&keys::drive(namespace.drive))?;
+            drive.block_clusters -= namespace.clusters;
+            change.put(&keys::drive(drive.id), &drive)?;
+            change.delete(&keys::block_namespace(&namespace.name))?;
+        }
+    }
+    Ok(())
+}
+
+fn find(change: &Change<'_>, name: &str) -> Result<(BlockNamespace, Drive, Target), Fault> {
+    let Some(namespace) = change.get(&keys::block_namespace(name))? else {
+        return refuse(
+            Code::NotFound,
+            format!("there is no namespace {name:.64?}; `flashweave namespace list` shows them"),
+        );
+    };
+    let drive = change.require(&keys::drive(namespace.drive))?;
+    let target = change.require(&keys::target(drive.target))?;
+    Ok((namespace, drive, target))
+}
+
+fn allow(access: &mut Access, hosts: Vec<String>, target: &Target) -> Result<(), Fault> {
+    for host in hosts {
+        target.info.check_host(&host)?;
+        if !access.hosts.contains(&host) {
+            access.hosts.push(host);
+        }
+        if access.hosts.len() > MAX_HOSTS_PER_NAMESPACE {
+            return refuse(
+                Code::Invalid,
+                format!("a namespace allows at most {MAX_HOSTS_PER_NAMESPACE} hosts by name"),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn set_aside(
+    change: &mut Change<'_>,
+    target: &Target,
+    mut drive: Drive,
+    clusters: u64,
+) -> Result<(), Fault> {
+    if drive.spare_clusters() < clusters {
+        let [wanted, spare] =
+            [clusters, drive.spare_clusters()].map(|it| Size(it.saturating_mul(CLUSTER_BYTES)));
+        let (target, drive) = (&target.info.name, &drive.info.name);
+        return refuse(
+            Code::NoSpace,
+            format!("No space left on {target} for {wanted}: drive {drive} has {spare} to spare"),
+        );
+    }
+    drive.block_clusters += clusters;
+    Ok(change.put(&keys::drive(drive.id), &drive)?)
+}
+
+/// Its target's version rises, which has it configured again.
+fn store(
+    change: &mut Change<'_>,
+    target: Target,
+    namespace: BlockNamespace,
+) -> Result<BlockNamespace, Error> {
+    change.put(&keys::block_namespace(&namespace.name), &namespace)?;
+    change.put(&keys::target(target.id), &Target { version: target.version + 1, ..target })?;
+    Ok(namespace)
+}

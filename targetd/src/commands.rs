@@ -1,0 +1,303 @@
+//! A connection's commands, on any transport: their share of the buffer budget, and their order.
+//!
+//! A command with data waits in `queued` for the budget. A write then has its transport fetch the
+//! data. In-capsule data cannot wait, so it is taken regardless.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use flashweave_nvme::{Command, Completion, Status};
+use flashweave_reactor::{Buffer, Pool};
+use slab::Slab;
+
+use crate::Lane;
+use crate::controller::Mail;
+use crate::queue::{MAX_EVENT_REQUESTS, Queue, Request, Step};
+
+/// What a transport does for a command.
+pub(crate) trait Wire {
+    /// Whether enough is waiting to be sent that it should go before more commands start.
+    fn has_batch(&self) -> bool;
+
+    /// Asks the host for a command's data. When that has come, [`Commands::start`] must be called.
+    fn fetch(&mut self, tag: usize, slot: &mut Slot);
+
+    /// Sends a completion, after so many bytes of a buffer, which then goes to [`Commands::give_back`].
+    fn answer(&mut self, command: &Command, completion: Completion, data: Option<(Buffer, usize)>);
+}
+
+pub(crate) struct Slot {
+    pub(crate) request: Request,
+    /// Its part of the budget.
+    reserved: usize,
+    /// How much has come of the data that was asked for, while more is due.
+    pub(crate) fetched: Option<usize>,
+    /// It will fail with this, once its data is out of the way.
+    pub(crate) failure: Option<Status>,
+}
+
+pub(crate) struct Commands {
+    pub(crate) lane: Rc<Lane>,
+    pub(crate) queue: Queue,
+    /// By tag.
+    pub(crate) slots: Slab<Slot>,
+    queued: VecDeque<usize>,
+    event_requests: Vec<usize>,
+    /// Commands that a completion will come for.
+    waiting: usize,
+    /// Of the budget: by slots, and by data that is being sent.
+    held_bytes: usize,
+    /// It has given back budget that others were waiting for, and lets them go first.
+    yielding: bool,
+}
+
+impl Commands {
+    pub(crate) fn new(lane: &Rc<Lane>, queue: Queue) -> Self {
+        let (slots, queued, event_requests) = Default::default();
+        Self {
+            lane: lane.clone(),
+            queue,
+            slots,
+            queued,
+            event_requests,
+            waiting: 0,
+            held_bytes: 0,
+            yielding: false,
+        }
+    }
+
+    /// Whether a completion is sure to come.
+    pub(crate) fn is_on_drive(&self) -> bool {
+        self.waiting > 0
+    }
+
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    /// Starts a turn of the connection's task. Returns false if the queue must close.
+    pub(crate) fn begin_turn(&mut self) -> bool {
+        self.yielding = false;
+        !self.queue.signal.is_closed()
+    }
+
+    /// Whether the host may not send another command.
+    pub(crate) fn is_full(&self) -> bool {
+        self.slots.len() >= self.queue.depth()
+    }
+
+    /// Takes a command that came with `capsule_len` bytes of data. If there are any, it returns the
+    /// command's tag, and the caller must put them in its buffer and call [`Commands::start`].
+    pub(crate) fn accept(
+        &mut self,
+        command: &Command,
+        capsule_len: usize,
+        wire: &mut impl Wire,
+    ) -> Option<usize> {
+        let checked = self.queue.data_len(command, capsule_len);
+        let len = checked.unwrap_or(0);
+        let request = Request::new(*command, len);
+        let tag =
+            self.slots.insert(Slot { request, reserved: 0, fetched: None, failure: checked.err() });
+        match (capsule_len, len) {
+            (0, 0) => self.start(tag, wire),
+            (0, _) => self.queued.push_back(tag),
+            (_, 0) => {}
+            _ => self.reserve(tag),
+        }
+        (capsule_len > 0).then_some(tag)
+    }
+
+    /// Gives a command its buffer, if it has data and no buffer yet.
+    pub(crate) fn take_buffer(&mut self, tag: usize) {
+        let Request { buffer, len, .. } = &mut self.slots[tag].request;
+        if *len > 0 {
+            buffer.get_or_insert_with(|| self.lane.pool.borrow_mut().take(*len));
+        }
+    }
+
+    /// Goes on with the commands whose completions have come, and tells whether there were any.
+    pub(crate) fn reap(&mut self, wire: &mut impl Wire) -> bool {
+        if self.queue.signal.has_mail() {
+            self.read_mail(wire);
+        }
+        let mut worked = false;
+        while let Some(completion) = self.queue.done.pop() {
+            let tag = completion.tag as usize;
+            self.waiting -= 1;
+            let step = self.queue.resume(&mut self.slots[tag].request, completion);
+            self.follow(tag, step, wire);
+            worked = true;
+        }
+        worked
+    }
+
+    /// Starts the commands that the budget now has room for, and tells whether there were any.
+    pub(crate) fn start_queued(&mut self, cx: &mut Context<'_>, wire: &mut impl Wire) -> bool {
+        let mut worked = false;
+        // A memory drive answers at once, so this also ends when a batch is ready to be sent.
+        while let Some(&tag) = self.queued.front().filter(|_| !wire.has_batch()) {
+            let Request { command, len, .. } = self.slots[tag].request;
+            if self.yielding {
+                cx.waker().wake_by_ref();
+                break;
+            }
+            if !self.lane.has_room(self.held_bytes, Pool::size_for(len)) {
+                if self.held_bytes == 0 {
+                    self.lane.wake_on_release(cx.waker());
+                }
+                break;
+            }
+            self.queued.pop_front();
+            self.reserve(tag);
+            if command.sends_data() {
+                wire.fetch(tag, &mut self.slots[tag]);
+            } else {
+                self.take_buffer(tag);
+                self.start(tag, wire);
+                self.reap(wire);
+            }
+            worked = true;
+        }
+        worked
+    }
+
+    /// Runs a command whose data, if the host sends any, is in its buffer.
+    pub(crate) fn start(&mut self, tag: usize, wire: &mut impl Wire) {
+        let slot = &mut self.slots[tag];
+        let step = match slot.failure {
+            Some(status) => Step::Done(status, 0),
+            None => self.queue.start(tag as u32, &mut slot.request),
+        };
+        self.follow(tag, step, wire);
+    }
+
+    /// A buffer for the transport's own use, which counts against the budget until it is given back.
+    pub(crate) fn borrow_buffer(&mut self, len: usize) -> Buffer {
+        let buffer = self.lane.pool.borrow_mut().take(len);
+        self.held_bytes += buffer.len();
+        self.lane.reserve(buffer.len());
+        buffer
+    }
+
+    /// Takes back a buffer that has been sent.
+    pub(crate) fn give_back(&mut self, buffer: Buffer) {
+        self.release(buffer.len());
+        self.lane.pool.borrow_mut().give(buffer);
+    }
+
+    /// Waits for the commands that have reached a drive, answers none, and leaves the controller.
+    pub(crate) fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.queue.signal.close();
+        while let Some(completion) = self.queue.done.pop() {
+            let request = &mut self.slots[completion.tag as usize].request;
+            if !matches!(self.queue.resume(request, completion), Step::Waiting) {
+                self.waiting -= 1;
+            }
+        }
+        if self.waiting > 0 {
+            self.queue.done.wake_on_push(cx.waker());
+            return Poll::Pending;
+        }
+        self.queue.leave();
+        Poll::Ready(())
+    }
+
+    fn follow(&mut self, tag: usize, step: Step, wire: &mut impl Wire) {
+        match step {
+            Step::Waiting => self.waiting += 1,
+            Step::Done(status, result) => self.answer(tag, status, result, wire),
+            Step::Parked if self.event_requests.len() == MAX_EVENT_REQUESTS => {
+                self.answer(tag, Status::ASYNC_EVENT_LIMIT, 0, wire);
+            }
+            Step::Parked => {
+                self.event_requests.push(tag);
+                self.report_events(wire);
+            }
+        }
+    }
+
+    fn answer(&mut self, tag: usize, status: Status, result: u64, wire: &mut impl Wire) {
+        let slot = &mut self.slots[tag];
+        let Request { command, len, .. } = slot.request;
+        let data =
+            slot.request.buffer.take_if(|_| status == Status::SUCCESS && !command.sends_data());
+        if data.is_some() {
+            // Its part of the budget now goes with the buffer.
+            slot.reserved = 0;
+        }
+        wire.answer(
+            &command,
+            self.queue.completion(&command, status, result),
+            data.map(|buffer| (buffer, len)),
+        );
+        self.discard(tag);
+    }
+
+    #[cold]
+    fn read_mail(&mut self, wire: &mut impl Wire) {
+        for mail in self.queue.signal.take_mail() {
+            match mail {
+                Mail::Event => self.report_events(wire),
+                Mail::DropEventRequests => {
+                    std::mem::take(&mut self.event_requests)
+                        .into_iter()
+                        .for_each(|tag| self.discard(tag));
+                }
+                Mail::Abort(cid, aborted) => {
+                    let mut unstarted = self.queued.iter().chain(&self.event_requests).copied();
+                    if let Some(tag) =
+                        unstarted.find(|&tag| self.slots[tag].request.command.cid == cid)
+                    {
+                        self.queued.retain(|&other| other != tag);
+                        self.event_requests.retain(|&other| other != tag);
+                        self.answer(tag, Status::ABORT_REQUESTED, 0, wire);
+                        _ = aborted.send(());
+                    }
+                }
+            }
+        }
+    }
+
+    fn report_events(&mut self, wire: &mut impl Wire) {
+        while !self.event_requests.is_empty()
+            && let Some(event) = self.queue.take_event()
+        {
+            let tag = self.event_requests.remove(0);
+            self.answer(tag, Status::SUCCESS, event.result().into(), wire);
+        }
+    }
+
+    fn reserve(&mut self, tag: usize) {
+        let slot = &mut self.slots[tag];
+        slot.reserved = Pool::size_for(slot.request.len);
+        self.held_bytes += slot.reserved;
+        self.lane.reserve(slot.reserved);
+    }
+
+    fn discard(&mut self, tag: usize) {
+        let slot = self.slots.remove(tag);
+        slot.request.buffer.into_iter().for_each(|buffer| self.lane.pool.borrow_mut().give(buffer));
+        self.release(slot.reserved);
+    }
+
+    fn release(&mut self, bytes: usize) {
+        if bytes > 0 {
+            self.held_bytes -= bytes;
+            self.yielding |= self.lane.is_contended();
+            self.lane.release(bytes);
+        }
+    }
+}
+
+impl Drop for Commands {
+    fn drop(&mut self) {
+        let pool = &mut *self.lane.pool.borrow_mut();
+        self.slots
+            .drain()
+            .filter_map(|slot| slot.request.buffer)
+            .for_each(|buffer| pool.give(buffer));
+        self.lane.release(self.held_bytes);
+    }
+}

@@ -1,0 +1,45 @@
+//! What serves a target's I/O, as its manager sees it.
+
+use std::io;
+
+use flashweave_proto::{Catalog, DriveHealth, ShardVersion, TargetInfo};
+use flashweave_reactor::Handle;
+
+/// An engine. Drives are named by their place in [`Engine::info`].
+///
+/// It starts with what its drives' catalogs hold, and with no writers.
+#[expect(async_fn_in_trait, reason = "it runs on one thread")]
+pub trait Engine: 'static {
+    /// The reactor that manages it.
+    fn handle(&self) -> &Handle;
+
+    /// What it is.
+    fn info(&self) -> &TargetInfo;
+
+    /// A drive's catalog, as it is stored.
+    fn catalog(&self, drive: usize) -> Catalog;
+
+    /// Whether a drive has failed.
+    fn has_failed(&self, drive: usize) -> bool;
+
+    /// Changes a drive's catalog, durably.
+    async fn edit_catalog(&self, drive: usize, edit: impl Fn(&mut Catalog)) -> io::Result<()>;
+
+    /// Serves the namespaces that the catalogs have, to the hosts that they name.
+    async fn publish(&self) -> io::Result<()>;
+
+    /// Puts one shard's allow-list in force.
+    async fn set_writers(&self, list: ShardVersion, writers: Vec<String>) -> io::Result<()>;
+
+    /// Disconnects the hosts that are no longer allowed, and waits until their commands have drained.
+    async fn fence(&self) -> io::Result<()>;
+
+    /// Frees the space of the namespaces that have left the catalogs, so that it reads as zeros.
+    async fn erase_deleted(&self) -> io::Result<()>;
+
+    /// The allow-lists in force.
+    fn admitted(&self) -> Vec<ShardVersion>;
+
+    /// How each drive is now.
+    async fn health(&self) -> io::Result<Vec<DriveHealth>>;
+}

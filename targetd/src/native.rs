@@ -1,0 +1,88 @@
+//! The native engine, as its manager sees it.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use flashweave_proto::{Catalog, DriveHealth, ShardVersion, TargetInfo};
+use flashweave_reactor::Handle;
+
+use crate::drive::Volume;
+use crate::{Engine, Lane};
+
+/// Our own reactors serve the I/O.
+pub struct Native {
+    lane: Rc<Lane>,
+    /// Volumes that have left their drive's catalog, and still have clusters.
+    deleted: RefCell<Vec<(usize, Arc<Volume>)>>,
+}
+
+impl Native {
+    /// The engine of this lane's target.
+    pub fn new(lane: Rc<Lane>) -> Self {
+        Self { lane, deleted: RefCell::default() }
+    }
+}
+
+impl Engine for Native {
+    fn handle(&self) -> &Handle {
+        &self.lane.handle
+    }
+
+    fn info(&self) -> &TargetInfo {
+        &self.lane.target.info
+    }
+
+    fn catalog(&self, drive: usize) -> Catalog {
+        self.lane.target.drives[drive].catalog()
+    }
+
+    fn has_failed(&self, drive: usize) -> bool {
+        self.lane.target.drives[drive].has_failed()
+    }
+
+    async fn edit_catalog(&self, drive: usize, edit: impl Fn(&mut Catalog)) -> io::Result<()> {
+        let edited = self.lane.ports[drive].edit_catalog(edit).await;
+        let deleted = edited.inspect_err(|_| self.lane.target.announce_failed_drives())?;
+        self.deleted.borrow_mut().extend(deleted.into_iter().map(|volume| (drive, volume)));
+        Ok(())
+    }
+
+    async fn publish(&self) -> io::Result<()> {
+        self.lane.target.publish_namespaces();
+        Ok(())
+    }
+
+    async fn set_writers(&self, list: ShardVersion, writers: Vec<String>) -> io::Result<()> {
+        self.lane.target.set_writers(list, writers);
+        Ok(())
+    }
+
+    async fn fence(&self) -> io::Result<()> {
+        self.lane.target.fence().await;
+        Ok(())
+    }
+
+    /// A cluster that cannot be zeroed now is free all the same, and is zeroed before its next use.
+    async fn erase_deleted(&self) -> io::Result<()> {
+        for (drive, volume) in self.deleted.take() {
+            let port = &self.lane.ports[drive];
+            if let Err(error) = port.erase(&volume).await {
+                tracing::warn!(
+                    "cannot zero a deleted namespace on drive {}: {error}",
+                    port.drive.info.name
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn admitted(&self) -> Vec<ShardVersion> {
+        self.lane.target.admitted()
+    }
+
+    async fn health(&self) -> io::Result<Vec<DriveHealth>> {
+        Ok(self.lane.target.drives.iter().map(|drive| drive.health()).collect())
+    }
+}

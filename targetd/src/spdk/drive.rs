@@ -1,0 +1,237 @@
+//! A drive as a store of thin logical volumes.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+
+use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES};
+use flashweave_proto::{Catalog, DriveInfo};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::medium::Medium;
+use super::rpc::Rpc;
+use super::window::{Window, Windows};
+use crate::DriveError;
+use crate::drive::{Records, format};
+
+/// Every store of ours has a name that starts so.
+const STORE_PREFIX: &str = "flashweave-";
+/// The volume with the label and the catalog. After their cluster it has two for the test of zeroing.
+const RECORDS: &str = "records";
+const RECORDS_CLUSTERS: u64 = 3;
+/// The name of a namespace's volume is this, and its number in the catalog.
+const VOLUME_PREFIX: &str = "ns";
+
+pub(super) struct Drive {
+    pub(super) info: DriveInfo,
+    /// What `nvmf_tgt` calls its medium.
+    pub(super) medium_name: String,
+    store: String,
+    records: Window,
+    generation: Cell<u64>,
+    catalog: RefCell<Catalog>,
+    failure: OnceCell<String>,
+}
+
+#[derive(Deserialize)]
+struct Store {
+    name: String,
+    base_bdev: String,
+    total_data_clusters: u64,
+}
+
+/// A logical volume, as SPDK lists it.
+#[derive(Deserialize)]
+pub(super) struct Volume {
+    /// Its store's name and its own.
+    pub(super) alias: String,
+    /// Its bdev's name.
+    pub(super) uuid: String,
+    pub(super) num_allocated_clusters: u64,
+}
+
+pub(super) async fn volumes(rpc: &Rpc) -> io::Result<Vec<Volume>> {
+    rpc.ask("bdev_lvol_get_lvols", Value::Null).await
+}
+
+impl Drive {
+    /// Loads a drive, making a store on it for `cluster` if it is blank.
+    pub(super) async fn open(
+        windows: &Windows,
+        medium: &Medium,
+        medium_name: String,
+        cluster: &str,
+        info: DriveInfo,
+    ) -> Result<Self, DriveError> {
+        let rpc = &*windows.rpc;
+        let bdev = medium.attach(rpc, &medium_name).await?;
+        let store = open_store(windows, &bdev).await?;
+        let records_bdev = format!("{}/{RECORDS}", store.name);
+        let existing: Vec<_> = volumes(rpc).await?.into_iter().map(|volume| volume.alias).collect();
+        let owners = || existing.iter().filter_map(|alias| owner(&store.name, alias));
+        if !existing.contains(&records_bdev) {
+            if owners().next().is_some() {
+                return Err(DriveError::Damaged("label"));
+            }
+            create_volume(rpc, &store.name, RECORDS, RECORDS_CLUSTERS).await?;
+        }
+        let window = windows.open(&records_bdev).await?;
+        let mut records = Records::new(window.disk());
+        let label = match records.label(cluster).await? {
+            Some(label) => label,
+            None if owners().next().is_some() => return Err(DriveError::Damaged("label")),
+            None => {
+                let clusters = store
+                    .total_data_clusters
+                    .saturating_sub(RECORDS_CLUSTERS)
+                    .min((u32::MAX / 2).into());
+                records.write_label(rpc.handle.random_uuid(), clusters as u32, cluster).await?
+            }
+        };
+        let (generation, catalog) = records.catalog().await?;
+        if owners().any(|owner| owner > catalog.last_owner) {
+            return Err(DriveError::Damaged("catalog"));
+        }
+        check_zeroing(&window).await?;
+        Ok(Self {
+            info: DriveInfo {
+                uuid: label.uuid.to_vec(),
+                clusters: label.clusters.get().into(),
+                ..info
+            },
+            medium_name,
+            store: store.name,
+            records: window,
+            generation: generation.into(),
+            catalog: catalog.into(),
+            failure: OnceCell::new(),
+        })
+    }
+
+    pub(super) fn catalog(&self) -> Catalog {
+        self.catalog.borrow().clone()
+    }
+
+    /// One caller at a time.
+    pub(super) async fn edit_catalog(&self, edit: impl Fn(&mut Catalog)) -> io::Result<()> {
+        let (old, mut new, mut generation) =
+            (self.catalog(), self.catalog(), self.generation.get());
+        edit(&mut new);
+        if new == old {
+            return Ok(());
+        }
+        if self.failure().is_some() {
+            return Err(io::Error::other("the drive has failed"));
+        }
+        for (offset, bytes) in format::catalog_writes(&old, &new, &mut generation)? {
+            if let Err(error) =
+                Records::new(self.records.disk()).write_durably(offset, &bytes).await
+            {
+                self.fail(&format!("its catalog {error}"));
+                return Err(io::Error::other(error));
+            }
+        }
+        self.generation.set(generation);
+        self.catalog.replace(new);
+        Ok(())
+    }
+
+    pub(super) fn failure(&self) -> Option<&String> {
+        self.failure.get()
+    }
+
+    pub(super) fn fail(&self, why: &str) {
+        if self.failure.set(why.to_owned()).is_ok() {
+            tracing::error!("drive {} has failed: {why}", self.info.name);
+        }
+    }
+
+    /// Whether its store is still among these volumes.
+    pub(super) fn is_present(&self, volumes: &[Volume]) -> bool {
+        volumes.iter().any(|volume| volume.alias == format!("{}/{RECORDS}", self.store))
+    }
+
+    /// The number in our catalog of one of its namespaces' volumes.
+    pub(super) fn owner(&self, volume: &Volume) -> Option<u32> {
+        owner(&self.store, &volume.alias)
+    }
+
+    /// Gives a namespace a volume of its size, and returns that one's bdev.
+    pub(super) async fn provide(
+        &self,
+        rpc: &Rpc,
+        existing: &[Volume],
+        owner: u32,
+        clusters: u64,
+    ) -> io::Result<String> {
+        match existing.iter().find(|volume| self.owner(volume) == Some(owner)) {
+            Some(Volume { uuid, .. }) => {
+                rpc.order("bdev_lvol_resize", json!({ "name": uuid, "size_in_mib": clusters }))
+                    .await?;
+                Ok(uuid.clone())
+            }
+            None => {
+                create_volume(rpc, &self.store, &format!("{VOLUME_PREFIX}{owner}"), clusters).await
+            }
+        }
+    }
+}
+
+/// Deletes a volume that no subsystem has.
+pub(super) async fn erase(windows: &Windows, volume: &Volume) -> io::Result<()> {
+    // Deleting frees the clusters first and clears them after, and a crash between the two would leave
+    // their data to the next owner. Deallocating goes the other way round.
+    windows
+        .with(&volume.uuid, async |window| window.deallocate(0..window.bytes().await?).await)
+        .await?;
+    windows.rpc.order("bdev_lvol_delete", json!({ "name": volume.uuid })).await
+}
+
+fn owner(store: &str, alias: &str) -> Option<u32> {
+    alias.strip_prefix(store)?.strip_prefix('/')?.strip_prefix(VOLUME_PREFIX)?.parse().ok()
+}
+
+async fn create_volume(rpc: &Rpc, store: &str, name: &str, clusters: u64) -> io::Result<String> {
+    let params = json!({ "lvs_name": store, "lvol_name": name, "size_in_mib": clusters, "thin_provision": true, "clear_method": "unmap" });
+    rpc.ask("bdev_lvol_create", params).await
+}
+
+async fn open_store(windows: &Windows, bdev: &str) -> Result<Store, DriveError> {
+    let rpc = &*windows.rpc;
+    let has_store = windows.with(bdev, async |window| {
+        let mut records = Records::new(window.disk());
+        if format::is_spdks(records.read(0, BLOCK_BYTES).await?) {
+            return Ok(true);
+        }
+        records.check_blank(window.bytes().await?).await.map(|()| false)
+    });
+    if has_store.await? {
+        rpc.order("bdev_examine", json!({ "name": bdev })).await?;
+        rpc.order("bdev_wait_for_examine", Value::Null).await?;
+    } else {
+        let name = format!("{STORE_PREFIX}{:016x}", rpc.handle.random());
+        let params = json!({ "bdev_name": bdev, "lvs_name": name, "cluster_sz": CLUSTER_BYTES, "clear_method": "unmap" });
+        rpc.order("bdev_lvol_create_lvstore", params).await?;
+    }
+    let stores: Vec<Store> = rpc.ask("bdev_lvol_get_lvstores", Value::Null).await?;
+    match stores.into_iter().find(|store| store.base_bdev == bdev) {
+        Some(store) if store.name.starts_with(STORE_PREFIX) => Ok(store),
+        Some(_) => Err(DriveError::Foreign),
+        None => Err(DriveError::Damaged("store of volumes, or the same one as another drive")),
+    }
+}
+
+/// SPDK gives out a freed cluster without zeroing it, so see that deallocating it does. The store
+/// gives out its lowest free cluster, which for the second write is the one that the first had.
+async fn check_zeroing(window: &Window) -> Result<(), DriveError> {
+    const LEN: usize = CLUSTER_BYTES as usize;
+    let (mut records, scratch) =
+        (Records::new(window.disk()), CLUSTER_BYTES..RECORDS_CLUSTERS * CLUSTER_BYTES);
+    window.deallocate(scratch.clone()).await?;
+    records.write_durably(CLUSTER_BYTES, &vec![0xa5; LEN]).await?;
+    window.deallocate(scratch.clone()).await?;
+    records.write_durably(2 * CLUSTER_BYTES, &[0; BLOCK_BYTES]).await?;
+    let is_clean = format::is_blank(records.read(2 * CLUSTER_BYTES, LEN).await?);
+    window.deallocate(scratch).await?;
+    if is_clean { Ok(()) } else { Err(DriveError::KeepsOldData) }
+}

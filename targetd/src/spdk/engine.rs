@@ -1,0 +1,275 @@
+//! One `nvmf_tgt`, as its manager sees it.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use async_lock::{Mutex, Semaphore};
+use flashweave_nvme::Portal;
+use flashweave_proto::{Catalog, Counters, DriveHealth, GroupId, ShardVersion, TargetInfo};
+use flashweave_reactor::Handle;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::drive::{self, Drive};
+use super::medium::Medium;
+use super::rpc::Rpc;
+use super::subsystems::Subsystems;
+use super::window::Windows;
+use crate::queue::MAX_TRANSFER_BYTES;
+use crate::startup::{Fallbacks, take_port};
+use crate::{Config, Engine, Error};
+
+const FENCE_PAUSE: Duration = Duration::from_millis(20);
+
+pub(super) struct Spdk {
+    rpc: Rc<Rpc>,
+    windows: Windows,
+    info: TargetInfo,
+    media: Rc<Vec<Medium>>,
+    drives: Vec<Drive>,
+    subsystems: Mutex<Subsystems>,
+    /// Each shard's writers, and the version of the last list that was put in force.
+    writers: RefCell<BTreeMap<GroupId, Vec<String>>>,
+    admitted: RefCell<BTreeMap<GroupId, u64>>,
+    /// By drive and bdev. A volume that is deleted keeps its last entry.
+    counters: RefCell<BTreeMap<(usize, String), Counters>>,
+    /// Probes must not pile up on a target that is frozen.
+    probing: Semaphore,
+}
+
+#[derive(Deserialize)]
+struct IoStatistics {
+    bdevs: Vec<BdevStatistics>,
+}
+
+#[derive(Deserialize)]
+struct BdevStatistics {
+    name: String,
+    num_read_ops: u64,
+    bytes_read: u64,
+    num_write_ops: u64,
+    bytes_written: u64,
+    #[serde(default)]
+    io_error: BTreeMap<String, u64>,
+}
+
+impl Spdk {
+    /// Sets up an `nvmf_tgt` that has just been started. Its ports open last.
+    pub(super) async fn start(
+        config: &Config,
+        media: &Rc<Vec<Medium>>,
+        rpc: &Rc<Rpc>,
+        fallbacks: &mut Fallbacks,
+    ) -> Result<Self, Error> {
+        let windows = initialize(config, rpc).await.map_err(Error::Spdk)?;
+        let mut drives = Vec::new();
+        for (index, (drive, medium)) in config.drives.iter().zip(media.iter()).enumerate() {
+            let opening = Drive::open(
+                &windows,
+                medium,
+                format!("drive{index}"),
+                &config.cluster,
+                drive.info(),
+            );
+            drives.push(opening.await.map_err(|reason| drive.refuse(reason))?);
+        }
+        let (info, writers, admitted, counters) = Default::default();
+        let mut engine = Self {
+            rpc: rpc.clone(),
+            windows,
+            info,
+            media: media.clone(),
+            drives,
+            subsystems: Mutex::new(Subsystems::new(rpc, config.spdk.state_dir.clone())),
+            writers,
+            admitted,
+            counters,
+            probing: Semaphore::new(1),
+        };
+        engine.publish().await.map_err(Error::Spdk)?;
+        let portals = open_portals(config, rpc, engine.subsystems.get_mut(), fallbacks).await?;
+        engine.info = config
+            .target_info(&portals, engine.drives.iter().map(|drive| drive.info.clone()).collect());
+        rpc.mark_started();
+        Ok(engine)
+    }
+
+    fn all_writers(&self) -> BTreeSet<String> {
+        self.writers.borrow().values().flatten().cloned().collect()
+    }
+}
+
+async fn initialize(config: &Config, rpc: &Rc<Rpc>) -> io::Result<Windows> {
+    rpc.wait_until_listening().await;
+    // It must not look into a drive, and perhaps write to it, before we know whose that is.
+    rpc.order("bdev_set_options", json!({ "bdev_auto_examine": false })).await?;
+    rpc.order("framework_start_init", Value::Null).await?;
+    create_transport(config, rpc, "tcp").await?;
+    Windows::new(rpc).await
+}
+
+async fn create_transport(config: &Config, rpc: &Rpc, name: &str) -> io::Result<()> {
+    // A quarter of SPDK's 8,192 small and 1,024 large buffers. By default two transports would want them all.
+    let [small, large] = [2048, 256].map(|count| count / config.reactor_cores().len());
+    let params = json!({
+        "trtype": name,
+        "max_io_size": MAX_TRANSFER_BYTES,
+        "iobuf_small_cache_size": small,
+        "iobuf_large_cache_size": large,
+    });
+    rpc.order("nvmf_create_transport", params).await
+}
+
+async fn open_portals(
+    config: &Config,
+    rpc: &Rpc,
+    subsystems: &mut Subsystems,
+    fallbacks: &mut Fallbacks,
+) -> Result<Vec<Portal>, Error> {
+    let mut portals = Vec::new();
+    for address in config.listen.iter() {
+        // SPDK would not say why it cannot have the port.
+        drop(take_port(address, std::net::TcpListener::bind)?);
+        subsystems
+            .add_portal(Portal::tcp(address))
+            .await
+            .map_err(|error| Error::Listen(address, error))?;
+        portals.push(Portal::tcp(address));
+    }
+    let mut has_transport = false;
+    for address in config.listen_rdma.iter() {
+        let open = async {
+            if !has_transport {
+                create_transport(config, rpc, "rdma").await?;
+                has_transport = true;
+            }
+            subsystems.add_portal(Portal::rdma(address)).await
+        };
+        match open.await {
+            Ok(()) => portals.push(Portal::rdma(address)),
+            Err(error) => fallbacks.add_rdma(address, &error),
+        }
+    }
+    Ok(portals)
+}
+
+impl Engine for Spdk {
+    fn handle(&self) -> &Handle {
+        &self.rpc.handle
+    }
+
+    fn info(&self) -> &TargetInfo {
+        &self.info
+    }
+
+    fn catalog(&self, drive: usize) -> Catalog {
+        self.drives[drive].catalog()
+    }
+
+    fn has_failed(&self, drive: usize) -> bool {
+        self.drives[drive].failure().is_some()
+    }
+
+    async fn edit_catalog(&self, drive: usize, edit: impl Fn(&mut Catalog)) -> io::Result<()> {
+        self.drives[drive].edit_catalog(edit).await
+    }
+
+    async fn publish(&self) -> io::Result<()> {
+        let mut subsystems = self.subsystems.lock().await;
+        let (existing, mut nqns) = (drive::volumes(&self.rpc).await?, BTreeSet::new());
+        for drive in &self.drives {
+            for entry in drive.catalog().namespaces {
+                if !subsystems.has(&entry.spec) && drive.failure().is_none() {
+                    let bdev = drive
+                        .provide(&self.rpc, &existing, entry.owner, entry.spec.clusters)
+                        .await?;
+                    subsystems.put(&entry.spec, &bdev).await?;
+                }
+                nqns.insert(entry.spec.subsystem_nqn);
+            }
+        }
+        subsystems.keep_only(&nqns).await?;
+        subsystems.open(&self.all_writers()).await
+    }
+
+    async fn set_writers(&self, list: ShardVersion, writers: Vec<String>) -> io::Result<()> {
+        self.writers.borrow_mut().insert(list.shard, writers);
+        self.subsystems.lock().await.open(&self.all_writers()).await?;
+        self.admitted.borrow_mut().insert(list.shard, list.version);
+        Ok(())
+    }
+
+    async fn fence(&self) -> io::Result<()> {
+        while !self.subsystems.lock().await.try_fence().await? {
+            self.rpc.handle.sleep(FENCE_PAUSE).await;
+        }
+        Ok(())
+    }
+
+    async fn erase_deleted(&self) -> io::Result<()> {
+        for volume in drive::volumes(&self.rpc).await? {
+            let is_deleted = |drive: &Drive| {
+                let is_gone =
+                    |owner| drive.catalog().namespaces.iter().all(|entry| entry.owner != owner);
+                drive.failure().is_none() && drive.owner(&volume).is_some_and(is_gone)
+            };
+            if self.drives.iter().any(is_deleted) {
+                drive::erase(&self.windows, &volume).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn admitted(&self) -> Vec<ShardVersion> {
+        self.admitted
+            .borrow()
+            .iter()
+            .map(|(&shard, &version)| ShardVersion { shard, version })
+            .collect()
+    }
+
+    async fn health(&self) -> io::Result<Vec<DriveHealth>> {
+        let _turn = self.probing.acquire().await;
+        let volumes = drive::volumes(&self.rpc).await?;
+        let IoStatistics { bdevs } = self.rpc.ask("bdev_get_iostat", Value::Null).await?;
+        let mut all = Vec::new();
+        for (index, (drive, medium)) in self.drives.iter().zip(self.media.iter()).enumerate() {
+            if !drive.is_present(&volumes) {
+                drive.fail("SPDK no longer has it");
+            } else if let Ok(Some(warning)) = medium.warning(&self.rpc, &drive.medium_name).await {
+                drive.fail(warning);
+            }
+            let own = || volumes.iter().filter(|volume| drive.owner(volume).is_some());
+            let mut counters = self.counters.borrow_mut();
+            for bdev in bdevs.iter().filter(|bdev| own().any(|volume| volume.uuid == bdev.name)) {
+                counters.insert((index, bdev.name.clone()), bdev.counters());
+            }
+            all.push(DriveHealth {
+                uuid: drive.info.uuid.clone(),
+                failure: drive.failure().cloned(),
+                mapped_clusters: own().map(|volume| volume.num_allocated_clusters).sum(),
+                counters: counters
+                    .iter()
+                    .filter(|((of, _), _)| *of == index)
+                    .map(|(_, it)| *it)
+                    .sum(),
+            });
+        }
+        Ok(all)
+    }
+}
+
+impl BdevStatistics {
+    fn counters(&self) -> Counters {
+        Counters {
+            reads: self.num_read_ops,
+            read_bytes: self.bytes_read,
+            writes: self.num_write_ops,
+            written_bytes: self.bytes_written,
+            errors: self.io_error.values().sum(),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The `spdk` engine: an installed `nvmf_tgt` serves the I/O, and we tell it what to serve.
+//!
+//! Each drive is a store of logical volumes: one for each namespace, and one with our label and
+//! catalog. Nothing else is kept, so an `nvmf_tgt` that has ended is replaced by starting over.
+//! `docs/spdk.md` lists what SPDK does not promise, and what is done about each.
+
+mod drive;
+mod engine;
+mod medium;
+mod process;
+mod rpc;
+mod subsystems;
+mod window;
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use flashweave_reactor::{Reactor, Spin};
+use futures_lite::future;
+
+use self::engine::Spdk;
+use self::medium::Medium;
+use self::process::Process;
+use self::rpc::Rpc;
+use crate::startup::Fallbacks;
+use crate::{Config, Error};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+pub(crate) fn run(config: &Config) -> Result<Infallible, Error> {
+    config.spdk.check_program()?;
+    let _lock = process::take_state_dir(&config.spdk.state_dir)?;
+    let mut fallbacks = Fallbacks::default();
+    let media = config.drives.iter().map(|drive| Medium::open(drive, &mut fallbacks));
+    let media = Rc::new(media.collect::<Result<Vec<_>, _>>()?);
+    let (mut has_served, mut pause) = (false, FIRST_PAUSE);
+    loop {
+        match serve(config, &media, fallbacks.clone()) {
+            Ok(ending) => {
+                tracing::error!("{ending}: starting it again");
+                (has_served, pause) = (true, FIRST_PAUSE);
+            }
+            Err(error) if has_served => {
+                tracing::error!("{error}: trying again");
+                pause = LONGEST_PAUSE.min(2 * pause);
+            }
+            Err(error) => return Err(error),
+        }
+        std::thread::sleep(pause);
+    }
+}
+
+/// Runs one `nvmf_tgt`, and says how it ended. Every task and connection ends with it.
+fn serve(
+    config: &Config,
+    media: &Rc<Vec<Medium>>,
+    mut fallbacks: Fallbacks,
+) -> Result<String, Error> {
+    let reactor = Reactor::new(Spin::NEVER).map_err(Error::Reactor)?;
+    let rpc = Rc::new(Rpc::new(reactor.handle(), &config.spdk.state_dir).map_err(Error::Spdk)?);
+    let (process, config, media) = (Process::start(config)?, config.clone(), media.clone());
+    reactor.block_on(async move {
+        let failed = async { Err(Error::Spdk(std::io::Error::other(process.ending(&rpc).await))) };
+        let engine = future::or(Spdk::start(&config, &media, &rpc, &mut fallbacks), failed).await?;
+        let _management = rpc.handle.spawn(config.manage(engine, fallbacks)?);
+        Ok(process.ending(&rpc).await)
+    })
+}

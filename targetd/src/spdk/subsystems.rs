@@ -1,0 +1,234 @@
+//! `nvmf_tgt`'s subsystems: what each has been told, and bringing that to what it should be.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use flashweave_nvme::Portal;
+use flashweave_nvme::fabrics::DISCOVERY_NQN;
+use flashweave_proto::limits::MAX_NSID;
+use flashweave_proto::{Access, NamespaceSpec};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::rpc::Rpc;
+use crate::serial_number;
+
+/// How long one call waits for a removed host's commands. The fence looks for itself afterwards.
+const DRAIN_MS: u32 = 200;
+
+pub(super) struct Subsystems {
+    rpc: Rc<Rpc>,
+    state_dir: PathBuf,
+    portals: Vec<Portal>,
+    by_nqn: BTreeMap<String, Subsystem>,
+}
+
+#[derive(Default)]
+struct Subsystem {
+    access: Access,
+    /// What `nvmf_tgt` has, which lags behind `access` if a call has failed.
+    any_host: bool,
+    hosts: BTreeSet<String>,
+    namespaces: BTreeMap<u32, NamespaceSpec>,
+    listeners: BTreeSet<Portal>,
+    /// A host has lost its permission, and has not yet been seen to be gone.
+    needs_fence: bool,
+}
+
+#[derive(Deserialize)]
+struct Controller {
+    hostnqn: String,
+}
+
+pub(super) fn listen_address(portal: Portal) -> Value {
+    json!({
+        "trtype": portal.transport.name(),
+        "adrfam": if portal.address.is_ipv4() { "ipv4" } else { "ipv6" },
+        "traddr": portal.address.ip().to_string(),
+        "trsvcid": portal.address.port().to_string(),
+    })
+}
+
+impl Subsystems {
+    pub(super) fn new(rpc: &Rc<Rpc>, state_dir: PathBuf) -> Self {
+        Self { rpc: rpc.clone(), state_dir, portals: Vec::new(), by_nqn: BTreeMap::new() }
+    }
+
+    /// Whether a namespace is served just as this says.
+    pub(super) fn has(&self, spec: &NamespaceSpec) -> bool {
+        self.by_nqn.get(&spec.subsystem_nqn).and_then(|it| it.namespaces.get(&spec.nsid))
+            == Some(spec)
+    }
+
+    /// Serves a namespace from a bdev, or changes how it is served. Its hosts wait for [`Subsystems::open`].
+    pub(super) async fn put(&mut self, spec: &NamespaceSpec, bdev: &str) -> io::Result<()> {
+        let (nqn, is_block) = (&spec.subsystem_nqn, !spec.access.admits_writers);
+        if !self.by_nqn.contains_key(nqn) {
+            let params = json!({
+                "nqn": nqn,
+                "serial_number": serial_number(nqn),
+                "model_number": "Flashweave on SPDK",
+                "max_namespaces": if is_block { 1 } else { MAX_NSID },
+            });
+            self.rpc.order("nvmf_create_subsystem", params).await?;
+        }
+        let reservations = is_block.then(|| self.reservations_file(spec));
+        let subsystem = self.by_nqn.entry(nqn.clone()).or_default();
+        let known = subsystem.namespaces.get(&spec.nsid);
+        if known.map(|known| known.caps).unwrap_or_default() != spec.caps {
+            let (iops, mebibytes) = (spec.caps.iops, spec.caps.bytes_per_second >> 20);
+            let params =
+                json!({ "name": bdev, "rw_ios_per_sec": iops, "rw_mbytes_per_sec": mebibytes });
+            self.rpc.order("bdev_set_qos_limit", params).await?;
+        }
+        if known.is_none() {
+            let uuid = Uuid::from_slice(&spec.uuid).unwrap_or_default();
+            let mut namespace = json!({ "bdev_name": bdev, "nsid": spec.nsid, "uuid": uuid.to_string(), "nguid": uuid.simple().to_string() });
+            if let Some(file) = reservations {
+                // `nvmf_tgt` runs in the state folder.
+                namespace["ptpl_file"] = file.file_name().and_then(|name| name.to_str()).into();
+            }
+            self.rpc
+                .order("nvmf_subsystem_add_ns", json!({ "nqn": nqn, "namespace": namespace }))
+                .await?;
+        }
+        subsystem.namespaces.insert(spec.nsid, spec.clone());
+        subsystem.access = spec.access.clone();
+        Ok(())
+    }
+
+    /// Deletes the other subsystems, which ends their hosts' connections and commands.
+    pub(super) async fn keep_only(&mut self, nqns: &BTreeSet<String>) -> io::Result<()> {
+        while let Some(nqn) = self.by_nqn.keys().find(|nqn| !nqns.contains(*nqn)).cloned() {
+            self.rpc.order("nvmf_delete_subsystem", json!({ "nqn": nqn })).await?;
+            for spec in self.by_nqn.remove(&nqn).iter().flat_map(|gone| gone.namespaces.values()) {
+                drop(std::fs::remove_file(self.reservations_file(spec)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each subsystem the hosts that it should have, and then its ports.
+    pub(super) async fn open(&mut self, writers: &BTreeSet<String>) -> io::Result<()> {
+        for (nqn, subsystem) in &mut self.by_nqn {
+            subsystem.set_hosts(&self.rpc, nqn, writers).await?;
+            for &portal in &self.portals {
+                subsystem.listen(&self.rpc, nqn, portal).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens a port, for the subsystems that there are and those that come.
+    pub(super) async fn add_portal(&mut self, portal: Portal) -> io::Result<()> {
+        for (nqn, subsystem) in &mut self.by_nqn {
+            subsystem.listen(&self.rpc, nqn, portal).await?;
+        }
+        Subsystem::default().listen(&self.rpc, DISCOVERY_NQN, portal).await?;
+        self.portals.push(portal);
+        Ok(())
+    }
+
+    /// Disconnects the hosts that are not allowed, and tells whether none was left.
+    ///
+    /// Removing a host may time out, and then says nothing of it when repeated. Its controller is the
+    /// proof: that goes only after the last command of its last queue.
+    pub(super) async fn try_fence(&mut self) -> io::Result<bool> {
+        for (nqn, subsystem) in self.by_nqn.iter_mut().filter(|(_, it)| it.needs_fence) {
+            let connected: Vec<Controller> =
+                self.rpc.ask("nvmf_subsystem_get_controllers", json!({ "nqn": nqn })).await?;
+            let outlaws: BTreeSet<_> = connected
+                .into_iter()
+                .map(|it| it.hostnqn)
+                .filter(|host| !subsystem.any_host && !subsystem.hosts.contains(host))
+                .collect();
+            subsystem.needs_fence = !outlaws.is_empty();
+            for host in outlaws {
+                // Only a host on the list can be disconnected. One that came in as "any host" under a
+                // name that the list does not take goes only with the port, as does everyone else.
+                if self
+                    .rpc
+                    .order("nvmf_subsystem_add_host", json!({ "nqn": nqn, "host": host }))
+                    .await
+                    .is_ok()
+                {
+                    remove_host(&self.rpc, nqn, &host).await?;
+                    continue;
+                }
+                for portal in subsystem.listeners.clone() {
+                    let params = json!({ "nqn": nqn, "listen_address": listen_address(portal) });
+                    self.rpc.order("nvmf_subsystem_remove_listener", params).await?;
+                    subsystem.listeners.remove(&portal);
+                    subsystem.listen(&self.rpc, nqn, portal).await?;
+                }
+            }
+        }
+        Ok(self.by_nqn.values().all(|subsystem| !subsystem.needs_fence))
+    }
+
+    fn reservations_file(&self, spec: &NamespaceSpec) -> PathBuf {
+        self.state_dir
+            .join(format!("{}.reservations", Uuid::from_slice(&spec.uuid).unwrap_or_default()))
+    }
+}
+
+impl Subsystem {
+    async fn set_hosts(
+        &mut self,
+        rpc: &Rpc,
+        nqn: &str,
+        writers: &BTreeSet<String>,
+    ) -> io::Result<()> {
+        let Access { any_host, hosts, readers, admits_writers } = &self.access;
+        let admitted = writers.iter().filter(|_| *admits_writers);
+        let wanted: BTreeSet<_> = hosts.iter().chain(readers).chain(admitted).cloned().collect();
+        for host in &wanted - &self.hosts {
+            rpc.order("nvmf_subsystem_add_host", json!({ "nqn": nqn, "host": host })).await?;
+            self.hosts.insert(host);
+        }
+        if self.any_host != *any_host {
+            self.needs_fence |= self.any_host;
+            rpc.order(
+                "nvmf_subsystem_allow_any_host",
+                json!({ "nqn": nqn, "allow_any_host": any_host }),
+            )
+            .await?;
+            self.any_host = *any_host;
+        }
+        for host in &self.hosts - &wanted {
+            self.needs_fence = true;
+            remove_host(rpc, nqn, &host).await?;
+            self.hosts.remove(&host);
+        }
+        Ok(())
+    }
+
+    async fn listen(&mut self, rpc: &Rpc, nqn: &str, portal: Portal) -> io::Result<()> {
+        if !self.listeners.contains(&portal) {
+            rpc.order(
+                "nvmf_subsystem_add_listener",
+                json!({ "nqn": nqn, "listen_address": listen_address(portal) }),
+            )
+            .await?;
+            self.listeners.insert(portal);
+        }
+        Ok(())
+    }
+}
+
+/// Takes a host off the list. If `nvmf_tgt` answers at all it has done that, drained or not.
+async fn remove_host(rpc: &Rpc, nqn: &str, host: &str) -> io::Result<()> {
+    match rpc
+        .order(
+            "nvmf_subsystem_remove_host",
+            json!({ "nqn": nqn, "host": host, "timeout_ms": DRAIN_MS }),
+        )
+        .await
+    {
+        Err(error) if rpc.lost().is_some() => Err(error),
+        _ => Ok(()),
+    }
+}

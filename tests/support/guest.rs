@@ -1,0 +1,68 @@
+//! Debian's Linux in QEMU, which has the NVMe and RDMA drivers.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::{Lab, binary, skip, succeeds};
+
+const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/guest");
+/// Set by `rerun.sh`, to the folder that the guest shares with its host.
+const INSIDE: &str = "FLASHWEAVE_TEST_INSIDE";
+
+/// That of the guest's soft-RoCE adapter.
+pub(crate) const RDMA_ADDRESS: &str = "192.168.77.1";
+
+/// A guest that is ready to be started.
+pub(crate) struct Guest {
+    pub(crate) command: Command,
+    /// Two emulated machines at once would starve each other into time-outs.
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Guest {
+    /// One that runs a script of `tests/guest` in the lab's folder; or else says that the test was skipped.
+    pub(crate) fn new(lab: &Lab, options: &[&str], script: &str) -> Option<Self> {
+        static TURN: Mutex<()> = Mutex::new(());
+        if std::env::var_os("FLASHWEAVE_TEST_GUEST").is_none_or(|value| value.is_empty()) {
+            skip("FLASHWEAVE_TEST_GUEST is not set; scripts/test sets it on Debian");
+            return None;
+        }
+        // The guest has a /tmp of its own, where the checkout may lie; only this folder is surely shared.
+        for entry in std::fs::read_dir(SCRIPTS).unwrap().flatten() {
+            std::fs::copy(entry.path(), lab.path("").join(entry.file_name())).unwrap();
+        }
+        let mut command = Command::new(format!("{SCRIPTS}/linux-guest"));
+        command
+            .args(options)
+            .args(["--timeout", "900", "--", "bash", script])
+            .current_dir(lab.path(""));
+        Some(Self { command, _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) })
+    }
+}
+
+pub(super) fn folder() -> Option<PathBuf> {
+    std::env::var_os(INSIDE).map(PathBuf::from)
+}
+
+/// Inside a guest: one of its scripts.
+pub(crate) fn script(name: &str) -> Command {
+    let mut command = Command::new("bash");
+    command.arg(folder().unwrap().join(name));
+    command
+}
+
+/// Whether this is a guest with soft-RoCE. If it is not, this runs the calling test again in one.
+pub(crate) fn in_rdma_guest(options: &[&str]) -> bool {
+    if folder().is_some() {
+        return true;
+    }
+    let lab = Lab::empty();
+    if let Some(mut guest) = Guest::new(&lab, options, "rerun.sh") {
+        std::fs::hard_link(binary(), lab.path("flashweave")).unwrap();
+        std::fs::hard_link(std::env::current_exe().unwrap(), lab.path("tests")).unwrap();
+        let said = succeeds(guest.command.arg(std::thread::current().name().unwrap()));
+        assert!(said.contains("1 passed"), "{said}");
+    }
+    false
+}
