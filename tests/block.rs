@@ -195,3 +195,14 @@ fn an_event_is_reported_if_enabled_and_then_not_until_its_log_is_read() {
     }
     assert_eq!(generations[1], generations[0] + 2);
 }
+
+#[test]
+fn a_queue_can_be_connected_again_as_soon_as_it_is_closed() {
+    let (lab, export) = one_target();
+    lab.reconfigure("t1", "reactors = 3");
+    let admin = Queue::admin(&export, 0);
+    for _ in 0..100 {
+        // The flush keeps the old queue alive for a moment.
+        admin.io(&export).send(1, Command::new(io::FLUSH, 1), 0);
+    }
+}

@@ -175,9 +175,14 @@ fn a_fenced_writer_is_shut_out_for_good_and_none_outlasts_a_restart(engine: &str
 }
 
 fn reused_space_reads_as_zeros(engine: &str) {
+    for kind in ["file", "memory"] {
+        reuse_space(lab(&format!("{engine} --drive {kind}")));
+    }
+}
+
+fn reuse_space(lab: Lab) {
     // Each namespace takes nearly all of the drive, so it must get clusters that the last one had.
     const LEN: usize = 110 * MIB;
-    let lab = lab(engine);
     on_host(async move |host| {
         let touch_and_check = async |attached: &Attached| {
             for cluster in 0..LEN / MIB {
@@ -197,6 +202,12 @@ fn reused_space_reads_as_zeros(engine: &str) {
         assert_eq!(lab.node("t1").drives[0].mapped_bytes, Some(0));
         touch_and_check(&first).await;
         write(&first, 0, &vec![0x5a; LEN]).await.unwrap();
+        let zeroes = first.1.command(io::WRITE_ZEROES, 4096, 8192).unwrap();
+        first.0.io_queue().execute(zeroes, Data::None).await.unwrap();
+        assert_eq!(
+            read(&first, 0, 16384).await,
+            [[0x5a; 4096], [0; 4096], [0; 4096], [0x5a; 4096]].concat()
+        );
         lab.run("namespace delete first");
         touch_and_check(&attach_new("second").await).await;
     });

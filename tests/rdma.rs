@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use flashweave_client::{Client, Config, RegisteredBuffer, Transport};
 use flashweave_fabric::Digests;
-use flashweave_nvme::{Portal, rdma};
+use flashweave_nvme::fabrics::{Connect, ConnectData, DISCOVERY_NQN, Property, property};
+use flashweave_nvme::{Portal, Sgl, padded, rdma};
 use flashweave_rdma::{Endpoint, Receives, Work};
 use flashweave_reactor::{Buffer, Pool, Reactor, Spin};
 use futures_util::FutureExt;
@@ -104,6 +105,27 @@ fn bad_peers_are_turned_away(portal: Portal) {
         ] {
             let error = connect(bad).await.err().unwrap().to_string();
             assert!(error.contains(&format!("{:?}", why.private_data())), "{error}");
+        }
+        // A command that moves no data, with a byte after it, gets its answer like any other.
+        let (mut endpoint, _) = connect(good).await.unwrap();
+        let mut identity = Buffer::alone(1088).unwrap();
+        let data = ConnectData {
+            controller_id: 0xffff.into(),
+            subsystem_nqn: padded(DISCOVERY_NQN, 0),
+            ..Default::default()
+        };
+        let first =
+            flashweave_nvme::Command { sgl: Sgl::in_capsule(1024), ..Connect::command(0, 32, 0) };
+        identity.copy_from_slice(&[first.as_bytes(), data.as_bytes()].concat());
+        let mut padded_command = Buffer::alone(65).unwrap();
+        padded_command[..64].copy_from_slice(Property::command(property::CAP, None).as_bytes());
+        for (capsule, len) in [(identity, 1088), (padded_command, 65)] {
+            endpoint.push(Work::Send(capsule, len));
+            let response = std::future::poll_fn(|cx| {
+                endpoint.turn(cx).unwrap();
+                endpoint.next_message().map_or(std::task::Poll::Pending, Into::into)
+            });
+            assert_eq!(response.await.header[14..16], [0, 0]);
         }
         for len in [10, 8192] {
             let (mut endpoint, _) = connect(good).await.unwrap();

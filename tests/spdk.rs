@@ -1,14 +1,14 @@
 //! What only the `spdk` engine has: a child to supervise, caps, and drives that it must refuse.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 use std::time::Instant;
 
-use flashweave_nvme::Status;
+use flashweave_nvme::{Status, io};
 use futures_util::future::{join, join_all};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::engines::lab;
+use crate::engines::{lab, reserve};
 use crate::support::*;
 
 /// `t1`'s `nvmf_tgt`, if it has one just now.
@@ -166,4 +166,69 @@ fn a_block_device_is_refused_until_it_has_no_write_cache() {
     assert!(lab.client().read("/f").unwrap() == random_bytes(1, 9 * MIB));
     lab.run("down");
     std::fs::write(&cache, "write back").unwrap();
+}
+
+#[test]
+fn what_a_crash_leaves_in_free_clusters_reaches_no_namespace() {
+    if !has_spdk() {
+        return;
+    }
+    let lab = lab("spdk");
+    lab.run("down");
+    let drive = std::fs::File::options().write(true).open(lab.path("lab/t1/d0.img")).unwrap();
+    drive.write_all_at(&vec![0x5a; 112 * MIB], 16 * MIB as u64).unwrap();
+    lab.run("up");
+    let export = Export::create(&lab, "a", "--size 100MiB --allow-any-host");
+    on_host(async move |host| {
+        let attached = export.connect_as(&host, 1).await.unwrap();
+        for cluster in 0..100 {
+            write(&attached, cluster * MIB, &[0; 4096]).await.unwrap();
+        }
+        assert!(read(&attached, 0, 100 * MIB).await == vec![0; 100 * MIB]);
+    });
+}
+
+#[test]
+fn reservations_that_spdk_would_not_load_keep_no_other_namespace_away() {
+    if !has_spdk() {
+        return;
+    }
+    let lab = lab("spdk");
+    lab.client().write("/f", [1; 5000]).unwrap();
+    let export = Export::create(&lab, "a", "--size 8MiB --allow-any-host");
+    on_host(async move |host| {
+        // All registrants hold it, and the one that acquired it leaves.
+        let [one, two] = &[
+            export.connect_as(&host, 1).await.unwrap(),
+            export.connect_as(&host, 2).await.unwrap(),
+        ];
+        reserve(one, io::RESERVATION_REGISTER, 3 << 30, [0, 11]).await.unwrap();
+        reserve(two, io::RESERVATION_REGISTER, 3 << 30, [0, 22]).await.unwrap();
+        reserve(one, io::RESERVATION_ACQUIRE, 5 << 8, [11, 0]).await.unwrap();
+        reserve(one, io::RESERVATION_REGISTER, 1, [11, 0]).await.unwrap();
+        lab.reconfigure("t1", "");
+        for (number, expected) in [(1, Status::RESERVATION_CONFLICT), (2, Status::SUCCESS)] {
+            assert_eq!(
+                status(
+                    write(&export.connect_as(&host, number).await.unwrap(), 0, &[0; 4096]).await
+                ),
+                expected
+            );
+        }
+
+        let files =
+            std::fs::read_dir(lab.path("lab/t1/spdk")).unwrap().map(|entry| entry.unwrap().path());
+        let file = files
+            .into_iter()
+            .find(|path| path.extension().is_some_and(|it| it == "reservations"))
+            .unwrap();
+        std::fs::write(&file, "").unwrap();
+        lab.reconfigure("t1", "");
+        assert_eq!(lab.client().read("/f").unwrap(), [1; 5000]);
+        assert!(export.connect_as(&host, 1).await.is_err());
+        assert!(lab.node("t1").fallbacks.iter().any(|it| it.contains(file.to_str().unwrap())));
+        std::fs::remove_file(file).unwrap();
+        lab.reconfigure("t1", "");
+        export.connect_as(&host, 1).await.unwrap();
+    });
 }

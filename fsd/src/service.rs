@@ -149,8 +149,9 @@ impl Node {
     ) -> Result<Reply, Failure> {
         let namespace: BlockNamespace =
             expect_reply(change(&self.registry, origin, command).await?)?;
-        let target = self.map()?.drive(namespace.drive).ok_or(Code::Internal)?.target;
-        self.configure(target).await.map_err(|failure| match failure.code() {
+        let map = self.map()?;
+        let drive = map.drive(namespace.drive).ok_or(Code::Internal)?;
+        let report = self.configure(drive.target).await.map_err(|failure| match failure.code() {
             Code::NotLeader => failure,
             _ => Failure::new(
                 Code::Pending,
@@ -159,6 +160,13 @@ impl Node {
                 ),
             ),
         })?;
+        if !report.drive_works(drive) {
+            let name = map.drive_name(drive.id);
+            let message = format!(
+                "the change is recorded, and takes effect when drive {name} is back: it has failed or is missing"
+            );
+            return Err(Failure::new(Code::Unavailable, message));
+        }
         Ok(namespace.into())
     }
 }

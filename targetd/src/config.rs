@@ -33,8 +33,7 @@ pub struct Config {
     /// Where it serves NVMe/RDMA: addresses of InfiniBand or RoCE adapters.
     #[serde(default)]
     pub listen_rdma: Addresses,
-    /// The traffic class of what it sends over RDMA. The default is the one that each host asks for.
-    pub rdma_traffic_class: Option<u8>,
+
     /// What serves its I/O.
     #[serde(default)]
     pub engine: EngineName,
@@ -165,10 +164,7 @@ impl Config {
             self.spdk.memory >= MIN_SPDK_MEMORY,
             &format!("spdk.memory must be at least {MIN_SPDK_MEMORY}"),
         )?;
-        require(
-            !is_spdk || self.rdma_traffic_class.is_none(),
-            "the spdk engine cannot set rdma_traffic_class: it uses the class that each host asks for",
-        )?;
+
         require(
             !self.metadata.is_empty(),
             "metadata must list the address of at least one fsd node",

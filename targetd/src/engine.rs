@@ -5,6 +5,15 @@ use std::io;
 use flashweave_proto::{Catalog, DriveHealth, ShardVersion, TargetInfo};
 use flashweave_reactor::Handle;
 
+/// Whom a fence waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The hosts of the files' subsystems, so that a slow block host holds no writer up.
+    Files,
+    /// All hosts.
+    All,
+}
+
 /// An engine. Drives are named by their place in [`Engine::info`].
 ///
 /// It starts with what its drives' catalogs hold, and with no writers.
@@ -32,13 +41,18 @@ pub trait Engine: 'static {
     async fn set_writers(&self, list: ShardVersion, writers: Vec<String>) -> io::Result<()>;
 
     /// Disconnects the hosts that are no longer allowed, and waits until their commands have drained.
-    async fn fence(&self) -> io::Result<()>;
+    async fn fence(&self, scope: Scope) -> io::Result<()>;
 
     /// Frees the space of the namespaces that have left the catalogs, so that it reads as zeros.
     async fn erase_deleted(&self) -> io::Result<()>;
 
     /// The allow-lists in force.
     fn admitted(&self) -> Vec<ShardVersion>;
+
+    /// The namespaces that it has and cannot serve, each with the reason.
+    fn unserved(&self) -> Vec<String> {
+        Vec::new()
+    }
 
     /// How each drive is now.
     async fn health(&self) -> io::Result<Vec<DriveHealth>>;

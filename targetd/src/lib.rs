@@ -32,7 +32,7 @@ use std::convert::Infallible;
 
 pub use config::{Config, DriveConfig, DriveKind, EngineName, SpdkConfig};
 pub use drive::Drive;
-pub use engine::Engine;
+pub use engine::{Engine, Scope};
 pub use error::{DriveError, Error};
 pub use lane::Lane;
 pub use manage::Manager;

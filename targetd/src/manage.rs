@@ -14,7 +14,7 @@ use flashweave_reactor::Listener;
 use flashweave_rpc::Quorum;
 use futures_util::future::join_all;
 
-use crate::Engine;
+use crate::{Engine, Scope};
 
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(10);
 const ANNOUNCE_PAUSE: Duration = Duration::from_secs(1);
@@ -73,7 +73,7 @@ impl<E: Engine> Manager<E> {
             Some(Call::Probe(_)) => {}
             Some(Call::Configure(configure)) => {
                 let configured = self.configure(&configure).await;
-                self.engine.fence().await.map_err(engine_failed)?;
+                self.engine.fence(Scope::All).await.map_err(engine_failed)?;
                 // It may take long, so writers are admitted meanwhile. A repeated Configure waits for it
                 // too, because its answer lets the registry give the space to others.
                 let _turn = self.erasing.acquire().await;
@@ -81,7 +81,7 @@ impl<E: Engine> Manager<E> {
             }
             Some(Call::Admit(admit)) => {
                 self.admit(admit).await?;
-                self.engine.fence().await.map_err(engine_failed)?;
+                self.engine.fence(Scope::Files).await.map_err(engine_failed)?;
             }
             _ => {
                 return Err(Failure::new(
@@ -105,7 +105,7 @@ impl<E: Engine> Manager<E> {
             },
             admitted: self.engine.admitted(),
             drives,
-            fallbacks: self.fallbacks.clone(),
+            fallbacks: [self.fallbacks.clone(), self.engine.unserved()].concat(),
             cluster_id: self.drives().find_map(|drive| self.engine.catalog(drive).cluster_id),
         })
     }

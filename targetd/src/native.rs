@@ -9,7 +9,7 @@ use flashweave_proto::{Catalog, DriveHealth, ShardVersion, TargetInfo};
 use flashweave_reactor::Handle;
 
 use crate::drive::Volume;
-use crate::{Engine, Lane};
+use crate::{Engine, Lane, Scope};
 
 /// Our own reactors serve the I/O.
 pub struct Native {
@@ -59,8 +59,8 @@ impl Engine for Native {
         Ok(())
     }
 
-    async fn fence(&self) -> io::Result<()> {
-        self.lane.target.fence().await;
+    async fn fence(&self, scope: Scope) -> io::Result<()> {
+        self.lane.target.fence(|controller| scope == Scope::All || !controller.is_block).await;
         Ok(())
     }
 

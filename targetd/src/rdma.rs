@@ -25,6 +25,11 @@ const RECEIVES: Receives =
 /// More than any queue's worth, even with acknowledgements late: the host is sending without receiving.
 const MAX_BACKLOG: usize = 8 * MAX_DEPTH as usize;
 
+/// The memory that one reactor may pin for one adapter. Its pool keeps free buffers beside its budget.
+pub(crate) fn locked_bytes(budget_bytes: u64) -> u64 {
+    (RECEIVES.count * RECEIVES.bytes) as u64 + 2 * budget_bytes.max(32 << 20)
+}
+
 pub(crate) fn acceptor(lane: &Lane) -> Acceptor {
     Acceptor::new(&lane.handle, &lane.pool, RECEIVES)
 }
@@ -111,7 +116,12 @@ impl Link {
             return Err(Error::Capsule("more commands than the queue holds"));
         }
         if let Some(tag) = commands.accept(&zerocopy::transmute!(capsule.header), data_len, self) {
-            commands.slots[tag].request.buffer = capsule.rest;
+            // A command that moves no data, or has failed, has no use for what came with it.
+            let request = &mut commands.slots[tag].request;
+            match capsule.rest {
+                Some(unused) if request.len == 0 => self.lane.pool.borrow_mut().give(unused),
+                data => request.buffer = data,
+            }
             commands.start(tag, self);
         }
         Ok(())

@@ -101,7 +101,10 @@ impl Outcome {
             1 => return Err(Status::INVALID_FIELD),
             change => self.state.persists = change == 3,
         }
+        // Linux's block layer unregisters as SCSI does, by replacing the key with zero.
+        let action = if action == 2 && key == 0 { 1 } else { action };
         match (action, key_of(&self.state, &host_id)) {
+            (0, _) if key == 0 => return Err(Status::INVALID_FIELD),
             (0, None) if self.state.registrants.len() == MAX_REGISTRANTS => {
                 return Err(Status::INTERNAL_ERROR);
             }
@@ -295,6 +298,12 @@ mod tests {
     }
 
     #[test]
+    fn replacing_a_key_with_zero_unregisters() {
+        let state = ask(&reserved(1), 1, io::RESERVATION_REGISTER, 2, 0).unwrap().state;
+        assert_eq!((state.kind, state.registrants.len()), (0, 2));
+    }
+
+    #[test]
     fn strangers_wrong_keys_and_wrong_types_are_refused() {
         let state = reserved(1);
         for (host, opcode, cdw10, other_key, expected) in [
@@ -307,6 +316,7 @@ mod tests {
             (1, io::RESERVATION_RELEASE, 1 << 8 | IGNORE_KEY, 0, Status::INVALID_FIELD),
             (9, io::RESERVATION_RELEASE, 1, 0, Status::RESERVATION_CONFLICT),
             (1, io::RESERVATION_REGISTER, 0, 77, Status::RESERVATION_CONFLICT),
+            (9, io::RESERVATION_REGISTER, 0, 0, Status::INVALID_FIELD),
             (0, io::RESERVATION_REGISTER, 0, 77, Status::HOST_ID_NOT_INITIALIZED),
         ] {
             assert_eq!(

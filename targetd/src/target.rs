@@ -150,12 +150,16 @@ impl Target {
             .insert(list.shard, (list.version, writers.into_iter().collect()));
     }
 
-    /// Disconnects the hosts that are no longer allowed, and waits until their commands have drained.
-    pub(crate) async fn fence(&self) {
+    /// Disconnects the hosts that are no longer allowed, and waits until some of them have drained.
+    pub(crate) async fn fence(&self, is_awaited: impl Fn(&Controller) -> bool) {
         loop {
             let ended = self.controller_ended.listen();
-            if lock(&self.directory).outlaws().inspect(|controller| controller.close()).count() == 0
-            {
+            let awaited = lock(&self.directory)
+                .outlaws()
+                .inspect(|it| it.close())
+                .filter(|it| is_awaited(it))
+                .count();
+            if awaited == 0 {
                 return;
             }
             ended.await;

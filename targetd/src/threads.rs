@@ -82,8 +82,11 @@ fn open_doors(config: &Config, fallbacks: &mut Fallbacks) -> Result<Vec<(Portal,
     }
     for address in config.listen_rdma.iter() {
         let bind = |address| {
-            flashweave_rdma::check()?;
-            flashweave_rdma::Listener::bind(address, config.rdma_traffic_class)
+            let ports = config.reactor_cores().len() * config.listen_rdma.0.len();
+            flashweave_rdma::check(
+                rdma::locked_bytes(config.buffer_memory.0).saturating_mul(ports as u64),
+            )?;
+            flashweave_rdma::Listener::bind(address)
         };
         match take_port(address, bind) {
             Ok(listener) => {

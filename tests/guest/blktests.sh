@@ -26,6 +26,7 @@ tcp* | rdma*)
     export NVMET_TRTYPES=$1 NVME_TARGET_CONTROL=/tmp/control NVME_IMG_SIZE=350M USE_RXE=1
     . "$(dirname "$0")/soft-roce.sh"
     modprobe -a loop xfs "nvme-$1"
+    mount -t tmpfs tmpfs /mnt
     install "$0" /tmp/control
     install "$2" /tmp/flashweave
     cp -r "$3" /tmp/blktests

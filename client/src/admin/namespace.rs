@@ -129,8 +129,12 @@ impl Client {
 
     /// Disconnects a namespace's hosts, and deletes it with its data.
     pub fn delete_namespace(&self, name: &str) -> Result<()> {
-        let delete = DeleteNamespace { name: name.to_owned() };
         self.runtime.run(async |inside| {
+            // The call may be repeated, and must not then hit a new namespace of the same name.
+            let map = inside.engine.fresh_map().await?;
+            let uuid = map.namespaces.iter().find(|it| it.name == name).map(|it| it.uuid.clone());
+            let delete =
+                DeleteNamespace { name: name.to_owned(), uuid: Some(uuid.unwrap_or_default()) };
             inside.engine.change_namespace(delete.clone(), delete).await.map(drop)
         })
     }

@@ -2,7 +2,8 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use flashweave_reactor::Region;
 
@@ -37,7 +38,23 @@ pub struct Loan {
     _region: Arc<Region>,
 }
 
-struct Registration(Owned<ibv_mr>);
+struct Registration(ManuallyDrop<Owned<ibv_mr>>);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // A forked child shares the kernel's objects, and would destroy its parent's.
+        if !was_forked() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) };
+        }
+    }
+}
+
+/// Whether the adapters were opened by an ancestor of this process.
+fn was_forked() -> bool {
+    static OPENER: OnceLock<u32> = OnceLock::new();
+    *OPENER.get_or_init(std::process::id) != std::process::id()
+}
 
 // SAFETY: a memory region may be read and deregistered from any thread.
 unsafe impl Send for Registration {}
@@ -47,6 +64,11 @@ unsafe impl Sync for Registration {}
 /// The adapters of this host. There is at least one.
 pub(crate) fn all() -> io::Result<&'static [Device]> {
     static FOUND: Mutex<&[Device]> = Mutex::new(&[]);
+    if was_forked() {
+        return Err(io::Error::other(
+            "this process was forked from one that had opened the RDMA devices",
+        ));
+    }
     let (api, mut found) = (try_api()?, FOUND.lock().unwrap_or_else(PoisonError::into_inner));
     if found.is_empty() {
         let mut count = 0;
@@ -110,7 +132,8 @@ impl Device {
             }
         };
         let key = self.pd.addr() | usize::from(for_peers);
-        let Registration(mr) = region.attached(key, || register().map(Registration))?;
+        let Registration(mr) =
+            region.attached(key, || register().map(ManuallyDrop::new).map(Registration))?;
         // SAFETY: it is registered, and nothing changes it.
         Ok(unsafe { *mr.as_ptr() })
     }

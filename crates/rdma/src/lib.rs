@@ -22,20 +22,17 @@ pub use endpoint::{Endpoint, Work};
 pub use listener::{Acceptor, Listener, Request};
 pub use port::{HEADER_BYTES, Message, Receives};
 
-/// Less than this much locked memory would run out under load.
-const NEEDED_LOCKED_BYTES: u64 = 256 << 20;
-
-/// Checks that this process can use RDMA at all, and says what is missing if it cannot.
-pub fn check() -> io::Result<()> {
+/// Checks that this process can use RDMA and lock so much memory, and says what is missing if not.
+pub fn check(locked_bytes: u64) -> io::Result<()> {
     device::all()?;
     let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
     let is_exempt = rustix::thread::capabilities(None)
         .is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::IPC_LOCK));
     match limit {
-        Some(bytes) if bytes < NEEDED_LOCKED_BYTES && !is_exempt => Err(io::Error::other(format!(
+        Some(bytes) if bytes < locked_bytes && !is_exempt => Err(io::Error::other(format!(
             "only {} KiB of memory may be locked, and RDMA needs {} MiB; raise `ulimit -l`",
             bytes >> 10,
-            NEEDED_LOCKED_BYTES >> 20
+            locked_bytes.div_ceil(1 << 20)
         ))),
         _ => Ok(()),
     }

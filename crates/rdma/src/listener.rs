@@ -35,10 +35,10 @@ pub struct Request {
 }
 
 impl Listener {
-    /// Listens on an adapter's address.
-    pub fn bind(address: SocketAddr, traffic_class: Option<u8>) -> io::Result<Self> {
+    /// Listens on an adapter's address. Each connection gets the traffic class that its peer asks for.
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
         let channel = Channel::new()?;
-        let (id, address) = (Id::new(&channel, traffic_class)?, SockAddr::from(address));
+        let (id, address) = (Id::new(&channel, None)?, SockAddr::from(address));
         // SAFETY: the identifier is alive, and the address is copied.
         checked("bind", unsafe { (api().rdma_bind_addr)(id.as_ptr(), address.as_ptr().cast()) })?;
         id.device()?;

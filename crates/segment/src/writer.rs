@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use crc_fast::crc32_iscsi;
+use event_listener::Event;
 use flashweave_fabric::host::{Controller, Host, Namespace};
 use flashweave_fabric::{Digests, Error};
 use flashweave_proto::limits::{BLOCK_BYTES, MAX_BLOB_BYTES, MAX_SMALL_BLOB_BYTES};
-use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Failure, Mirrored, Segment, Strip};
+use flashweave_proto::{
+    BlobPlace, ClusterMap, DriveId, EngineKind, Failure, Mirrored, Segment, Strip,
+};
 use futures_util::future::try_join_all;
 
 use crate::checksum;
@@ -39,13 +42,28 @@ pub struct Writer {
     failure: RefCell<Option<WriteError>>,
     /// Commands that were started and have not succeeded. Cancelled ones stay counted.
     unanswered: Cell<usize>,
+    /// The commands that are running now, each by its drive and the order that it started in.
+    running: RefCell<BTreeSet<(DriveId, u64)>>,
+    started: Cell<u64>,
+    ended: Event,
+}
+
+/// An entry of [`Writer::running`].
+struct Running<'a>(&'a Writer, (DriveId, u64));
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.running.borrow_mut().remove(&self.1);
+        self.0.ended.notify(usize::MAX);
+    }
 }
 
 impl Writer {
     /// A writer that is not yet connected to anything.
     pub fn new(host: &Host, nqn: String) -> Self {
         let connections = Connections::new(host, Digests::BOTH, PATIENCE, false);
-        Self { nqn, connections, failure: RefCell::default(), unanswered: Cell::new(0) }
+        let (failure, unanswered, running, started, ended) = Default::default();
+        Self { nqn, connections, failure, unanswered, running, started, ended }
     }
 
     /// Whether every command that it has sent was answered, so that it can end without a fence.
@@ -59,8 +77,13 @@ impl Writer {
         map: &ClusterMap,
         drives: &BTreeSet<DriveId>,
     ) -> Result<(), WriteError> {
-        let flushes = drives.iter().map(|&drive| {
+        let flushes = drives.iter().map(async |&drive| {
+            let target = map.drive(drive).and_then(|drive| map.target(drive.target));
+            if target.is_some_and(|target| target.info.engine() == EngineKind::Spdk) {
+                self.outwait(drive).await;
+            }
             self.run(map, drive, async |controller, namespace| controller.flush(namespace).await)
+                .await
         });
         try_join_all(flushes).await.map(drop)
     }
@@ -78,6 +101,17 @@ impl Writer {
         self.flush(map, &ranges.into_keys().collect()).await
     }
 
+    /// Waits for the commands that have been started on a drive.
+    ///
+    /// SPDK stores a new cluster's mapping as part of the first write there, and answers later ones
+    /// without waiting for that. So those are durable only when the first has been answered too.
+    async fn outwait(&self, drive: DriveId) {
+        let earlier = (drive, 0)..(drive, self.started.get());
+        while self.running.borrow().range(earlier.clone()).next().is_some() {
+            self.ended.listen().await;
+        }
+    }
+
     async fn run(
         &self,
         map: &ClusterMap,
@@ -88,6 +122,8 @@ impl Writer {
             return Err(failure);
         }
         self.unanswered.set(self.unanswered.get() + 1);
+        let running = Running(self, (drive, self.started.replace(self.started.get() + 1)));
+        self.running.borrow_mut().insert(running.1);
         let attempt = async {
             let (controller, namespace) =
                 self.connections.to_drive(map, drive, || self.nqn.clone()).await?;

@@ -1,5 +1,7 @@
 //! The registry's duty to a target: that it has the namespaces which the registry says it has.
 
+use std::rc::Rc;
+
 use flashweave_proto::{
     Access, ClusterMap, Code, Configure, Done, Failure, ForgetNamespaces, NamespaceSpec, Target,
     TargetId, TargetReport,
@@ -25,7 +27,7 @@ impl Node {
         Ok(())
     }
 
-    pub(crate) async fn configure(&self, id: TargetId) -> Result<(), Failure> {
+    pub(crate) async fn configure(&self, id: TargetId) -> Result<Rc<TargetReport>, Failure> {
         let map = self.map()?;
         let target = map.target(id).ok_or(Code::Internal)?;
         let configure = configuration(&map, target);
@@ -34,7 +36,7 @@ impl Node {
         if !uuids.is_empty() {
             propose::<Done>(&self.registry, ForgetNamespaces { uuids }).await?;
         }
-        Ok(())
+        Ok(report)
     }
 }
 

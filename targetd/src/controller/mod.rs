@@ -153,11 +153,11 @@ impl Controller {
         if id > state.io_queues || self.is_discovery() {
             return Err(Status::CONNECT_INVALID_PARAMETERS);
         }
-        if state.closed
-            || state.configuration & property::CC_ENABLE == 0
-            || state.queues.contains_key(&id)
-        {
+        if state.closed || state.configuration & property::CC_ENABLE == 0 {
             return Err(Status::SEQUENCE_ERROR);
+        }
+        if state.queues.contains_key(&id) {
+            return Err(Status::CONTROLLER_BUSY);
         }
         state.queues.insert(id, signal);
         Ok(())

@@ -1,24 +1,40 @@
 //! The Connect command.
 
 use std::mem::offset_of;
+use std::time::Duration;
 
 use flashweave_nvme::Status;
 use flashweave_nvme::fabrics::{self, Connect, ConnectData, DYNAMIC_CONTROLLER};
 use zerocopy::FromBytes;
 
-use super::{Queue, Request, Step, max_depth};
+use super::{Phase, Queue, Request, Step, max_depth};
 use crate::controller::Association;
 
 /// In the result of Connect Invalid Parameters: the offset is in the data, not in the command.
 const IN_DATA: usize = 1 << 16;
 
+/// A host may close a queue and connect it again at once, before another reactor has seen it close.
+const REUSE_PAUSE: Duration = Duration::from_millis(10);
+const REUSE_ATTEMPTS: u32 = 100;
+
 impl Queue {
-    pub(super) fn connect(&mut self, request: &mut Request) -> Step {
+    /// `attempts` is how often it has found its queue identifier in use.
+    pub(super) fn connect(&mut self, tag: u32, request: &mut Request, attempts: u32) -> Step {
         let command: Connect = zerocopy::transmute!(request.command);
         let outcome = ConnectData::ref_from_bytes(request.data())
             .map_or(Err((Status::SEQUENCE_ERROR, 0)), |data| self.bind(&command, data));
         match outcome {
             Ok(controller_id) => Step::Done(Status::SUCCESS, controller_id.into()),
+            Err((Status::CONTROLLER_BUSY, _)) if command.queue_id != 0 => {
+                if attempts == REUSE_ATTEMPTS {
+                    return Err(Status::SEQUENCE_ERROR).into();
+                }
+                let pause = self.lane.handle.sleep(REUSE_PAUSE);
+                self.wait(tag, request, Phase::Reconnection(attempts + 1), async {
+                    pause.await;
+                    Ok(())
+                })
+            }
             Err((Status::CONNECT_INVALID_PARAMETERS, field)) => {
                 Step::Done(Status::CONNECT_INVALID_PARAMETERS, field as u64)
             }

@@ -123,13 +123,9 @@ impl Queue {
                     return Step::Waiting;
                 }
                 None if writing => {
-                    request.phase = Phase::Allocation;
-                    let (port, volume, done) = (port.clone(), volume.clone(), self.done.clone());
-                    self.lane.handle.detach(async move {
-                        let result = port.allocate(&volume, offset).await;
-                        done.push(flashweave_reactor::Completion { tag, result, buffer: None });
-                    });
-                    return Step::Waiting;
+                    let (port, volume) = (port.clone(), volume.clone());
+                    let allocation = async move { port.allocate(&volume, offset).await };
+                    return self.wait(tag, request, Phase::Allocation, allocation);
                 }
                 None => {
                     request.moved = part.end;

@@ -159,7 +159,7 @@ impl Queue {
     /// Runs a command whose buffer is in place. `tag` names it in [`Queue::done`].
     pub(crate) fn start(&mut self, tag: u32, request: &mut Request) -> Step {
         match &self.controller {
-            None => self.connect(request),
+            None => self.connect(tag, request, 0),
             // It was taken before another Connect had succeeded, and has passed none of this queue's checks.
             Some(_) if request.command.fabrics_type() == Some(fabrics::CONNECT) => {
                 Err(Status::SEQUENCE_ERROR).into()

@@ -34,6 +34,8 @@ pub(super) enum Phase {
     Transfer(Pin, usize),
     /// The next cluster of a write is being mapped.
     Allocation,
+    /// A Connect has found its queue identifier in use, so many times.
+    Reconnection(u32),
     /// A task of its own, which leaves the outcome here.
     Deferred(Rc<Cell<Result<u64, Status>>>),
 }
@@ -86,6 +88,21 @@ impl From<io::Error> for Fault {
 }
 
 impl Queue {
+    /// Runs a task, after which the command goes on from `phase`.
+    pub(super) fn wait(
+        &self,
+        tag: u32,
+        request: &mut Request,
+        phase: Phase,
+        work: impl Future<Output = io::Result<()>> + 'static,
+    ) -> Step {
+        let done = self.done.clone();
+        request.phase = phase;
+        self.lane.handle.detach(async move {
+            done.push(flashweave_reactor::Completion { tag, result: work.await, buffer: None });
+        });
+        Step::Waiting
+    }
     /// Runs the rest of a command as a task, which has its data and ends in a completion like a drive's.
     pub(super) fn defer(
         &self,
@@ -122,6 +139,12 @@ impl Queue {
                 None
             }
             Phase::Idle | Phase::Allocation => None,
+            Phase::Reconnection(_) if self.controller.is_some() => {
+                Some(Err(Status::SEQUENCE_ERROR))
+            }
+            Phase::Reconnection(attempts) => {
+                return self.connect(completion.tag, request, attempts);
+            }
             Phase::Deferred(outcome) => Some(outcome.get()),
         };
         match (completion.result, outcome) {

@@ -19,6 +19,8 @@ const STORE_PREFIX: &str = "flashweave-";
 /// The volume with the label and the catalog. After their cluster it has two for the test of zeroing.
 const RECORDS: &str = "records";
 const RECORDS_CLUSTERS: u64 = 3;
+/// A volume that has all the free clusters for a moment, to have them zeroed.
+const SWEEP: &str = "sweep";
 /// The name of a namespace's volume is this, and its number in the catalog.
 const VOLUME_PREFIX: &str = "ns";
 
@@ -38,6 +40,7 @@ struct Store {
     name: String,
     base_bdev: String,
     total_data_clusters: u64,
+    free_clusters: u64,
 }
 
 /// A logical volume, as SPDK lists it.
@@ -92,6 +95,7 @@ impl Drive {
         if owners().any(|owner| owner > catalog.last_owner) {
             return Err(DriveError::Damaged("catalog"));
         }
+        zero_free_clusters(rpc, &store.name).await?;
         check_zeroing(&window).await?;
         Ok(Self {
             info: DriveInfo {
@@ -179,8 +183,7 @@ impl Drive {
 
 /// Deletes a volume that no subsystem has.
 pub(super) async fn erase(windows: &Windows, volume: &Volume) -> io::Result<()> {
-    // Deleting frees the clusters first and clears them after, and a crash between the two would leave
-    // their data to the next owner. Deallocating goes the other way round.
+    // Deleting would clear all of it in one go, and keep `nvmf_tgt` from its other work meanwhile.
     windows
         .with(&volume.uuid, async |window| window.deallocate(0..window.bytes().await?).await)
         .await?;
@@ -219,6 +222,23 @@ async fn open_store(windows: &Windows, bdev: &str) -> Result<Store, DriveError> 
         Some(_) => Err(DriveError::Foreign),
         None => Err(DriveError::Damaged("store of volumes, or the same one as another drive")),
     }
+}
+
+/// A crash can leave data in a cluster that the store takes for free: writes may reach a new cluster
+/// before its mapping is stored, and a deleted volume's clusters are freed before they are cleared.
+async fn zero_free_clusters(rpc: &Rpc, store: &str) -> io::Result<()> {
+    let name = format!("{store}/{SWEEP}");
+    if volumes(rpc).await?.iter().any(|volume| volume.alias == name) {
+        rpc.order("bdev_lvol_delete", json!({ "name": name })).await?;
+    }
+    let [Store { free_clusters, .. }] =
+        rpc.ask("bdev_lvol_get_lvstores", json!({ "lvs_name": store })).await?;
+    if free_clusters > 0 {
+        let params = json!({ "lvs_name": store, "lvol_name": SWEEP, "size_in_mib": free_clusters, "clear_method": "unmap" });
+        rpc.order("bdev_lvol_create", params).await?;
+        rpc.order("bdev_lvol_delete", json!({ "name": name })).await?;
+    }
+    Ok(())
 }
 
 /// SPDK gives out a freed cluster without zeroing it, so see that deallocating it does. The store

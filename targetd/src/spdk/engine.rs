@@ -3,26 +3,32 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
 use async_lock::{Mutex, Semaphore};
 use flashweave_nvme::Portal;
-use flashweave_proto::{Catalog, Counters, DriveHealth, GroupId, ShardVersion, TargetInfo};
+use flashweave_proto::{
+    Catalog, CatalogEntry, Counters, DriveHealth, GroupId, ShardVersion, TargetInfo,
+};
 use flashweave_reactor::Handle;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::drive::{self, Drive};
 use super::medium::Medium;
+use super::reservations;
 use super::rpc::Rpc;
 use super::subsystems::Subsystems;
 use super::window::Windows;
 use crate::queue::MAX_TRANSFER_BYTES;
 use crate::startup::{Fallbacks, take_port};
-use crate::{Config, Engine, Error};
+use crate::{Config, Engine, Error, Scope};
 
 const FENCE_PAUSE: Duration = Duration::from_millis(20);
+/// More than a drive's block namespaces and its windows.
+const SUBSYSTEMS_PER_DRIVE: usize = 64;
 
 pub(super) struct Spdk {
     rpc: Rc<Rpc>,
@@ -30,7 +36,9 @@ pub(super) struct Spdk {
     info: TargetInfo,
     media: Rc<Vec<Medium>>,
     drives: Vec<Drive>,
+    state_dir: PathBuf,
     subsystems: Mutex<Subsystems>,
+    unserved: RefCell<Vec<String>>,
     /// Each shard's writers, and the version of the last list that was put in force.
     writers: RefCell<BTreeMap<GroupId, Vec<String>>>,
     admitted: RefCell<BTreeMap<GroupId, u64>>,
@@ -76,14 +84,16 @@ impl Spdk {
             );
             drives.push(opening.await.map_err(|reason| drive.refuse(reason))?);
         }
-        let (info, writers, admitted, counters) = Default::default();
+        let (info, unserved, writers, admitted, counters) = Default::default();
         let mut engine = Self {
             rpc: rpc.clone(),
             windows,
             info,
             media: media.clone(),
             drives,
-            subsystems: Mutex::new(Subsystems::new(rpc, config.spdk.state_dir.clone())),
+            state_dir: config.spdk.state_dir.clone(),
+            subsystems: Mutex::new(Subsystems::new(rpc)),
+            unserved,
             writers,
             admitted,
             counters,
@@ -97,6 +107,21 @@ impl Spdk {
         Ok(engine)
     }
 
+    /// Serves one namespace, or changes how it is served.
+    async fn serve(
+        &self,
+        subsystems: &mut Subsystems,
+        drive: &Drive,
+        existing: &[drive::Volume],
+        entry: &CatalogEntry,
+    ) -> io::Result<()> {
+        let bdev = drive.provide(&self.rpc, existing, entry.owner, entry.spec.clusters).await?;
+        if !subsystems.has_subsystem(&entry.spec.subsystem_nqn) {
+            reservations::prepare(&self.state_dir, &bdev)?;
+        }
+        subsystems.put(&entry.spec, &bdev).await
+    }
+
     fn all_writers(&self) -> BTreeSet<String> {
         self.writers.borrow().values().flatten().cloned().collect()
     }
@@ -106,6 +131,8 @@ async fn initialize(config: &Config, rpc: &Rc<Rpc>) -> io::Result<Windows> {
     rpc.wait_until_listening().await;
     // It must not look into a drive, and perhaps write to it, before we know whose that is.
     rpc.order("bdev_set_options", json!({ "bdev_auto_examine": false })).await?;
+    let max_subsystems = SUBSYSTEMS_PER_DRIVE * (config.drives.len() + 1);
+    rpc.order("nvmf_set_max_subsystems", json!({ "max_subsystems": max_subsystems })).await?;
     rpc.order("framework_start_init", Value::Null).await?;
     create_transport(config, rpc, "tcp").await?;
     Windows::new(rpc).await
@@ -180,17 +207,34 @@ impl Engine for Spdk {
     async fn publish(&self) -> io::Result<()> {
         let mut subsystems = self.subsystems.lock().await;
         let (existing, mut nqns) = (drive::volumes(&self.rpc).await?, BTreeSet::new());
+        let mut unserved = Vec::new();
         for drive in &self.drives {
             for entry in drive.catalog().namespaces {
-                if !subsystems.has(&entry.spec) && drive.failure().is_none() {
-                    let bdev = drive
-                        .provide(&self.rpc, &existing, entry.owner, entry.spec.clusters)
-                        .await?;
-                    subsystems.put(&entry.spec, &bdev).await?;
+                let (nqn, is_block) =
+                    (&entry.spec.subsystem_nqn, !entry.spec.access.admits_writers);
+                match drive.failure() {
+                    // Its catalog no longer changes, so it could go on admitting a host that was removed.
+                    Some(_) if is_block => continue,
+                    None if !subsystems.has(&entry.spec) => {
+                        match self.serve(&mut subsystems, drive, &existing, &entry).await {
+                            // One namespace that cannot come back must not keep the others away.
+                            Err(error)
+                                if is_block
+                                    && !subsystems.has_subsystem(nqn)
+                                    && self.rpc.lost().is_none() =>
+                            {
+                                unserved.push(format!("{nqn} is not served: {error}"));
+                                continue;
+                            }
+                            served => served?,
+                        }
+                    }
+                    _ => {}
                 }
-                nqns.insert(entry.spec.subsystem_nqn);
+                nqns.insert(nqn.clone());
             }
         }
+        self.unserved.replace(unserved);
         subsystems.keep_only(&nqns).await?;
         subsystems.open(&self.all_writers()).await
     }
@@ -202,8 +246,8 @@ impl Engine for Spdk {
         Ok(())
     }
 
-    async fn fence(&self) -> io::Result<()> {
-        while !self.subsystems.lock().await.try_fence().await? {
+    async fn fence(&self, scope: Scope) -> io::Result<()> {
+        while !self.subsystems.lock().await.try_fence(scope).await? {
             self.rpc.handle.sleep(FENCE_PAUSE).await;
         }
         Ok(())
@@ -217,6 +261,9 @@ impl Engine for Spdk {
                 drive.failure().is_none() && drive.owner(&volume).is_some_and(is_gone)
             };
             if self.drives.iter().any(is_deleted) {
+                drop(std::fs::remove_file(
+                    self.state_dir.join(reservations::file_name(&volume.uuid)),
+                ));
                 drive::erase(&self.windows, &volume).await?;
             }
         }
@@ -229,6 +276,10 @@ impl Engine for Spdk {
             .iter()
             .map(|(&shard, &version)| ShardVersion { shard, version })
             .collect()
+    }
+
+    fn unserved(&self) -> Vec<String> {
+        self.unserved.borrow().clone()
     }
 
     async fn health(&self) -> io::Result<Vec<DriveHealth>> {

@@ -3,7 +3,7 @@
 //! Flush on a logical volume does nothing, so a device with a volatile write cache is refused.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use flashweave_nvme::identify::{self, cns};
 use flashweave_nvme::log::{self, Health};
 use flashweave_nvme::{Command, Completion, admin, feature};
 use flashweave_proto::limits::BLOCK_BYTES;
-use rustix::fs::{MemfdFlags, major, memfd_create, minor};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, major, memfd_create, minor};
 use serde::Deserialize;
 use serde_json::json;
 use zerocopy::{FromBytes, IntoBytes};
@@ -72,7 +72,15 @@ impl Medium {
                 let filename = format!("/proc/self/fd/{}", file.as_raw_fd());
                 // With `fallocate`, a cluster that is freed is punched out, and so reads as zeros.
                 let params = json!({ "name": name, "filename": filename, "block_size": BLOCK_BYTES, "fallocate": true });
-                return Ok(rpc.ask("bdev_aio_create", params).await?);
+                rpc.order("bdev_aio_create", params).await?;
+                if can_zero_ranges(file)? {
+                    return Ok(name.to_owned());
+                }
+                // Write Zeroes would fail. A concatenation of one changes no address, and does without it.
+                let whole = format!("{name}-whole");
+                let params = json!({ "name": whole, "raid_level": "concat", "strip_size_kb": 1024, "base_bdevs": [name] });
+                rpc.order("bdev_raid_create", params).await?;
+                return Ok(whole);
             }
         };
         let params = json!({ "name": name, "trtype": "pcie", "traddr": address });
@@ -121,6 +129,15 @@ fn memory(config: &DriveConfig) -> io::Result<File> {
     let file = File::from(memfd_create(config.name.to_string(), MemfdFlags::CLOEXEC)?);
     file.set_len(config.size.map_or(0, |size| size.0))?;
     Ok(file)
+}
+
+/// Memory, tmpfs and NFS cannot. It is tried beyond the end, where a device says that it is out of range.
+fn can_zero_ranges(file: &File) -> io::Result<bool> {
+    let end = (&*file).seek(SeekFrom::End(0))?.next_multiple_of(BLOCK_BYTES as u64);
+    let attempt = |mode| fallocate(file, mode | FallocateFlags::KEEP_SIZE, end, BLOCK_BYTES as u64);
+    let outcome = attempt(FallocateFlags::ZERO_RANGE);
+    _ = attempt(FallocateFlags::PUNCH_HOLE);
+    Ok(outcome != Err(rustix::io::Errno::OPNOTSUPP))
 }
 
 fn writes_through(device: u64) -> io::Result<bool> {

@@ -8,6 +8,7 @@ mod drive;
 mod engine;
 mod medium;
 mod process;
+mod reservations;
 mod rpc;
 mod subsystems;
 mod window;

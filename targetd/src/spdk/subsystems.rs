@@ -2,26 +2,26 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::PathBuf;
+
 use std::rc::Rc;
 
 use flashweave_nvme::Portal;
 use flashweave_nvme::fabrics::DISCOVERY_NQN;
 use flashweave_proto::limits::MAX_NSID;
-use flashweave_proto::{Access, NamespaceSpec};
+use flashweave_proto::{Access, Caps, NamespaceSpec};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use super::reservations;
 use super::rpc::Rpc;
-use crate::serial_number;
+use crate::{Scope, serial_number};
 
 /// How long one call waits for a removed host's commands. The fence looks for itself afterwards.
 const DRAIN_MS: u32 = 200;
 
 pub(super) struct Subsystems {
     rpc: Rc<Rpc>,
-    state_dir: PathBuf,
     portals: Vec<Portal>,
     by_nqn: BTreeMap<String, Subsystem>,
 }
@@ -32,7 +32,8 @@ struct Subsystem {
     /// What `nvmf_tgt` has, which lags behind `access` if a call has failed.
     any_host: bool,
     hosts: BTreeSet<String>,
-    namespaces: BTreeMap<u32, NamespaceSpec>,
+    /// Each with its bdev.
+    namespaces: BTreeMap<u32, (NamespaceSpec, String)>,
     listeners: BTreeSet<Portal>,
     /// A host has lost its permission, and has not yet been seen to be gone.
     needs_fence: bool,
@@ -53,14 +54,20 @@ pub(super) fn listen_address(portal: Portal) -> Value {
 }
 
 impl Subsystems {
-    pub(super) fn new(rpc: &Rc<Rpc>, state_dir: PathBuf) -> Self {
-        Self { rpc: rpc.clone(), state_dir, portals: Vec::new(), by_nqn: BTreeMap::new() }
+    pub(super) fn new(rpc: &Rc<Rpc>) -> Self {
+        Self { rpc: rpc.clone(), portals: Vec::new(), by_nqn: BTreeMap::new() }
     }
 
     /// Whether a namespace is served just as this says.
     pub(super) fn has(&self, spec: &NamespaceSpec) -> bool {
-        self.by_nqn.get(&spec.subsystem_nqn).and_then(|it| it.namespaces.get(&spec.nsid))
-            == Some(spec)
+        let known =
+            self.by_nqn.get(&spec.subsystem_nqn).and_then(|it| it.namespaces.get(&spec.nsid));
+        known.is_some_and(|(known, _)| known == spec)
+    }
+
+    /// Whether a subsystem has a namespace.
+    pub(super) fn has_subsystem(&self, nqn: &str) -> bool {
+        self.by_nqn.get(nqn).is_some_and(|it| !it.namespaces.is_empty())
     }
 
     /// Serves a namespace from a bdev, or changes how it is served. Its hosts wait for [`Subsystems::open`].
@@ -75,27 +82,24 @@ impl Subsystems {
             });
             self.rpc.order("nvmf_create_subsystem", params).await?;
         }
-        let reservations = is_block.then(|| self.reservations_file(spec));
+
         let subsystem = self.by_nqn.entry(nqn.clone()).or_default();
         let known = subsystem.namespaces.get(&spec.nsid);
-        if known.map(|known| known.caps).unwrap_or_default() != spec.caps {
-            let (iops, mebibytes) = (spec.caps.iops, spec.caps.bytes_per_second >> 20);
-            let params =
-                json!({ "name": bdev, "rw_ios_per_sec": iops, "rw_mbytes_per_sec": mebibytes });
-            self.rpc.order("bdev_set_qos_limit", params).await?;
+        if known.map(|(known, _)| known.caps).unwrap_or_default() != spec.caps {
+            set_caps(&self.rpc, bdev, spec.caps).await?;
         }
         if known.is_none() {
             let uuid = Uuid::from_slice(&spec.uuid).unwrap_or_default();
             let mut namespace = json!({ "bdev_name": bdev, "nsid": spec.nsid, "uuid": uuid.to_string(), "nguid": uuid.simple().to_string() });
-            if let Some(file) = reservations {
+            if is_block {
                 // `nvmf_tgt` runs in the state folder.
-                namespace["ptpl_file"] = file.file_name().and_then(|name| name.to_str()).into();
+                namespace["ptpl_file"] = reservations::file_name(bdev).into();
             }
             self.rpc
                 .order("nvmf_subsystem_add_ns", json!({ "nqn": nqn, "namespace": namespace }))
                 .await?;
         }
-        subsystem.namespaces.insert(spec.nsid, spec.clone());
+        subsystem.namespaces.insert(spec.nsid, (spec.clone(), bdev.to_owned()));
         subsystem.access = spec.access.clone();
         Ok(())
     }
@@ -103,10 +107,14 @@ impl Subsystems {
     /// Deletes the other subsystems, which ends their hosts' connections and commands.
     pub(super) async fn keep_only(&mut self, nqns: &BTreeSet<String>) -> io::Result<()> {
         while let Some(nqn) = self.by_nqn.keys().find(|nqn| !nqns.contains(*nqn)).cloned() {
-            self.rpc.order("nvmf_delete_subsystem", json!({ "nqn": nqn })).await?;
-            for spec in self.by_nqn.remove(&nqn).iter().flat_map(|gone| gone.namespaces.values()) {
-                drop(std::fs::remove_file(self.reservations_file(spec)));
+            // The deletion waits for the commands that a cap holds back, which could take minutes.
+            for (spec, bdev) in self.by_nqn[&nqn].namespaces.values() {
+                if spec.caps != Caps::default() {
+                    drop(set_caps(&self.rpc, bdev, Caps::default()).await);
+                }
             }
+            self.rpc.order("nvmf_delete_subsystem", json!({ "nqn": nqn })).await?;
+            self.by_nqn.remove(&nqn);
         }
         Ok(())
     }
@@ -136,8 +144,10 @@ impl Subsystems {
     ///
     /// Removing a host may time out, and then says nothing of it when repeated. Its controller is the
     /// proof: that goes only after the last command of its last queue.
-    pub(super) async fn try_fence(&mut self) -> io::Result<bool> {
-        for (nqn, subsystem) in self.by_nqn.iter_mut().filter(|(_, it)| it.needs_fence) {
+    pub(super) async fn try_fence(&mut self, scope: Scope) -> io::Result<bool> {
+        let is_due =
+            |it: &Subsystem| it.needs_fence && (scope == Scope::All || it.access.admits_writers);
+        for (nqn, subsystem) in self.by_nqn.iter_mut().filter(|(_, it)| is_due(it)) {
             let connected: Vec<Controller> =
                 self.rpc.ask("nvmf_subsystem_get_controllers", json!({ "nqn": nqn })).await?;
             let outlaws: BTreeSet<_> = connected
@@ -166,12 +176,7 @@ impl Subsystems {
                 }
             }
         }
-        Ok(self.by_nqn.values().all(|subsystem| !subsystem.needs_fence))
-    }
-
-    fn reservations_file(&self, spec: &NamespaceSpec) -> PathBuf {
-        self.state_dir
-            .join(format!("{}.reservations", Uuid::from_slice(&spec.uuid).unwrap_or_default()))
+        Ok(!self.by_nqn.values().any(is_due))
     }
 }
 
@@ -217,6 +222,11 @@ impl Subsystem {
         }
         Ok(())
     }
+}
+
+async fn set_caps(rpc: &Rpc, bdev: &str, caps: Caps) -> io::Result<()> {
+    let params = json!({ "name": bdev, "rw_ios_per_sec": caps.iops, "rw_mbytes_per_sec": caps.bytes_per_second >> 20 });
+    rpc.order("bdev_set_qos_limit", params).await
 }
 
 /// Takes a host off the list. If `nvmf_tgt` answers at all it has done that, drained or not.

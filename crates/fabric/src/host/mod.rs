@@ -35,6 +35,8 @@ pub struct Host {
     staging: Rc<RefCell<Pool>>,
     routes: Rc<Routes>,
     traffic: Rc<Cell<Traffic>>,
+    /// A caller's memory could not be registered, and trying again for each command would be slow.
+    must_copy: Rc<Cell<bool>>,
 }
 
 impl Host {
@@ -50,6 +52,7 @@ impl Host {
             staging: Rc::new(RefCell::new(Pool::new(usize::MAX))),
             routes: Rc::new(Routes::new(transports)),
             traffic: Rc::default(),
+            must_copy: Rc::default(),
         }
     }
 

@@ -26,6 +26,13 @@ use crate::Error;
 const RECALL_TIMEOUT: Duration = Duration::from_millis(100);
 const COMMAND_BYTES: usize = size_of::<Command>();
 
+/// Enough for a client's own buffers.
+const LOCKED_BYTES: u64 = 256 << 20;
+
+pub(super) fn check() -> io::Result<()> {
+    flashweave_rdma::check(LOCKED_BYTES)
+}
+
 pub(super) struct Link {
     shared: Rc<Shared>,
     _task: Task<()>,
@@ -69,7 +76,7 @@ impl Link {
         patience: Duration,
         purpose: Purpose,
     ) -> Result<Self, Error> {
-        flashweave_rdma::check()?;
+        check()?;
         let Purpose { queue_id, controller_id, depth } = purpose;
         let request = rdma::Request {
             queue_id: queue_id.into(),
@@ -282,7 +289,14 @@ impl Shared {
             return Ok((Slot::default(), Sgl::keyed(0, 0, 0)));
         }
         let own = if to_receive == 0 { Some(&to_send[..]) } else { buffer.get(..to_receive) };
-        let (loan, bounce) = match own.map(|bytes| endpoint.lend(bytes)).transpose()?.flatten() {
+        let lend = |bytes| {
+            endpoint.lend(bytes).unwrap_or_else(|error| {
+                tracing::warn!("{error}: data over RDMA is copied from now on");
+                self.host.must_copy.set(true);
+                None
+            })
+        };
+        let (loan, bounce) = match own.filter(|_| !self.host.must_copy.get()).and_then(lend) {
             Some(loan) => (loan, None),
             None => {
                 let mut bounce = self.host.staging.borrow_mut().take(len);

@@ -37,7 +37,7 @@ pub struct Transports {
 impl Transports {
     /// Fails if RDMA is required, and this process cannot use it with any target.
     pub fn check(self) -> std::io::Result<()> {
-        if self.preference == Preference::Rdma { flashweave_rdma::check() } else { Ok(()) }
+        if self.preference == Preference::Rdma { super::rdma::check() } else { Ok(()) }
     }
 }
 

@@ -23,9 +23,7 @@ pub(super) fn execute(change: &mut Change<'_>, command: Command) -> Result<Reply
         Command::RegisterTarget(info) => register(change, info).map(done),
         Command::CreateNamespace(create) => namespaces::create(change, create).map(Reply::from),
         Command::UpdateNamespace(update) => namespaces::update(change, update).map(Reply::from),
-        Command::DeleteNamespace(delete) => {
-            namespaces::delete(change, &delete.name).map(Reply::from)
-        }
+        Command::DeleteNamespace(delete) => namespaces::delete(change, &delete).map(Reply::from),
         Command::ForgetNamespaces(forget) => Ok(done(namespaces::forget(change, &forget.uuids)?)),
         Command::RequestShares(request) => grant(change, &request).map(Reply::from),
         _ => wrong_group(),

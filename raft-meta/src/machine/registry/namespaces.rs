@@ -3,7 +3,8 @@
 use flashweave_config::{Name, Size};
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
-    Access, BlockNamespace, Code, CreateNamespace, Drive, Failure, Target, UpdateNamespace,
+    Access, BlockNamespace, Code, CreateNamespace, DeleteNamespace, Drive, Failure, Target,
+    UpdateNamespace,
 };
 
 use super::find_target;
@@ -98,8 +99,17 @@ pub(super) fn update(
     Ok(store(change, target, namespace)?)
 }
 
-pub(super) fn delete(change: &mut Change<'_>, name: &str) -> Result<BlockNamespace, Fault> {
-    let (namespace, _, target) = find(change, name)?;
+pub(super) fn delete(
+    change: &mut Change<'_>,
+    delete: &DeleteNamespace,
+) -> Result<BlockNamespace, Fault> {
+    let (namespace, _, target) = find(change, &delete.name)?;
+    if delete.uuid.as_ref().is_some_and(|uuid| *uuid != namespace.uuid) {
+        return refuse(
+            Code::NotFound,
+            format!("namespace {} has been deleted, and made anew", namespace.name),
+        );
+    }
     Ok(store(change, target, BlockNamespace { deleting: true, ..namespace })?)
 }
 
