@@ -99,10 +99,9 @@ def huge_pages(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def our_target(folder: Path, drive: str) -> Iterator[Target]:
-    lab = folder / "lab"
-    up = (FLASHWEAVE, "up", "--dir", lab, "--json")
-    down = (FLASHWEAVE, "down", "--dir", lab)
+def our_target(lab: Path, drive: str, binary: Path) -> Iterator[Target]:
+    up = (binary, "up", "--dir", lab, "--json")
+    down = (binary, "down", "--dir", lab)
     try:
         run(*up, "--targets", "1", "--meta", "1", "--drive", drive, "--drive-size", "2GiB")
         run(*down)
@@ -110,7 +109,7 @@ def our_target(folder: Path, drive: str) -> Iterator[Target]:
         config.write_text('cores = [0]\nspin = "always"\n' + config.read_text())
         nodes = json.loads(run(*up))["status"]["nodes"]
         create = ("namespace", "create", "peer", "--target", "t1", "--allow-any-host", "--json")
-        made = json.loads(run(FLASHWEAVE, "--cluster", lab, *create, f"--size={NAMESPACE_MIB}M"))
+        made = json.loads(run(binary, "--cluster", lab, *create, f"--size={NAMESPACE_MIB}M"))
         yield Target(nodes[1]["pid"], made["port"], made["nqn"])
     finally:
         run(*down)
@@ -161,9 +160,13 @@ def measure(arguments: argparse.Namespace, folder: Path, drive: str) -> dict[Cas
     for start in range(arguments.starts):
         with ExitStack() as stack:
             here = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
-            ours = stack.enter_context(our_target(here, drive))
+            ours = stack.enter_context(our_target(here / "lab", drive, FLASHWEAVE))
             ours.fill()
-            theirs = stack.enter_context(spdk_target(here, drive, arguments))
+            theirs = stack.enter_context(
+                our_target(here / "baseline", drive, arguments.baseline.resolve())
+                if arguments.baseline
+                else spdk_target(here, drive, arguments)
+            )
             theirs.fill()
             os.sync()
             for case in cases:
@@ -182,6 +185,7 @@ def main() -> None:
     parser.add_argument("--digests", action="store_true", help="turn both digests on")
     parser.add_argument("--file-bdev", choices=["aio", "uring"], default="aio")
     parser.add_argument("--transport", type=json.loads, default={}, help="SPDK's options, as JSON")
+    parser.add_argument("--baseline", type=Path, help="another build of ours, in SPDK's place")
     parser.add_argument("--dir", default="/var/tmp", help="where the file drives go")
     parser.set_defaults(drives=["memory", "file"], cases=range(len(CASES)))
     arguments = parser.parse_args()
@@ -189,7 +193,7 @@ def main() -> None:
         sys.exit("skipped: nvmf_tgt and spdk_nvme_perf are not on PATH")
     enter_private_network()
     with tempfile.TemporaryDirectory(dir=arguments.dir) as name, huge_pages(Path(name) / "huge"):
-        print(header("SPDK"))
+        print(header("Baseline" if arguments.baseline else "SPDK"))
         for drive in arguments.drives:
             for case, pairs in measure(arguments, Path(name), drive).items():
                 print(pairs.row(f"{drive}, {case}", "IOPS"), flush=True)

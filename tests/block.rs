@@ -206,3 +206,19 @@ fn a_queue_can_be_connected_again_as_soon_as_it_is_closed() {
         admin.io(&export).send(1, Command::new(io::FLUSH, 1), 0);
     }
 }
+
+#[test]
+fn a_namespace_shows_when_it_is_not_served_and_can_be_deleted_with_its_memory_drive_gone() {
+    let lab = Lab::start("--targets 1 --meta 1 --drive memory --drive-size 64MiB");
+    let state = || lab.json("namespace show a")["state"].clone();
+    Export::create(&lab, "a", "--size 8MiB --allow-any-host");
+    assert_eq!(state(), "up");
+    lab.kill(&["t1"]);
+    lab.fails("namespace grow a --size 9MiB --timeout 1s", &["the change is recorded"]);
+    assert_eq!(state(), "down");
+    lab.run("up");
+    assert!(state() == "down" && !lab.status().healthy);
+    lab.run("namespace delete a");
+    assert!(lab.status().healthy);
+    Export::create(&lab, "a", "--size 8MiB --allow-any-host");
+}

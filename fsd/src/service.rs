@@ -160,7 +160,7 @@ impl Node {
                 ),
             ),
         })?;
-        if !report.drive_works(drive) {
+        if !(report.drive_works(drive) || namespace.deleting && drive.is_gone_for_good()) {
             let name = map.drive_name(drive.id);
             let message = format!(
                 "the change is recorded, and takes effect when drive {name} is back: it has failed or is missing"

@@ -49,7 +49,8 @@ impl Node {
                 drives.push(DriveStatus {
                     drive: drive.clone(),
                     used_clusters: view.space(drive.id)?.space.used,
-                    holds_data: view.holds_data(drive.id)?,
+                    holds_data: view.holds_data(drive.id)?
+                        || map.namespaces.iter().any(|it| it.drive == drive.id && !it.deleting),
                 });
             }
             targets.push(TargetStatus {

@@ -161,6 +161,14 @@ impl Config {
         let is_spdk = self.engine == EngineName::Spdk;
         require(is_spdk || self.spdk == SpdkConfig::default(), "[spdk] needs engine = \"spdk\"")?;
         require(
+            !is_spdk || self.buffer_memory == default_buffer_memory(),
+            "buffer_memory is for the native engine; the spdk engine has spdk.memory",
+        )?;
+        require(
+            BTreeSet::from_iter(&self.cores).len() == self.cores.len(),
+            "cores names a core twice",
+        )?;
+        require(
             self.spdk.memory >= MIN_SPDK_MEMORY,
             &format!("spdk.memory must be at least {MIN_SPDK_MEMORY}"),
         )?;

@@ -76,7 +76,7 @@ impl DriveConfig {
         let path = match (&self.path, &self.pci) {
             (Some(path), _) => path.display().to_string(),
             (_, Some(pci)) => format!("pci:{pci}"),
-            _ => "memory".to_owned(),
+            _ => DriveInfo::MEMORY.to_owned(),
         };
         let pool = self.pool.as_deref().unwrap_or(DEFAULT_POOL).to_owned();
         DriveInfo { name: self.name.to_string(), path, pool, ..DriveInfo::default() }

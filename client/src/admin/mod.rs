@@ -7,7 +7,7 @@ mod status;
 
 pub use self::address::Address;
 pub use self::layout::{LayoutChange, Placement, SegmentPlacement};
-pub use self::namespace::{Hosts, Namespace, NamespaceChange};
+pub use self::namespace::{Hosts, Namespace, NamespaceChange, NamespaceState};
 pub use self::status::{
     DriveCounters, DriveState, DriveStatus, NodeState, NodeStatus, Role, Status,
 };

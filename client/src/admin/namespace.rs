@@ -2,8 +2,8 @@
 
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
-    BlockNamespace, ClusterMap, Code, CreateNamespace, DeleteNamespace, Failure, Rpc,
-    UpdateNamespace,
+    BlockNamespace, ClusterMap, ClusterStatus, Code, CreateNamespace, DeleteNamespace, Failure,
+    GetStatus, Rpc, UpdateNamespace,
 };
 use serde::Serialize;
 use uuid::Uuid;
@@ -22,12 +22,29 @@ pub enum Hosts {
     Named(Vec<String>),
 }
 
+/// Whether a namespace is served as it is described.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum NamespaceState {
+    /// It is.
+    Up,
+    /// Its target has yet to carry out a change, to this namespace or another.
+    Pending,
+    /// Its target does not answer, or its drive has failed or is missing.
+    Down,
+    /// It keeps its name and its space until its drive has confirmed that it is gone.
+    Deleting,
+}
+
 /// A block namespace: namespace 1 of a subsystem of its own, with blocks of 4 KiB and one copy.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Namespace {
     /// Its name.
     pub name: String,
+    /// Whether it is served.
+    pub state: NamespaceState,
     /// Its subsystem.
     pub nqn: String,
     /// Its identifier, which hosts see as its UUID and NGUID.
@@ -118,12 +135,9 @@ impl Client {
     /// All block namespaces, by name.
     pub fn namespaces(&self) -> Result<Vec<Namespace>> {
         self.runtime.run(async |inside| {
-            let map = inside.engine.fresh_map().await?;
-            map.namespaces
-                .iter()
-                .filter(|namespace| !namespace.deleting)
-                .map(|namespace| describe(&map, namespace))
-                .collect()
+            let (map, status) =
+                (inside.engine.fresh_map().await?, inside.engine.query(GetStatus {}).await?);
+            map.namespaces.iter().map(|it| describe(&map, it, state(&map, &status, it))).collect()
         })
     }
 
@@ -149,18 +163,33 @@ async fn carry_out(
     let deleted =
         || Failure::new(Code::NotFound, format!("namespace {name} was deleted meanwhile"));
     let changed = engine.change_namespace(change, nothing).await?.ok_or_else(deleted)?;
-    describe(&*engine.fresh_map().await?, &changed)
+    describe(&*engine.fresh_map().await?, &changed, NamespaceState::Up)
+}
+
+fn state(map: &ClusterMap, status: &ClusterStatus, namespace: &BlockNamespace) -> NamespaceState {
+    let serving = map.drive(namespace.drive).and_then(|drive| {
+        let status = status.targets.iter().find(|it| it.target.id == drive.target)?;
+        Some((status.report.as_ref().filter(|report| report.drive_works(drive))?, &status.target))
+    });
+    match serving {
+        _ if namespace.deleting => NamespaceState::Deleting,
+        None => NamespaceState::Down,
+        Some((report, target)) if report.configured < target.version => NamespaceState::Pending,
+        Some(_) => NamespaceState::Up,
+    }
 }
 
 fn describe(
     map: &ClusterMap,
     namespace: &BlockNamespace,
+    state: NamespaceState,
 ) -> std::result::Result<Namespace, Failure> {
     let target = map.drive(namespace.drive).and_then(|drive| map.target(drive.target));
     let addresses = Address::all(&target.ok_or(Code::Internal)?.info);
     let Address { host, port, .. } = addresses.first().ok_or(Code::Internal)?.clone();
     Ok(Namespace {
         name: namespace.name.clone(),
+        state,
         nqn: map.cluster.block_nqn(namespace),
         uuid: Uuid::from_slice(&namespace.uuid).unwrap_or_default().to_string(),
         addresses,

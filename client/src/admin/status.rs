@@ -264,6 +264,6 @@ fn drive_status(
             let Counters { reads, read_bytes, writes, written_bytes, errors } = health.counters;
             DriveCounters { reads, read_bytes, writes, written_bytes, errors }
         }),
-        holds_data: status.holds_data || drive.block_clusters > 0,
+        holds_data: status.holds_data,
     }
 }

@@ -1,8 +1,8 @@
 //! What follows from the registry's records: NVMe names, and how much of a drive may be used.
 
 use crate::{
-    BlockNamespace, Cluster, ClusterMap, Drive, DriveId, GroupId, Target, TargetId, TargetReport,
-    WriterId,
+    BlockNamespace, Cluster, ClusterMap, Drive, DriveId, DriveInfo, GroupId, Target, TargetId,
+    TargetReport, WriterId,
 };
 
 const NQN_PREFIX: &str = "nqn.2026-12.io.flashweave";
@@ -56,7 +56,16 @@ impl ClusterMap {
     }
 }
 
+impl DriveInfo {
+    /// The path of a drive that is made of memory.
+    pub const MEMORY: &str = "memory";
+}
+
 impl Drive {
+    /// Whether it was memory, and has ended with its process. Any other drive may come back.
+    pub fn is_gone_for_good(&self) -> bool {
+        self.missing && self.info.path == DriveInfo::MEMORY
+    }
     /// Clusters that are neither reserved, granted to a shard, nor set aside for a block namespace.
     pub fn spare_clusters(&self) -> u64 {
         let granted: u64 = self.grants.iter().map(|grant| grant.clusters).sum();

@@ -8,6 +8,9 @@ use crate::{Caps, Code, Counters, EngineKind, Failure, TargetInfo};
 /// SPDK's caps come in these steps.
 const SPDK_STEP: Caps = Caps { iops: 1000, bytes_per_second: 1 << 20 };
 
+/// Far beyond any drive, and far below where SPDK's arithmetic would overflow.
+const HIGHEST: Caps = Caps { iops: 1_000_000_000, bytes_per_second: 1 << 40 };
+
 impl TargetInfo {
     /// Its ports, TCP first.
     pub fn portals(&self) -> Vec<Portal> {
@@ -24,6 +27,9 @@ impl TargetInfo {
             EngineKind::Native if caps != Caps::default() => "the native engine, which has no caps",
             EngineKind::Spdk if !in_steps => {
                 "the spdk engine, whose caps are multiples of 1000 IOPS and of 1MiB/s"
+            }
+            _ if caps.iops > HIGHEST.iops || caps.bytes_per_second > HIGHEST.bytes_per_second => {
+                "the spdk engine, whose caps go up to 1000000000 IOPS and 1TiB/s"
             }
             _ => return Ok(()),
         };

@@ -5,7 +5,7 @@ use flashweave_client::Client;
 use flashweave_client::admin::{Hosts, Namespace, NamespaceChange};
 use flashweave_config::{Name, Size};
 
-use crate::output::{self, say, table};
+use crate::output::{self, say, table, word};
 
 /// Manage block namespaces, for any NVMe over Fabrics host
 #[derive(clap::Subcommand)]
@@ -15,7 +15,7 @@ use crate::output::{self, say, table};
 pub(crate) enum NamespaceCommand {
     /// Create a namespace. It has one copy, on one drive
     #[command(
-        after_help = "Example:\n  flashweave namespace create scratch --target t1 --size 1GiB --allow-host \"$(cat /etc/nvme/hostnqn)\""
+        after_help = "Example:\n  flashweave namespace create a --target t1 --size 1GiB --allow-host \"$(cat /etc/nvme/hostnqn)\""
     )]
     Create {
         #[command(flatten)]
@@ -23,7 +23,7 @@ pub(crate) enum NamespaceCommand {
         /// The target that serves it
         #[arg(long, value_name = "NAME")]
         target: String,
-        /// Its size, all of which is set aside for it
+        /// Its size, rounded up to whole MiB, all of which is set aside for it
         #[arg(long)]
         size: Size,
         /// A host that may connect. It may be repeated
@@ -71,14 +71,15 @@ pub(crate) enum NamespaceCommand {
     #[command(
         after_help = "Example:\n  flashweave namespace limit scratch --max-iops 20000 --max-bandwidth 500MiB/s"
     )]
+    #[command(group(clap::ArgGroup::new("cap").required(true).multiple(true)))]
     Limit {
         #[command(flatten)]
         subject: Subject,
         /// Commands a second, in steps of 1000; 0 lifts the cap
-        #[arg(long, value_name = "COUNT", required_unless_present = "max_bandwidth")]
+        #[arg(long, value_name = "COUNT", group = "cap")]
         max_iops: Option<u64>,
         /// Bytes a second, in steps of 1MiB/s; 0 lifts the cap
-        #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+        #[arg(long, value_name = "RATE", value_parser = parse_rate, group = "cap")]
         max_bandwidth: Option<Size>,
     },
     /// Disconnect a namespace's hosts, and delete it with its data
@@ -162,7 +163,11 @@ impl Subject {
         if self.json {
             return output::json(namespace);
         }
-        say(format!("{name} has {} on {drive}.", Size(*size_bytes)))?;
+        say(format!(
+            "{name} has {} on {drive}, and is {}.",
+            Size(*size_bytes),
+            word(namespace.state)
+        ))?;
         if let Some(iops) = namespace.max_iops {
             say(format!("It is capped at {iops} IOPS."))?;
         }
@@ -188,9 +193,17 @@ fn list(namespaces: Vec<Namespace>) -> Result<()> {
         let hosts =
             if it.allow_any_host { "any".to_owned() } else { it.allowed_hosts.len().to_string() };
         let addresses: Vec<_> = it.addresses.iter().map(ToString::to_string).collect();
-        [it.name, Size(it.size_bytes).to_string(), it.drive, hosts, addresses.join(","), it.nqn]
+        [
+            it.name,
+            word(it.state),
+            Size(it.size_bytes).to_string(),
+            it.drive,
+            hosts,
+            addresses.join(","),
+            it.nqn,
+        ]
     });
-    table(["NAME", "SIZE", "DRIVE", "HOSTS", "ADDRESS", "NQN"], rows)
+    table(["NAME", "STATE", "SIZE", "DRIVE", "HOSTS", "ADDRESS", "NQN"], rows)
 }
 
 fn parse_rate(text: &str) -> Result<Size, flashweave_config::Invalid> {

@@ -17,7 +17,7 @@ impl Node {
         let Some(report) = self.watch(target)?.report(ROUND / 2).await else { return Ok(()) };
         // A target that has come back with other drives announces itself, and is registered first.
         let behind =
-            report.configured < target.version || deletions(&map, &report).next().is_some();
+            report.configured < target.version || deletions(&map, id, &report).next().is_some();
         if report.info == target.info
             && behind
             && map.drives_of(id).any(|drive| report.drive_works(drive))
@@ -32,7 +32,7 @@ impl Node {
         let target = map.target(id).ok_or(Code::Internal)?;
         let configure = configuration(&map, target);
         let report = self.watch(target)?.call(configure).await?;
-        let uuids: Vec<_> = deletions(&map, &report).collect();
+        let uuids: Vec<_> = deletions(&map, id, &report).collect();
         if !uuids.is_empty() {
             propose::<Done>(&self.registry, ForgetNamespaces { uuids }).await?;
         }
@@ -42,11 +42,17 @@ impl Node {
 
 /// The namespaces that are to go from a target's working drives. A drive that is away may come back
 /// with its namespaces, so their records stay until then.
-fn deletions(map: &ClusterMap, report: &TargetReport) -> impl Iterator<Item = Vec<u8>> {
+fn deletions(
+    map: &ClusterMap,
+    target: TargetId,
+    report: &TargetReport,
+) -> impl Iterator<Item = Vec<u8>> {
     let deleting = map.namespaces.iter().filter(|namespace| namespace.deleting);
     deleting
-        .filter(|namespace| {
-            map.drive(namespace.drive).is_some_and(|drive| report.drive_works(drive))
+        .filter(move |namespace| {
+            map.drive(namespace.drive).is_some_and(|drive| {
+                report.drive_works(drive) || drive.target == target && drive.is_gone_for_good()
+            })
         })
         .map(|namespace| namespace.uuid.clone())
 }

@@ -1,5 +1,6 @@
 //! The simulation's tests: seeded chaos, and a directed case for each rule that keeps data safe.
 
+mod block;
 mod chaos;
 mod drive_rules;
 mod harness;

@@ -9,16 +9,6 @@ use futures_util::future::join_all;
 use super::{KEEP_ALIVE_STEP_MS, Queue, Request, Step, VERSION, features, log, max_depth};
 use crate::controller::Controller;
 
-/// What an I/O controller's admin queue takes, beside the Fabrics commands.
-pub(super) const OPCODES: [u8; 7] = [
-    admin::GET_LOG_PAGE,
-    admin::IDENTIFY,
-    admin::ABORT,
-    admin::SET_FEATURES,
-    admin::GET_FEATURES,
-    admin::ASYNC_EVENT_REQUEST,
-    admin::KEEP_ALIVE,
-];
 /// Beside the queue size: contiguous queues, 7.5 s to become ready, the NVM command set, and 4 KiB pages.
 const CAPABILITIES: u64 = 1 << 16 | 15 << 24 | 1 << 37;
 /// A discovery controller with no keep-alive does not stay for ever.

@@ -2,14 +2,24 @@
 
 use flashweave_nvme::fabrics::{DYNAMIC_CONTROLLER, DiscoveryEntry, DiscoveryHeader};
 use flashweave_nvme::log::{self, Effects, Health};
-use flashweave_nvme::{Command, Portal, Status, Transport, io, padded};
+use flashweave_nvme::{Command, Portal, Status, Transport, admin, io, padded};
 use flashweave_proto::Counters;
 use flashweave_proto::limits::MAX_NSID;
 use zerocopy::IntoBytes;
 
-use super::{FIRMWARE, Queue, admin, fill, max_depth, opcodes};
+use super::{FIRMWARE, Queue, fill, max_depth, opcodes};
 use crate::controller::Controller;
 
+/// What an I/O controller's admin queue takes, beside the Fabrics commands.
+const ADMIN_OPCODES: [u8; 7] = [
+    admin::GET_LOG_PAGE,
+    admin::IDENTIFY,
+    admin::ABORT,
+    admin::SET_FEATURES,
+    admin::GET_FEATURES,
+    admin::ASYNC_EVENT_REQUEST,
+    admin::KEEP_ALIVE,
+];
 const FIRMWARE_PAGE_BYTES: usize = 512;
 
 pub(super) fn data_len(command: &Command) -> usize {
@@ -140,7 +150,7 @@ fn firmware_log() -> Vec<u8> {
 
 fn effects_log(controller: &Controller) -> Effects {
     let mut effects = Effects::default();
-    for opcode in admin::OPCODES {
+    for opcode in ADMIN_OPCODES {
         effects.admin[usize::from(opcode)] = Effects::SUPPORTED.into();
     }
     for &opcode in opcodes(controller) {

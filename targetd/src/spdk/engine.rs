@@ -170,6 +170,8 @@ async fn open_portals(
     for address in config.listen_rdma.iter() {
         let open = async {
             if !has_transport {
+                // SPDK would not say what is missing.
+                flashweave_rdma::check(config.spdk.memory.0)?;
                 create_transport(config, rpc, "rdma").await?;
                 has_transport = true;
             }

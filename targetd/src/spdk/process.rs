@@ -108,7 +108,13 @@ impl Process {
             .current_dir(&spdk.state_dir)
             .env("RUNTIME_DIRECTORY", &spdk.state_dir)
             .stdin(Stdio::null());
-        Ok(Self(RefCell::new(spawn_tied(&mut command).map_err(Error::Spdk)?)))
+        let named = |error| {
+            Error::Spdk(io::Error::other(format!(
+                "{} cannot be run: {error}",
+                spdk.program.display()
+            )))
+        };
+        Ok(Self(RefCell::new(spawn_tied(&mut command).map_err(named)?)))
     }
 
     /// Waits until it has ended or no longer answers, and says which.

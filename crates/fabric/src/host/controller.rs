@@ -17,7 +17,7 @@ use flashweave_reactor::{Region, Task};
 use futures_util::future::join_all;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::queue::Purpose;
+use super::link::Purpose;
 use super::{Data, Host, QueuePair};
 use crate::{Digests, Error};
 

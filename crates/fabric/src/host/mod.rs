@@ -1,6 +1,7 @@
 //! The host: a [`Controller`] is one association with one subsystem, over two queue pairs.
 
 mod controller;
+mod link;
 mod queue;
 mod rdma;
 mod route;

@@ -1,13 +1,9 @@
 //! A host's queue pair, on either transport.
 
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
-
 use bytes::Bytes;
 use flashweave_nvme::{Command, Portal, Transport};
-use flashweave_reactor::{Handle, Sleep};
 
+use super::link::Purpose;
 use super::{Host, Options, rdma, tcp};
 use crate::Error;
 
@@ -30,15 +26,6 @@ pub struct QueuePair(Link);
 enum Link {
     Tcp(tcp::Link),
     Rdma(rdma::Link),
-}
-
-/// Which queue of which controller a connection is for.
-#[derive(Clone, Copy)]
-pub(super) struct Purpose {
-    pub(super) queue_id: u16,
-    pub(super) controller_id: u16,
-    /// Its entries. It is full when one of them is still empty.
-    pub(super) depth: u16,
 }
 
 impl QueuePair {
@@ -86,37 +73,5 @@ impl QueuePair {
             Link::Tcp(link) => link.execute(command, to_send, buffer, to_receive).await,
             Link::Rdma(link) => link.execute(command, to_send, buffer, to_receive).await,
         }
-    }
-}
-
-/// Notices when answers are owed and nothing arrives.
-pub(super) struct Stall {
-    patience: Duration,
-    watch: Option<(Sleep, u64)>,
-}
-
-impl Stall {
-    pub(super) fn new(patience: Duration) -> Self {
-        Self { patience, watch: None }
-    }
-
-    /// `progress` is any number that rises when something arrives.
-    pub(super) fn poll(
-        &mut self,
-        cx: &mut Context<'_>,
-        handle: &Handle,
-        is_owed: bool,
-        progress: u64,
-    ) -> Poll<Error> {
-        while self.watch.is_some() || is_owed {
-            let (timer, seen) =
-                self.watch.get_or_insert_with(|| (handle.sleep(self.patience), progress));
-            ready!(Pin::new(timer).poll(cx));
-            if *seen == progress && is_owed {
-                return Poll::Ready(Error::Stalled(self.patience));
-            }
-            self.watch = None;
-        }
-        Poll::Pending
     }
 }

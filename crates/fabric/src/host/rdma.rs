@@ -19,7 +19,7 @@ use slab::Slab;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Host;
-use super::queue::{Purpose, Stall};
+use super::link::{Purpose, Stall};
 use crate::Error;
 
 /// How long a cancelled read may hold the reactor up, before its connection is closed instead.

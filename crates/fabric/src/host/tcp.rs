@@ -15,7 +15,7 @@ use flashweave_nvme::{Command, Sgl, Status};
 use flashweave_reactor::{Socket, Task};
 use slab::Slab;
 
-use super::queue::{Purpose, Stall};
+use super::link::{Purpose, Stall};
 use super::{Host, Options};
 use crate::{Error, Header, Inbound, Outbound, Pdu};
 

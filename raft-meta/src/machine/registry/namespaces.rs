@@ -22,8 +22,11 @@ pub(super) fn create(
 ) -> Result<BlockNamespace, Fault> {
     let CreateNamespace { name, target, clusters, uuid, any_host, hosts } = create;
     name.parse::<Name>().map_err(|invalid| Failure::new(Code::Invalid, invalid.0))?;
-    if clusters == 0 || uuid.len() != 16 {
-        return refuse(Code::Invalid, "a namespace needs a size above zero, and a UUID");
+    if clusters == 0 {
+        return refuse(Code::Invalid, "a namespace needs a size above zero");
+    }
+    if uuid.len() != 16 {
+        return refuse(Code::Invalid, "a namespace needs a UUID");
     }
     let namespaces = change.values(keys::block_namespaces().all())?;
     if let Some(other) = namespaces.iter().find(|other| other.name == name) {
@@ -165,7 +168,9 @@ fn set_aside(
         let (target, drive) = (&target.info.name, &drive.info.name);
         return refuse(
             Code::NoSpace,
-            format!("No space left on {target} for {wanted}: drive {drive} has {spare} to spare"),
+            format!(
+                "No space left on {target} for {wanted} more: drive {drive} has {spare} to spare"
+            ),
         );
     }
     drive.block_clusters += clusters;
