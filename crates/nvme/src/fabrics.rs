@@ -31,7 +31,6 @@ pub mod property {
     /// Queue entries of 64 and 16 bytes.
     pub const CC_ENTRY_SIZES: u32 = 6 << 16 | 4 << 20;
     pub const CSTS_READY: u32 = 1;
-    pub const CSTS_FATAL: u32 = 1 << 1;
     pub const CSTS_SHUTDOWN_COMPLETE: u32 = 0b10 << 2;
 }
 

@@ -13,7 +13,6 @@ pub mod cns {
     pub const CONTROLLER: u8 = 0x01;
     pub const ACTIVE_NAMESPACES: u8 = 0x02;
     pub const NAMESPACE_DESCRIPTORS: u8 = 0x03;
-    pub const COMMAND_SET_NAMESPACE: u8 = 0x05;
     pub const COMMAND_SET_CONTROLLER: u8 = 0x06;
 }
 

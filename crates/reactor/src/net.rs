@@ -29,22 +29,6 @@ impl dyn Socket {
         poll_fn(|cx| self.poll_recv(cx, &mut [IoSliceMut::new(buffer)])).await
     }
 
-    /// Fills `buffer`.
-    pub async fn recv_exact(&self, mut buffer: &mut [u8]) -> io::Result<()> {
-        while !buffer.is_empty() {
-            match self.recv(buffer).await? {
-                0 => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the peer closed the connection",
-                    ));
-                }
-                len => buffer = &mut buffer[len..],
-            }
-        }
-        Ok(())
-    }
-
     /// Sends all of `bytes`.
     pub async fn send_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
