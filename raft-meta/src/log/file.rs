@@ -19,6 +19,8 @@ use crate::{DurableFile, Error};
 
 const MAGIC: [u8; 8] = *b"FWRAFTLG";
 const VERSION: u32 = 1;
+/// A file grows by zeros that are written ahead, so that few syncs have a new size to store.
+const GROWTH_BYTES: u64 = 256 << 10;
 /// The bytes of a header that its CRC does not cover.
 const UNCOVERED_BYTES: usize = 16;
 
@@ -115,8 +117,12 @@ impl LogFile {
         record[UNCOVERED_BYTES - 4..UNCOVERED_BYTES].copy_from_slice(&crc.to_le_bytes());
         record.resize(record.len().next_multiple_of(BLOCK_BYTES), 0);
         let file = &self.files[self.generation as usize % 2];
+        let end = self.end + record.len() as u64;
+        if end > file.size()? {
+            record.resize((end.next_multiple_of(GROWTH_BYTES) - self.end) as usize, 0);
+        }
         file.write(self.end, &record)?;
-        self.end += record.len() as u64;
+        self.end = end;
         file.sync()
     }
 
