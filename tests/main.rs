@@ -1,4 +1,4 @@
-//! Tests of real processes: the `flashweave` binary, the library, Linux's NVMe host and target, and SPDK.
+//! Tests of real processes: the `flashweave` binary, the library, mounts, Linux's NVMe host and target, and SPDK.
 //!
 //! `scripts/test` fetches what they need. One that lacks something says that it was skipped.
 
@@ -8,6 +8,7 @@ mod daemons;
 mod engines;
 mod fallback;
 mod library;
+mod mount;
 mod outside;
 mod rdma;
 mod spdk;

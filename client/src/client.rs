@@ -85,7 +85,7 @@ impl Client {
         let path = path.as_ref();
         let (directory, listing) = self.at(path, async |engine, at| {
             let directory = engine.inode(at, true).await?.id;
-            Ok((directory, engine.query(List { at: directory.into(), after: Vec::new() }).await?))
+            Ok((directory, engine.query(List { at: directory.into(), ..List::default() }).await?))
         })?;
         Ok(ReadDir {
             client: self.clone(),
@@ -163,7 +163,7 @@ impl Client {
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
         let to = location(to.as_ref());
         self.at(from.as_ref(), async |engine, from| {
-            engine.change(Rename { from, to, no_replace: false }).await.map(drop)
+            engine.change(Rename { from, to, ..Rename::default() }).await.map(drop)
         })
     }
 
@@ -248,7 +248,11 @@ impl Iterator for ReadDir {
 
     fn next(&mut self) -> Option<Result<DirEntry>> {
         if self.page.entries.len() == 0 {
-            let list = List { at: self.directory.into(), after: self.page.next_after.take()? };
+            let list = List {
+                at: self.directory.into(),
+                after: self.page.next_after.take()?,
+                with_maps: None,
+            };
             match self.client.at(&self.path, async |engine, _| engine.query(list).await) {
                 Ok(listing) => self.page = listing.into(),
                 Err(error) => return Some(Err(error)),

@@ -41,6 +41,18 @@ pub enum ErrorKind {
     Unavailable,
     /// No drive that holds the data answered in time. Other files may well be readable.
     Unreachable,
+    /// The file has no such extended attribute.
+    NoAttribute,
+    /// The file has as many names as it can.
+    TooManyLinks,
+    /// The file has as many locks as it can.
+    TooManyLocks,
+    /// Nobody may do that.
+    NotPermitted,
+    /// It can be done, but not in this way.
+    Unsupported,
+    /// Another client has deleted the inode that the call names.
+    Stale,
     /// Anything else.
     Other,
 }
@@ -92,6 +104,12 @@ impl Error {
             ErrorKind::BadFile => Errno::BADF,
             ErrorKind::InvalidInput => Errno::INVAL,
             ErrorKind::Unavailable => Errno::TIMEDOUT,
+            ErrorKind::NoAttribute => Errno::NODATA,
+            ErrorKind::TooManyLinks => Errno::MLINK,
+            ErrorKind::TooManyLocks => Errno::NOLCK,
+            ErrorKind::NotPermitted => Errno::PERM,
+            ErrorKind::Unsupported => Errno::OPNOTSUPP,
+            ErrorKind::Stale => Errno::STALE,
             ErrorKind::Damaged | ErrorKind::Unreachable | ErrorKind::Other => Errno::IO,
         };
         errno.raw_os_error()
@@ -119,7 +137,16 @@ impl From<Failure> for Error {
             | Code::Busy
             | Code::LeaseLost
             | Code::SessionExpired => ErrorKind::Unavailable,
-            Code::Internal | Code::Stale | Code::Incompatible => ErrorKind::Other,
+            Code::NoAttribute => ErrorKind::NoAttribute,
+            Code::TooManyLinks => ErrorKind::TooManyLinks,
+            Code::TooManyLocks => ErrorKind::TooManyLocks,
+            Code::NotPermitted => ErrorKind::NotPermitted,
+            Code::Unsupported => ErrorKind::Unsupported,
+            Code::Internal
+            | Code::Stale
+            | Code::Incompatible
+            | Code::WouldBlock
+            | Code::HolderExpired => ErrorKind::Other,
         };
         Self::new(kind, failure.message)
     }

@@ -18,6 +18,7 @@
 //!
 //! [`Client`] and [`File`] block, and may be shared between threads. The work is done by [`engine`],
 //! on one reactor thread for each client. [`admin`] has status, layouts and block namespaces.
+//! [`vfs`] is what a mount is built on: calls by inode, with caches and locks.
 #![forbid(unsafe_code)]
 
 pub mod admin;
@@ -31,6 +32,7 @@ mod metadata;
 mod options;
 mod runtime;
 mod transport;
+pub mod vfs;
 
 pub use batch::{NewFile, ReadRequest, Source};
 pub use client::{Client, ReadDir};

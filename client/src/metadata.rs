@@ -18,7 +18,33 @@ pub enum FileType {
     Directory,
     /// A symbolic link.
     Symlink,
+    /// A named pipe.
+    Fifo,
+    /// A socket.
+    Socket,
+    /// A character device.
+    CharacterDevice,
+    /// A block device.
+    BlockDevice,
 }
+
+macro_rules! same_kinds {
+    ($($kind:ident),*) => {
+        impl From<FileKind> for FileType {
+            fn from(kind: FileKind) -> Self {
+                match kind { $(FileKind::$kind => Self::$kind,)* }
+            }
+        }
+
+        impl From<FileType> for FileKind {
+            fn from(kind: FileType) -> Self {
+                match kind { $(FileType::$kind => Self::$kind,)* }
+            }
+        }
+    };
+}
+
+same_kinds!(File, Directory, Symlink, Fifo, Socket, CharacterDevice, BlockDevice);
 
 /// How a file's data is spread and protected. A directory's is what its new files and directories get.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -44,7 +70,7 @@ pub struct Metadata {
     pub file_type: FileType,
     /// In bytes. A symlink's is the length of its target, and a directory's is zero.
     pub size: u64,
-    /// Permission bits. They are stored, and not enforced.
+    /// Permission bits. A mount enforces them, and the library does not.
     pub mode: u32,
     /// Its owner.
     pub uid: u32,
@@ -56,6 +82,14 @@ pub struct Metadata {
     pub modified: SystemTime,
     /// When its contents or attributes last changed.
     pub changed: SystemTime,
+    /// When it was created, unless this has been set since. Reading does not change it.
+    pub accessed: SystemTime,
+    /// How many of its bytes are not in holes.
+    pub allocated: u64,
+    /// The number of the device that it stands for, if it is one.
+    pub device: u32,
+    /// Rises whenever a commit changes its bytes or its size.
+    pub version: u64,
     /// Its layout.
     pub layout: Layout,
     /// What it points to, if it is a symlink.
@@ -76,11 +110,7 @@ impl Metadata {
 
 impl From<Inode> for Metadata {
     fn from(inode: Inode) -> Self {
-        let file_type = match inode.kind() {
-            FileKind::File => FileType::File,
-            FileKind::Directory => FileType::Directory,
-            FileKind::Symlink => FileType::Symlink,
-        };
+        let file_type = FileType::from(inode.kind());
         let layout = inode.layout;
         Self {
             inode: inode.id.value,
@@ -92,6 +122,12 @@ impl From<Inode> for Metadata {
             links: inode.links,
             modified: from_nanos(inode.modified_ns),
             changed: from_nanos(inode.changed_ns),
+            accessed: from_nanos(inode.accessed_ns.unwrap_or(inode.modified_ns)),
+            allocated: inode
+                .extent_bytes
+                .map_or(inode.size, |bytes| inode.size.min(bytes + inode.inline.len() as u64)),
+            device: inode.device.unwrap_or(0),
+            version: inode.data_version.unwrap_or(0),
             layout: Layout {
                 stripe_count: layout.stripe_count,
                 chunk_size: layout.chunk_bytes,

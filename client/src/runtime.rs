@@ -43,35 +43,42 @@ pub(crate) struct Runtime {
     owner: (u32, u32),
 }
 
+/// Starts an engine on a thread of its own, which owns what `build` makes of it. The text says
+/// which slower means it has fallen back on.
+pub(crate) fn start_engine<S: 'static>(
+    config: Config,
+    build: impl FnOnce(Rc<Engine>, Option<String>) -> S + Send + 'static,
+) -> Result<Remote<S>> {
+    let transports = Transports {
+        preference: config.transport.into(),
+        traffic_class: config.rdma_traffic_class,
+    };
+    transports
+        .check()
+        .map_err(|error| Error::new(ErrorKind::Other, format!("RDMA is required, and {error}")))?;
+    let remote = Remote::start("flashweave", SPIN, move |reactor| {
+        let addresses: Vec<_> = config.metadata.iter().map(|address| address.0).collect();
+        let fallback = reactor
+            .fallback_reason()
+            .map(|reason| format!("io_uring is not available ({reason}): using epoll"));
+        fallback.iter().for_each(|fallback| tracing::warn!("{fallback}"));
+        let handle = reactor.handle();
+        build(
+            Engine::new(handle, &config.cluster, &addresses, config.timeout, transports),
+            fallback,
+        )
+    });
+    remote.map_err(|error| {
+        Error::new(ErrorKind::Other, format!("cannot start the client's reactor: {error}"))
+    })
+}
+
 impl Runtime {
     pub(crate) fn start(config: Config) -> Result<Self> {
-        let transports = Transports {
-            preference: config.transport.into(),
-            traffic_class: config.rdma_traffic_class,
-        };
-        transports.check().map_err(|error| {
-            Error::new(ErrorKind::Other, format!("RDMA is required, and {error}"))
-        })?;
-        let remote = Remote::start("flashweave", SPIN, move |reactor| {
-            let addresses: Vec<_> = config.metadata.iter().map(|address| address.0).collect();
-            let fallback = reactor
-                .fallback_reason()
-                .map(|reason| format!("io_uring is not available ({reason}): using epoll"));
-            fallback.iter().for_each(|fallback| tracing::warn!("{fallback}"));
-            Inside {
-                engine: Engine::new(
-                    reactor.handle(),
-                    &config.cluster,
-                    &addresses,
-                    config.timeout,
-                    transports,
-                ),
-                files: RefCell::default(),
-                fallback,
-            }
-        });
-        let remote = remote.map_err(|error| {
-            Error::new(ErrorKind::Other, format!("cannot start the client's reactor: {error}"))
+        let remote = start_engine(config, |engine, fallback| Inside {
+            engine,
+            files: RefCell::default(),
+            fallback,
         })?;
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         Ok(Self { remote: Some(remote), pid: std::process::id(), owner })
@@ -104,7 +111,7 @@ impl Runtime {
             mode,
             uid,
             gid,
-            symlink_target: None,
+            ..Create::default()
         }
     }
 

@@ -1,7 +1,16 @@
 //! Generates the message types, with no need for a system `protoc`.
 
-const IDS: [&str; 8] =
-    ["BlobId", "DriveId", "GroupId", "InodeId", "SegmentId", "SessionId", "TargetId", "WriterId"];
+const IDS: [&str; 9] = [
+    "BlobId",
+    "DriveId",
+    "GroupId",
+    "HolderId",
+    "InodeId",
+    "SegmentId",
+    "SessionId",
+    "TargetId",
+    "WriterId",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=schema");

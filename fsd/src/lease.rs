@@ -126,6 +126,7 @@ impl Node {
         let (copies, pool) = (layout.copies(), &layout.pool);
         Err(
             if view.needs_sweep()?
+                || !view.orphans(1, |id| !self.holders.is_open(id))?.is_empty()
                 || try_with(&|member| u64::from(member.serves) * member.potential()).is_some()
             {
                 Failure::new(

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use flashweave_proto::{
-    ClusterMap, Code, Command, Failure, GroupId, Reply, SessionId, Target, TargetId, WriterId,
-    expect_reply,
+    ClusterMap, Code, Command, Failure, GroupId, HolderId, Reply, SessionId, Target, TargetId,
+    WriterId, expect_reply,
 };
 use flashweave_raft_meta::{Error, Group, GroupFiles, Membership};
 use flashweave_reactor::{Handle, Turnstile};
@@ -15,6 +15,7 @@ use flashweave_rpc::Quorum;
 use flashweave_segment::Host;
 
 use crate::Config;
+use crate::holders::Holders;
 use crate::peers::Peers;
 use crate::watch::{CALL_TIMEOUT, Watch};
 
@@ -23,6 +24,7 @@ use crate::watch::{CALL_TIMEOUT, Watch};
 pub(crate) enum Lease {
     Session(SessionId),
     Writer(WriterId),
+    Holder(HolderId),
 }
 
 pub(crate) struct Node {
@@ -35,6 +37,7 @@ pub(crate) struct Node {
     /// For the shard's calls to the registry, whose leader may be another node.
     pub(crate) quorum: Quorum,
     pub(crate) host: Host,
+    pub(crate) holders: Rc<Holders>,
     pub(crate) balancing: Turnstile<Failure>,
     /// When each lease was last renewed. It is not logged: a new leader starts every lease afresh.
     pub(crate) heard: RefCell<BTreeMap<(GroupId, Lease), Instant>>,
@@ -64,11 +67,16 @@ impl Node {
             Group::open(handle, membership, files, peers.clone(), config.log_size.0)
         };
         let addresses: Vec<_> = config.nodes.iter().map(|node| node.address.0).collect();
+        let (shard, holders) = (open(GroupId::ROOT_SHARD, shard)?, Rc::new(Holders::default()));
+        let (observer, clock) = (holders.clone(), handle.clone());
+        shard
+            .observe(move |term, view, effects| observer.applied(clock.now(), term, view, effects));
         Ok(Self {
             handle: handle.clone(),
             pid,
             registry: open(GroupId::REGISTRY, registry)?,
-            shard: open(GroupId::ROOT_SHARD, shard)?,
+            shard,
+            holders,
             quorum: Quorum::new(handle, &config.cluster, &addresses, 3 * CALL_TIMEOUT),
             host: Host::new(handle),
             balancing: Turnstile::default(),

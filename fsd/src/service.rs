@@ -69,23 +69,54 @@ impl Node {
         }
         match call {
             Call::GetStatus(_) => self.status().await.map(Reply::from),
+            Call::GetUsage(get) => self.usage(&get.layout).await.map(Reply::from),
             Call::Lookup(lookup) => Ok(shard.read().await?.lookup(&lookup)?.into()),
+            Call::Describe(describe) => Ok(shard.read().await?.describe(&describe)?.into()),
             Call::List(list) => Ok(shard.read().await?.list(&list)?.into()),
-            Call::LeaseSegment(lease) => {
-                self.lease(origin.ok_or_else(needs_origin)?, lease).await.map(Reply::from)
-            }
-            Call::SetLayout(set) => self.set_layout(origin, set).await,
-            Call::Commit(command) => change(shard, origin, command).await,
-            Call::Truncate(command) => change(shard, origin, command).await,
-            Call::Discard(command) => change(shard, origin, command).await,
-            Call::Remove(command) => change(shard, origin, command).await,
-            Call::Rename(command) => change(shard, origin, command).await,
-            Call::SetAttributes(command) => change(shard, origin, command).await,
-            Call::OpenWriter(command) => change(shard, origin, command).await,
-            Call::EndWriter(command) => change(shard, origin, command).await,
-            Call::Seal(command) => change(shard, origin, command).await,
-            _ => Err(unknown_call()),
+            Call::GetXattrs(get) => Ok(shard.read().await?.xattrs(get.inode)?.into()),
+            Call::TestLock(test) => self.test_lock(test).await.map(Reply::from),
+            Call::Listen(listen) => self.listen(listen).await.map(Reply::from),
+            Call::Held(held) => Ok(Box::new(self.answer_held(origin, *held).await?).into()),
+            call => self.change_shard(origin, call).await,
         }
+    }
+
+    pub(crate) async fn change_shard(
+        &self,
+        origin: Option<Origin>,
+        call: Call,
+    ) -> Result<Reply, Failure> {
+        let (shard, known_origin) = (&self.shard, || origin.ok_or_else(needs_origin));
+        let command: Command = match call {
+            // No cache shows these.
+            Call::LeaseSegment(lease) => {
+                return self.lease(known_origin()?, lease).await.map(Reply::from);
+            }
+            Call::OpenWriter(command) => return change(shard, origin, command).await,
+            Call::EndWriter(command) => return change(shard, origin, command).await,
+            Call::Seal(command) => return change(shard, origin, command).await,
+            Call::OpenHolder(command) => return change(shard, origin, command).await,
+            Call::EndHolder(command) => return change(shard, origin, command).await,
+            Call::SetLock(command) => return change(shard, origin, command).await,
+
+            Call::SetLayout(set) => self.checked_layout(known_origin()?, set)?.into(),
+            Call::Commit(command) => command.into(),
+            Call::Truncate(command) => command.into(),
+            Call::Allocate(command) => command.into(),
+            Call::CloneRange(command) => command.into(),
+            Call::Discard(command) => command.into(),
+            Call::Link(command) => command.into(),
+            Call::Remove(command) => command.into(),
+            Call::Rename(command) => command.into(),
+            Call::SetAttributes(command) => command.into(),
+            Call::SetXattr(command) => command.into(),
+            _ => return Err(unknown_call()),
+        };
+        let reply = change(shard, origin, command).await?;
+        if !matches!(reply, Reply::Failure(_)) {
+            self.outwait_caches(known_origin()?).await?;
+        }
+        Ok(reply)
     }
 
     fn renew_leases(&self, group: &Group, renew: Renew) -> Result<Done, Failure> {
@@ -102,17 +133,16 @@ impl Node {
         Ok(Done {})
     }
 
-    async fn set_layout(&self, origin: Option<Origin>, set: SetLayout) -> Result<Reply, Failure> {
+    fn checked_layout(&self, origin: Origin, set: SetLayout) -> Result<SetLayout, Failure> {
         let view = self.shard.view()?;
         // If the path leads nowhere, the state machine will say so.
-        if view.remembered(origin.ok_or_else(needs_origin)?)?.is_none()
+        if view.remembered(origin)?.is_none()
             && let Ok(found) =
                 view.lookup(&Lookup { at: set.at.clone(), follow: true, map_from: None })
         {
             check_layout(&*self.map()?, &found.inode.layout.changed(&set))?;
         }
-        drop(view);
-        change(&self.shard, origin, set).await
+        Ok(set)
     }
 
     /// Registers what the target says when it is asked, not what it once sent: that may be stale.

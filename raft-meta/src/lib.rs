@@ -15,6 +15,7 @@ mod wire;
 
 pub use error::{Error, Fault};
 pub use file::{DurableFile, GroupFiles};
-pub use group::{Group, Membership, Transport};
+pub use group::{Effects, Group, Membership, Transport};
 pub use machine::{AllowList, OpenSpace};
 pub use store::View;
+pub use store::keys::Touched;

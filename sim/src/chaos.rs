@@ -131,7 +131,7 @@ impl Run {
             5 => world.freeze(machine, true),
             6 => machines.iter().for_each(|&other| world.partition(machine, other)),
             7 => machines.iter().for_each(|&other| world.partition(other, self.any(&machines))),
-            8 => world.network.cut_one_in(&world, 2),
+            8 => world.cut_connections(),
             9 => world.network.flip_one_in.set(200),
             10 => cluster.disk(cluster.targets()[0]).rot(DATA_OFFSET, 20),
             11 => world.slow_down(fsd, Duration::from_millis(world.pick(0..2000))),

@@ -125,7 +125,7 @@ impl Ledger {
                 OpenFile::open(engine, self.at(name), false).await?.set_size(*size).await
             }
             Operation::Rename(from, to) => engine
-                .change(Rename { from: self.at(from), to: self.at(to), no_replace: false })
+                .change(Rename { from: self.at(from), to: self.at(to), ..Rename::default() })
                 .await
                 .map(drop),
             Operation::Remove(name) => {
@@ -182,7 +182,7 @@ impl Ledger {
 
     /// Checks the whole directory, through any client.
     pub(crate) async fn verify(&self, engine: &Rc<Engine>) {
-        let listing = engine.query(List { at: self.directory(), after: Vec::new() }).await;
+        let listing = engine.query(List { at: self.directory(), ..List::default() }).await;
         let mut found = Tree::new();
         for entry in listing.map(|listing| listing.entries).unwrap_or_default() {
             let name = String::from_utf8(entry.name).expect("our own name");

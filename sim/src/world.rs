@@ -120,6 +120,11 @@ impl World {
         self.network.heal();
     }
 
+    /// Breaks about half of all connections.
+    pub fn cut_connections(self: &Rc<Self>) {
+        self.network.cut_one_in(self, 2);
+    }
+
     /// Virtual time since the start.
     pub fn elapsed(&self) -> Duration {
         self.elapsed.get()

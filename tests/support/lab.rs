@@ -27,6 +27,16 @@ impl Lab {
         lab
     }
 
+    /// In a folder that every user can enter.
+    pub(crate) fn in_public(options: &str) -> Self {
+        let mode = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+        let lab = Self {
+            folder: tempfile::Builder::new().permissions(mode).tempdir_in("/var/tmp").unwrap(),
+        };
+        lab.run(&format!("up {options}"));
+        lab
+    }
+
     pub(crate) fn small() -> Self {
         Self::start("--targets 2 --meta 1 --drive-size 512MiB")
     }

@@ -1,6 +1,7 @@
 mod guest;
 mod host;
 mod lab;
+mod mount;
 pub(crate) mod raw;
 
 use std::io::Write;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 pub(crate) use self::guest::{Guest, RDMA_ADDRESS, in_rdma_guest, script};
 pub(crate) use self::host::*;
 pub(crate) use self::lab::Lab;
+pub(crate) use self::mount::{Mount, has_fuse};
 pub(crate) const MIB: usize = 1 << 20;
 
 pub(crate) fn binary() -> std::path::PathBuf {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use flashweave_proto::{Lookup, SetLayout};
+use flashweave_proto::{Location, Lookup, SetLayout};
 use serde::Serialize;
 
 use crate::{Client, Layout, Metadata, Result};
@@ -19,6 +19,13 @@ pub struct LayoutChange {
     pub copies: Option<u32>,
     /// A pool that has drives.
     pub pool: Option<String>,
+}
+
+impl LayoutChange {
+    pub(crate) fn of(self, at: Location) -> SetLayout {
+        let Self { stripe_count, chunk_size: chunk_bytes, copies, pool } = self;
+        SetLayout { at, stripe_count, chunk_bytes, copies, pool }
+    }
 }
 
 /// Where a file's data lies. A file of up to 512 bytes lies in the metadata alone.
@@ -46,10 +53,8 @@ pub struct SegmentPlacement {
 impl Client {
     /// Changes the layout that a directory's new files and directories get, and returns it.
     pub fn set_layout(&self, directory: impl AsRef<Path>, change: LayoutChange) -> Result<Layout> {
-        let LayoutChange { stripe_count, chunk_size: chunk_bytes, copies, pool } = change;
-        let inode = self.at(directory.as_ref(), async |engine, at| {
-            engine.change(SetLayout { at, stripe_count, chunk_bytes, copies, pool }).await
-        })?;
+        let inode =
+            self.at(directory.as_ref(), async |engine, at| engine.change(change.of(at)).await)?;
         Ok(Metadata::from(inode).layout)
     }
 

@@ -5,35 +5,44 @@ use std::rc::Rc;
 
 use event_listener::{Event, EventListener};
 
-pub(super) struct Budget {
+pub(crate) struct Budget {
     left: Cell<usize>,
     returned: Event,
 }
 
 /// A part of a budget, which goes back when this is dropped.
-pub(super) struct Permit {
+pub(crate) struct Permit {
     budget: Rc<Budget>,
     bytes: usize,
 }
 
 impl Budget {
-    pub(super) fn new(bytes: usize) -> Rc<Self> {
+    pub(crate) fn new(bytes: usize) -> Rc<Self> {
         Rc::new(Self { left: Cell::new(bytes), returned: Event::new() })
     }
 
-    pub(super) fn try_take(self: &Rc<Self>, bytes: usize) -> Option<Permit> {
+    pub(crate) fn try_take(self: &Rc<Self>, bytes: usize) -> Option<Permit> {
         self.left.set(self.left.get().checked_sub(bytes)?);
         Some(Permit { budget: self.clone(), bytes })
     }
 
-    pub(super) fn returned(&self) -> EventListener {
+    pub(crate) async fn take(self: &Rc<Self>, bytes: usize) -> Permit {
+        loop {
+            match self.try_take(bytes) {
+                Some(permit) => return permit,
+                None => self.returned().await,
+            }
+        }
+    }
+
+    pub(crate) fn returned(&self) -> EventListener {
         self.returned.listen()
     }
 }
 
 impl Permit {
     /// Moves a part of it into a permit of its own.
-    pub(super) fn split(&mut self, bytes: usize) -> Self {
+    pub(crate) fn split(&mut self, bytes: usize) -> Self {
         self.bytes -= bytes;
         Self { budget: self.budget.clone(), bytes }
     }

@@ -9,15 +9,16 @@ use async_lock::Semaphore;
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::limits::MAX_BLOB_BYTES;
 use flashweave_proto::{
-    Code, Create, Discard, Failure, FileChange, FileKind, FileMap, Inode, Location, Lookup,
-    Truncate,
+    Code, Create, Discard, Failure, FileChange, FileKind, FileMap, HolderId, Inode, Location,
+    Lookup, Truncate,
 };
 use flashweave_reactor::Pool;
+use futures_channel::oneshot;
 
 use super::budget::Permit;
 use super::commit::{Draft, Run};
 use super::intake::Tail;
-use super::read::Known;
+use super::known::Known;
 use super::stream::Stream;
 use super::{Engine, Intake, RETRY_PAUSE, Result};
 
@@ -33,8 +34,8 @@ const LARGE_FILE_BYTES: u64 = MAX_BLOB_BYTES as u64;
 
 /// An open file. What is not committed when it is dropped is lost, and so is a file that is still staged.
 pub struct OpenFile {
-    pub(super) engine: Rc<Engine>,
-    pub(super) known: RefCell<Known>,
+    pub(crate) engine: Rc<Engine>,
+    pub(crate) known: RefCell<Known>,
     intake: Arc<Intake>,
     /// Pays for the intake's buffer.
     tail_permit: Cell<Option<Permit>>,
@@ -50,6 +51,8 @@ pub struct OpenFile {
     commit_is_queued: Cell<bool>,
     is_tracked: Cell<bool>,
     failure: OnceCell<Failure>,
+    /// While it is set, commits depend on that holder's locks.
+    pub(crate) locked_by: Cell<Option<HolderId>>,
 }
 
 impl OpenFile {
@@ -64,20 +67,20 @@ impl OpenFile {
 
     /// Creates a file, stages one, or opens one that may exist.
     pub async fn create(engine: &Rc<Engine>, create: Create, append: bool) -> Result<Rc<Self>> {
-        let file = Self::new(
+        Self::new(
             engine,
             FileMap { inode: engine.create(create).await?, ..FileMap::default() },
             append,
-        )?;
-        file.track();
-        Ok(file)
+        )
     }
 
-    fn new(engine: &Rc<Engine>, map: FileMap, append: bool) -> Result<Rc<Self>> {
-        if map.inode.kind() != FileKind::File {
-            return Err(Code::IsDirectory.into());
+    pub(crate) fn new(engine: &Rc<Engine>, map: FileMap, append: bool) -> Result<Rc<Self>> {
+        match map.inode.kind() {
+            FileKind::File => {}
+            FileKind::Directory => return Err(Code::IsDirectory.into()),
+            _ => return Err(Failure::new(Code::Invalid, "it is not a regular file")),
         }
-        Ok(Rc::new(Self {
+        let file = Rc::new(Self {
             engine: engine.clone(),
             known: RefCell::new(Known::new(map)),
             intake: Arc::new(Intake::new(append)),
@@ -91,7 +94,12 @@ impl OpenFile {
             commit_is_queued: Cell::new(false),
             is_tracked: Cell::new(false),
             failure: OnceCell::new(),
-        }))
+            locked_by: Cell::new(None),
+        });
+        if file.is_staged() {
+            file.track();
+        }
+        Ok(file)
     }
 
     /// Where its writes gather.
@@ -124,6 +132,22 @@ impl OpenFile {
             }
             self.make_room(offset, data.len()).await?;
         }
+    }
+
+    /// Makes later writes append, or not. The two kinds never share a commit.
+    pub(crate) async fn set_append(self: &Rc<Self>, append: bool) -> Result<()> {
+        while self.intake.appends() != append {
+            self.sync().await?;
+            if !self.is_dirty() {
+                self.intake.set_append(append);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether it may have writes that are not committed.
+    pub(crate) fn is_dirty(&self) -> bool {
+        self.written_end.get() > 0 || self.intake.tail().is_some()
     }
 
     /// Gives the intake a buffer for a write that it did not take. This is where a writer waits when
@@ -218,9 +242,20 @@ impl OpenFile {
     }
 
     /// Commits all that has been written; and with that, if it is staged, gives the file a name.
+    ///
+    /// The commit goes on if its caller is cancelled, since it holds the only copy of the writes.
     pub async fn commit(self: &Rc<Self>, publish: Option<Location>) -> Result<()> {
         self.dispatch();
-        self.commit_runs(publish).await
+        if !self.is_dirty() && publish.is_none() {
+            return self.check();
+        }
+        let (file, (sender, outcome)) = (self.clone(), oneshot::channel());
+        self.engine.handle.detach(async move {
+            let outcome = file.commit_runs(publish).await;
+            drop(file);
+            drop(sender.send(outcome));
+        });
+        outcome.await.map_err(|_| Code::Internal)?
     }
 
     async fn commit_runs(self: &Rc<Self>, mut publish: Option<Location>) -> Result<()> {
@@ -245,6 +280,7 @@ impl OpenFile {
                 append,
                 publish: publish.take_if(|_| runs.is_empty()),
                 pieces: Vec::new(),
+                locked_by: self.locked_by.get(),
             };
             let committed = Box::pin(self.engine.commit_one(Draft::new(change, batch))).await;
             self.learn(committed.map_err(|failure| self.fail(failure))?);
@@ -256,7 +292,7 @@ impl OpenFile {
     }
 
     /// Without a buffer, the very next write comes to the engine, and learns of the failure.
-    fn fail(&self, failure: Failure) -> Failure {
+    pub(crate) fn fail(&self, failure: Failure) -> Failure {
         drop((self.intake.tail().take(), self.tail_permit.take()));
         self.failure.get_or_init(|| failure).clone()
     }
@@ -267,8 +303,10 @@ impl OpenFile {
         let _turn = self.committing.acquire().await;
         let inode = self.known.borrow().inode.id;
         loop {
-            self.learn(self.engine.change(Truncate { inode, size }).await?);
-            if self.known.borrow().inode.size == size {
+            let inode = self.engine.change(Truncate { inode, size }).await?;
+            let is_done = inode.size == size;
+            self.learn(inode);
+            if is_done {
                 return Ok(());
             }
         }
@@ -284,12 +322,17 @@ impl OpenFile {
         Ok(inode)
     }
 
-    fn learn(&self, inode: Inode) {
-        self.known.borrow_mut().reset(inode);
-        self.intake.invalidate();
+    /// Takes in a state of the inode, and tells whether the contents have changed.
+    pub(crate) fn learn(&self, inode: Inode) -> bool {
+        let changed = self.known.borrow_mut().learn(inode);
+        if changed {
+            self.intake.invalidate();
+        }
+        changed
     }
 
-    fn check(&self) -> Result<()> {
+    /// Fails if a commit has.
+    pub(crate) fn check(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 

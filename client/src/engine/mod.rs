@@ -10,7 +10,9 @@
 mod budget;
 mod commit;
 mod file;
+mod held;
 mod intake;
+mod known;
 mod read;
 mod read_ahead;
 mod stream;
@@ -19,7 +21,7 @@ mod upkeep;
 mod whole_files;
 mod writer;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
@@ -34,8 +36,9 @@ use flashweave_reactor::{Handle, Turnstile};
 use flashweave_rpc::{Quorum, Session};
 use flashweave_segment::{Buffers, Host, Preference, Reader, Traffic, Transports};
 
-use self::budget::Budget;
+pub(crate) use self::budget::{Budget, Permit};
 pub use self::file::OpenFile;
+pub(crate) use self::held::Hearer;
 pub use self::intake::Intake;
 pub use self::read_ahead::{ReadAhead, Window};
 use self::stream::Stream;
@@ -60,9 +63,9 @@ pub struct Engine {
     map: RefCell<Option<(Rc<ClusterMap>, Instant)>>,
     fetching_map: Turnstile<Failure>,
     host: Host,
-    buffers: Buffers,
+    pub(crate) buffers: Buffers,
     reader: Reader,
-    read_ahead: Rc<Budget>,
+    pub(crate) read_ahead: Rc<Budget>,
     write_behind: Rc<Budget>,
     writers: Writers,
     /// Small files of one layout share a stream.
@@ -70,6 +73,8 @@ pub struct Engine {
     /// The open files that have been written to, or are staged.
     written: RefCell<Vec<Weak<OpenFile>>>,
     chores: Rc<Chores>,
+    /// Present if this client caches.
+    pub(crate) hearer: OnceCell<Weak<dyn Hearer>>,
     is_closed: Cell<bool>,
 }
 
@@ -101,6 +106,7 @@ impl Engine {
             writers: Writers::default(),
             packs: RefCell::default(),
             written: RefCell::default(),
+            hearer: OnceCell::new(),
             is_closed: Cell::new(false),
         });
         upkeep::start(&engine);
@@ -146,7 +152,10 @@ impl Engine {
 
     /// Changes the shard, once.
     pub async fn change<R: Rpc>(&self, change: R) -> Result<R::Reply> {
-        self.session.change(change).await
+        match self.hearer.get().and_then(Weak::upgrade) {
+            Some(hearer) => Box::pin(self.change_held(&*hearer, change)).await,
+            None => self.session.change(change).await,
+        }
     }
 
     /// Changes the registry, once.
@@ -214,13 +223,13 @@ impl Engine {
 
 /// Paces the retries of one operation, and ends them.
 #[derive(Default)]
-struct Retries {
+pub(crate) struct Retries {
     first_failure: Option<Instant>,
 }
 
 impl Retries {
     /// Returns when it is time to try again, or gives the failure back if the time is up.
-    async fn after(&mut self, engine: &Engine, failure: Failure) -> Result<()> {
+    pub(crate) async fn after(&mut self, engine: &Engine, failure: Failure) -> Result<()> {
         let (now, timeout) = (engine.handle.now(), engine.quorum.timeout());
         match self.first_failure.replace(self.first_failure.unwrap_or(now)) {
             None => {}

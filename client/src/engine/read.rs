@@ -1,6 +1,5 @@
 //! Reading: from a range of a file, through its map, to blobs.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use flashweave_proto::{Code, Failure, FileMap, Inode, Lookup};
@@ -9,52 +8,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{OpenFile, Result, Retries};
 
-/// Enough for 512 GiB in blobs of full size.
-const CACHED_MAP_PAGES: usize = 256;
 /// Blobs of one read that are in flight at once.
 const BLOB_DEPTH: usize = 32;
 /// A bit that flips in the network looks like damage, but does not do it again.
 const DAMAGE_ATTEMPTS: u32 = 3;
-
-/// What is known of a file. Blobs never change, so a stale map reads old bytes or fails its
-/// checksums, and is then fetched again.
-pub(super) struct Known {
-    pub(super) inode: Inode,
-    /// By their start.
-    pages: BTreeMap<u64, Rc<FileMap>>,
-    /// Rises when this handle changes the file, which outdates pages that are on their way.
-    resets: u64,
-}
-
-impl Known {
-    pub(super) fn new(page: FileMap) -> Self {
-        Self {
-            inode: page.inode.clone(),
-            pages: BTreeMap::from([(page.start, Rc::new(page))]),
-            resets: 0,
-        }
-    }
-
-    pub(super) fn reset(&mut self, inode: Inode) {
-        *self = Self { inode, pages: BTreeMap::new(), resets: self.resets + 1 };
-    }
-
-    fn page_at(&self, offset: u64) -> Option<Rc<FileMap>> {
-        self.pages
-            .range(..=offset)
-            .next_back()
-            .map(|(_, page)| page.clone())
-            .filter(|page| offset < page.end)
-    }
-
-    fn add(&mut self, page: Rc<FileMap>) {
-        if page.inode != self.inode || self.pages.len() == CACHED_MAP_PAGES {
-            self.inode = page.inode.clone();
-            self.pages.clear();
-        }
-        self.pages.insert(page.start, page);
-    }
-}
 
 impl OpenFile {
     /// Fills `buffer`, unless the file ends first. This handle's own writes are committed before.
@@ -62,6 +19,11 @@ impl OpenFile {
         if self.is_tracked() {
             Box::pin(self.sync()).await?;
         }
+        self.read_committed(offset, buffer).await
+    }
+
+    /// The same, without regard to writes that are not committed.
+    pub(crate) async fn read_committed(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         let mut done = 0;
         while done < buffer.len()
             && offset.saturating_add(done as u64) < self.known.borrow().inode.size
@@ -84,13 +46,44 @@ impl OpenFile {
         Ok(data)
     }
 
+    /// The first offset from here on that holds data, or else that is in a hole. The file's end
+    /// counts as a hole, and beyond that there is neither.
+    pub(crate) async fn seek(&self, mut offset: u64, data: bool) -> Result<Option<u64>> {
+        let mut page = self.page(offset).await?;
+        let size = page.inode.size;
+        if offset >= size {
+            return Ok(None);
+        }
+        loop {
+            let inline = 0..page.inode.inline.len() as u64;
+            let extents =
+                page.extents.iter().map(|it| it.offset..it.offset + u64::from(it.extent.length));
+            for run in [inline].into_iter().chain(extents) {
+                match run {
+                    _ if run.end <= offset => {}
+                    _ if data => return Ok(Some(run.start.max(offset))),
+                    _ if run.start > offset => return Ok(Some(offset)),
+                    _ => offset = run.end,
+                }
+            }
+            if page.end >= size || !data && offset < page.end {
+                return Ok((!data).then_some(offset));
+            }
+            page = self.page(page.end).await?;
+        }
+    }
+
+    async fn page(&self, offset: u64) -> Result<Rc<FileMap>> {
+        let cached = self.known.borrow().page_at(offset);
+        match cached {
+            Some(page) => Ok(page),
+            None => Box::pin(self.fetch_page(offset)).await,
+        }
+    }
+
     /// Reads as far as one page of the map reaches. It fails only once the map has stopped changing.
     async fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        let cached = self.known.borrow().page_at(offset);
-        let mut page = match cached {
-            Some(page) => page,
-            None => Box::pin(self.fetch_page(offset)).await?,
-        };
+        let mut page = self.page(offset).await?;
         let (mut retries, mut attempts) = (Retries::default(), 0);
         loop {
             let len =
@@ -134,25 +127,21 @@ impl OpenFile {
     }
 
     async fn fetch_page(&self, offset: u64) -> Result<Rc<FileMap>> {
-        loop {
-            let (id, resets) = (self.known.borrow().inode.id, self.known.borrow().resets);
-            let page = self
-                .engine
-                .query(Lookup { at: id.into(), follow: false, map_from: Some(offset) })
-                .await;
-            let page = Rc::new(page.map_err(|failure| match failure.code() {
-                Code::NotFound => Failure::new(
-                    Code::NotFound,
-                    "the file was deleted or replaced while it was open",
-                ),
-                _ => failure,
-            })?);
-            let mut known = self.known.borrow_mut();
-            if known.resets == resets {
-                known.add(page.clone());
-                return Ok(page);
+        let (id, resets) = (self.known.borrow().inode.id, self.known.borrow().resets);
+        let page =
+            self.engine.query(Lookup { at: id.into(), follow: false, map_from: Some(offset) });
+        let page = Rc::new(page.await.map_err(|failure| match failure.code() {
+            Code::NotFound => {
+                Failure::new(Code::NotFound, "the file was deleted or replaced while it was open")
             }
+            _ => failure,
+        })?);
+        // If the file has changed meanwhile, the page still serves the read that asked for it.
+        if self.known.borrow().resets == resets {
+            self.learn(page.inode.clone());
+            self.known.borrow_mut().add(page.clone());
         }
+        Ok(page)
     }
 
     /// Fills `buffer`, which lies within the page. The inner error is the drives'.

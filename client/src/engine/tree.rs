@@ -22,7 +22,7 @@ impl Engine {
                 _ => continue,
             }
             let base = self.inode(at.clone(), false).await?.id;
-            let entries = self.query(List { at: base.into(), after: Vec::new() }).await?.entries;
+            let entries = self.query(List { at: base.into(), ..List::default() }).await?.entries;
             let (directories, files): (Vec<_>, Vec<_>) =
                 entries.into_iter().partition(|entry| entry.inode.kind() == FileKind::Directory);
             let removals = files.into_iter().map(async |entry| {

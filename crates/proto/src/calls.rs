@@ -77,15 +77,33 @@ calls! {
     EndWriter -> Done,
     LeaseSegment -> Segment,
     Seal -> Done,
+    Link -> Inode,
+    SetXattr -> Inode,
+    GetXattrs -> Xattrs,
+    Allocate -> Stepped,
+    CloneRange -> Stepped,
+    GetUsage -> Usage,
+    Describe -> FileMap,
+    OpenHolder -> HolderId,
+    EndHolder -> Done,
+    Listen -> Notices,
+    SetLock -> Done,
+    TestLock -> Locks,
     Probe -> TargetReport,
     Configure -> TargetReport,
     Admit -> TargetReport,
 }
 
-variants!(Reply: Session(SessionId), Writer(WriterId));
+variants!(Call: Held(Box<Held>));
+
+impl Rpc for Box<Held> {
+    type Reply = Box<HeldReply>;
+}
+
+variants!(Reply: Session(SessionId), Writer(WriterId), Holder(HolderId), Held(Box<HeldReply>));
 variants!(Reply:
     Failure, Done, Inode, FileMap, Listing, Committed, Segment, Claim, Shares, ClusterMap,
-    ClusterStatus, NodeReport, TargetReport, BlockNamespace,
+    ClusterStatus, NodeReport, TargetReport, BlockNamespace, Xattrs, Stepped, Usage, Notices, Locks,
 );
 
 variants!(Command: RegisterTarget(TargetInfo), GrantedShares(Shares));
@@ -93,5 +111,6 @@ variants!(Command:
     OpenSession, CloseSession, ExpireSession, InitRegistry, CreateNamespace, DeleteNamespace,
     ForgetNamespaces, RequestShares, InitShard, Commit, Truncate, Discard, Remove, Rename,
     SetAttributes, SetLayout, Sweep, OpenWriter, EndWriter, PlaceSegment, Seal, SealDrive, Fenced,
-    ClaimGarbage, FreeGarbage, WantShares, UpdateNamespace,
+    ClaimGarbage, FreeGarbage, WantShares, UpdateNamespace, Link, SetXattr, Allocate, CloneRange,
+    Reap, OpenHolder, EndHolder, SetLock,
 );

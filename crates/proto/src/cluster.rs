@@ -66,11 +66,15 @@ impl Drive {
     pub fn is_gone_for_good(&self) -> bool {
         self.missing && self.info.path == DriveInfo::MEMORY
     }
-    /// Clusters that are neither reserved, granted to a shard, nor set aside for a block namespace.
-    pub fn spare_clusters(&self) -> u64 {
-        let granted: u64 = self.grants.iter().map(|grant| grant.clusters).sum();
+    /// Clusters that are neither reserved nor set aside for a block namespace.
+    pub fn file_clusters(&self) -> u64 {
         let reserve = self.info.clusters.div_ceil(RESERVE_DIVISOR);
-        self.info.clusters.saturating_sub(reserve + granted + self.block_clusters)
+        self.info.clusters.saturating_sub(reserve + self.block_clusters)
+    }
+
+    /// Those of them that are not granted to a shard.
+    pub fn spare_clusters(&self) -> u64 {
+        self.file_clusters().saturating_sub(self.grants.iter().map(|grant| grant.clusters).sum())
     }
 
     /// The size of a tenant's namespace on it. It is thin, and twice the drive's size, so that long

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::limits::MAX_NAME_BYTES;
 use crate::{Code, Failure};
 
 impl Failure {
@@ -24,6 +25,15 @@ impl From<Code> for Failure {
             Code::NotLeader => "it is not the leader",
             Code::LeaseLost => "the lease on a segment has ended",
             Code::SessionExpired => "the client was silent for too long, and its session has ended",
+            Code::WouldBlock => "another process has the lock",
+            Code::NoAttribute => "No such attribute",
+            Code::HolderExpired => "the client was silent for too long, and has lost its locks",
+            Code::NameTooLong => {
+                return Self::new(
+                    code,
+                    format!("File name too long: a name has at most {MAX_NAME_BYTES} bytes"),
+                );
+            }
             other => other.as_str_name(),
         };
         Self::new(code, message)

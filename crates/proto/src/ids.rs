@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    BlobId, DriveId, GroupId, InodeId, Location, SegmentId, SessionId, TargetId, WriterId,
+    BlobId, DriveId, GroupId, HolderId, InodeId, Location, SegmentId, SessionId, TargetId, WriterId,
 };
 
 macro_rules! ids {
@@ -22,7 +22,7 @@ macro_rules! ids {
     )*};
 }
 
-ids!(BlobId, DriveId, GroupId, InodeId, SegmentId, SessionId, TargetId, WriterId);
+ids!(BlobId, DriveId, GroupId, HolderId, InodeId, SegmentId, SessionId, TargetId, WriterId);
 
 impl GroupId {
     /// The group that holds nodes, drives and the shard map.
@@ -35,6 +35,9 @@ impl InodeId {
     const NUMBER_BITS: u32 = 44;
     /// The default tenant's root directory: the first inode of the first fileset.
     pub const ROOT: Self = Self { value: 1 << Self::NUMBER_BITS | 1 };
+
+    /// How many inodes a fileset can ever have.
+    pub const PER_FILESET: u64 = (1 << Self::NUMBER_BITS) - 1;
 
     /// The inode of this number in the same fileset, if the number is not too large.
     pub fn sibling(self, number: u64) -> Option<Self> {

@@ -10,6 +10,7 @@ mod engine;
 mod failure;
 mod geometry;
 mod ids;
+mod inode;
 
 pub mod limits;
 mod policy;

@@ -12,6 +12,8 @@ pub const MAX_BLOB_BYTES: usize = 4 << 20;
 pub const MAX_SMALL_BLOB_BYTES: usize = 128 << 10;
 /// The most data in an inode.
 pub const MAX_INLINE_BYTES: usize = 512;
+/// The extents that come with an inode in a listing or a notice. It is enough for a small file.
+pub const FIRST_EXTENTS: usize = 2;
 /// The longest strip.
 pub const MAX_STRIP_CLUSTERS: u64 = 64;
 
@@ -25,6 +27,13 @@ pub const MAX_DEPTH: usize = 256;
 pub const MAX_SYMLINK_HOPS: usize = 40;
 /// The largest file.
 pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
+
+/// The most names that a file has.
+pub const MAX_LINKS: u32 = 65_000;
+/// The most bytes in the names and values of one file's extended attributes.
+pub const MAX_XATTRS_BYTES: usize = 128 << 10;
+/// The most locks on one file.
+pub const MAX_LOCKS: usize = 16_384;
 
 /// The most columns in a layout.
 pub const MAX_STRIPE_COUNT: u32 = 64;
@@ -47,5 +56,12 @@ pub const WRITER_LEASE: Duration = Duration::from_secs(30);
 /// A session that is silent for this long is forgotten, with its staged files.
 pub const SESSION_LIFETIME: Duration = Duration::from_secs(300);
 
+/// A change waits this long for a holder that does not answer.
+pub const CACHE_LEASE: Duration = Duration::from_secs(5);
+/// A holder that is silent for this long loses its locks, and the deleted files that it had open.
+pub const HOLDER_LIFETIME: Duration = Duration::from_secs(30);
+
 /// The newest log entries that this build understands.
-pub const FEATURE_LEVEL: u32 = 1;
+pub const FEATURE_LEVEL: u32 = 2;
+/// From this level on, inodes are counted, have all of their fields, and inherit their group.
+pub const POSIX_LEVEL: u32 = 2;

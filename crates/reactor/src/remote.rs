@@ -1,4 +1,4 @@
-//! Blocking calls into a reactor on another thread.
+//! Calls into a reactor on another thread.
 #![allow(unsafe_code)]
 
 use std::pin::Pin;
@@ -14,7 +14,7 @@ type Start<'a, S> = Box<dyn FnOnce(Rc<S>) -> Work<'a> + Send + 'a>;
 /// Fields drop in order, so the caller is released only after what it lent has been dropped.
 struct Lent<T> {
     borrower: T,
-    release: mpsc::SyncSender<()>,
+    release: Option<mpsc::SyncSender<()>>,
 }
 
 /// A reactor on a thread of its own, which owns a value of type `S`. Dropping this stops it.
@@ -66,9 +66,15 @@ impl<S: 'static> Remote<S> {
         // made from it, on every path, and nothing below returns or unwinds before then.
         let start = unsafe { mem::transmute::<Start<'_, S>, Start<'static, S>>(start) };
         let (release, released) = mpsc::sync_channel(0);
-        drop(self.jobs.try_send(Lent { borrower: start, release }));
+        drop(self.jobs.try_send(Lent { borrower: start, release: Some(release) }));
         let _disconnected = released.recv();
         output
+    }
+
+    /// Starts `job` on the reactor, and does not wait. Jobs start in the order they were given.
+    pub fn spawn(&self, job: impl AsyncFnOnce(&S) + Send + 'static) {
+        let start: Start<'static, S> = Box::new(|state| Box::pin(async move { job(&state).await }));
+        drop(self.jobs.try_send(Lent { borrower: start, release: None }));
     }
 }
 

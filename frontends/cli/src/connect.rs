@@ -1,6 +1,6 @@
 //! The options that say which cluster a command is for.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -22,10 +22,29 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) fn client(&self) -> Result<Client> {
+        Ok(Client::new(self.config()?.1)?)
+    }
+
+    /// A client of another cluster than the one that is named.
+    pub(crate) fn client_of(&self, cluster_file: &Path) -> Result<Client> {
+        Ok(Client::new(self.load(cluster_file)?)?)
+    }
+
+    pub(crate) fn has_timeout(&self) -> bool {
+        self.timeout.is_some()
+    }
+
+    /// The cluster file, and what it and the options say.
+    pub(crate) fn config(&self) -> Result<(PathBuf, Config)> {
         let named = self.cluster.clone().or_else(|| {
             std::env::var_os(Config::ENV).filter(|path| !path.is_empty()).map(PathBuf::from)
         });
         let path = named.context("no cluster is named: set FLASHWEAVE_CLUSTER, or pass --cluster FILE. `flashweave up --dir lab` starts one")?;
+        let config = self.load(&path)?;
+        Ok((path, config))
+    }
+
+    fn load(&self, path: &Path) -> Result<Config> {
         let mut config = Config::load(path)?;
         if let Some(timeout) = self.timeout {
             config = config.with_timeout(timeout);
@@ -33,7 +52,7 @@ impl Connection {
         if let Some(transport) = self.transport {
             config = config.with_transport(transport);
         }
-        Ok(Client::new(config)?)
+        Ok(config)
     }
 }
 

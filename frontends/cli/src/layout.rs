@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use flashweave_client::admin::{LayoutChange, Placement};
 use flashweave_client::{Client, Layout};
 use flashweave_config::Size;
+use flashweave_mount::Mounted;
 use serde::Serialize;
 
+use crate::connect::Connection;
 use crate::output::{self, say};
-use crate::place::{cluster_path, in_cluster};
+use crate::place::{Place, in_cluster};
 
 /// Show or set how files are striped and mirrored
 #[derive(clap::Subcommand)]
@@ -20,8 +22,8 @@ pub(crate) enum LayoutCommand {
     /// Show a directory's layout; or a file's, and which drives hold it
     #[command(after_help = "Example:\n  flashweave layout get fw:/checkpoints/step-1000.pt")]
     Get {
-        #[arg(value_parser = cluster_path())]
-        path: PathBuf,
+        /// As fw:/path, or a path on a mount
+        path: Place,
         /// Report as JSON
         #[arg(long)]
         json: bool,
@@ -31,8 +33,8 @@ pub(crate) enum LayoutCommand {
         after_help = "Example:\n  flashweave layout set fw:/checkpoints --stripe-count 8 --chunk-size 2MiB --copies 2"
     )]
     Set {
-        #[arg(value_parser = cluster_path())]
-        directory: PathBuf,
+        /// As fw:/path, or a path on a mount
+        directory: Place,
         #[command(flatten)]
         change: Change,
         /// Report as JSON
@@ -68,9 +70,10 @@ struct Report {
 }
 
 impl LayoutCommand {
-    pub(crate) fn run(self, client: &Client) -> Result<()> {
+    pub(crate) fn run(self, connection: &Connection) -> Result<()> {
         match self {
             Self::Get { path, json } => {
+                let (client, path) = find(connection, path, false)?;
                 let metadata = client.metadata(&path)?;
                 let placement = metadata.is_file().then(|| client.placement(&path)).transpose()?;
                 report(&path, metadata.layout, placement, json)
@@ -80,6 +83,7 @@ impl LayoutCommand {
                 change: Change { stripe_count, chunk_size, copies, pool },
                 json,
             } => {
+                let (client, directory) = find(connection, directory, true)?;
                 let change = LayoutChange {
                     stripe_count,
                     chunk_size: chunk_size.map(|size| size.0),
@@ -90,6 +94,20 @@ impl LayoutCommand {
             }
         }
     }
+}
+
+/// A path on a mount leads to that mount's cluster, whichever one is named.
+fn find(connection: &Connection, place: Place, to_change: bool) -> Result<(Client, PathBuf)> {
+    if place.in_cluster {
+        return Ok((connection.client()?, place.path));
+    }
+    let shown = place.path.display().to_string();
+    let hint = "a path in the cluster is written fw:/path";
+    let found = Mounted::holding(&place.path).with_context(|| format!("{shown} ({hint})"))?;
+    let (mounted, path) =
+        found.with_context(|| format!("{shown} is not on a mount, and {hint}"))?;
+    ensure!(!(to_change && mounted.read_only), "{shown}: Read-only file system");
+    Ok((connection.client_of(&mounted.source)?, path))
 }
 
 pub(crate) fn describe(layout: &Layout) -> String {

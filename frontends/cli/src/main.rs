@@ -10,6 +10,7 @@ mod files;
 mod interrupt;
 mod lab;
 mod layout;
+mod mount;
 mod namespace;
 mod output;
 mod place;
@@ -52,6 +53,8 @@ enum Command {
     Mv(files::Mv),
     Rm(files::Rm),
     Du(files::Du),
+    Mount(mount::Mount),
+    Unmount(mount::Unmount),
     #[command(subcommand)]
     Layout(layout::LayoutCommand),
     #[command(subcommand)]
@@ -66,8 +69,13 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Cli { connection, command } = Cli::parse();
-    output::start_logging(matches!(command, Command::Targetd(_) | Command::Fsd(_)));
+    let Cli { connection, command } =
+        Cli::parse_from(mount::translate(std::env::args_os().collect()));
+    output::start_logging(match &command {
+        Command::Targetd(_) | Command::Fsd(_) => true,
+        Command::Mount(mount) => mount.serves(),
+        _ => false,
+    });
     let outcome = run(&connection, command);
     interrupt::die_if_interrupted();
     match outcome {
@@ -101,7 +109,9 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Mv(mv) => mv.run(&connection.client()?),
         Command::Rm(rm) => rm.run(&connection.client()?),
         Command::Du(du) => du.run(&connection.client()?),
-        Command::Layout(layout) => layout.run(&connection.client()?),
+        Command::Mount(mount) => mount.run(connection),
+        Command::Unmount(unmount) => unmount.run(),
+        Command::Layout(layout) => layout.run(connection),
         Command::Namespace(namespace) => namespace.run(&connection.client()?),
         Command::Bench(bench) => bench.run(connection),
         Command::Targetd(daemon) => daemon.run_targetd(),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
-use flashweave_proto::limits::{SESSION_LIFETIME, WRITER_LEASE};
-use flashweave_proto::{Command, Done, EndWriter, ExpireSession, Failure};
+use flashweave_proto::limits::{HOLDER_LIFETIME, SESSION_LIFETIME, WRITER_LEASE};
+use flashweave_proto::{Command, Done, EndHolder, EndWriter, ExpireSession, Failure};
 use flashweave_raft_meta::Group;
 
 use super::report;
@@ -28,6 +28,7 @@ impl Node {
             let command: Command = match lease {
                 Lease::Session(session) => ExpireSession { session }.into(),
                 Lease::Writer(writer) => EndWriter { writer, confirmed: false }.into(),
+                Lease::Holder(holder) => EndHolder { holder }.into(),
             };
             propose::<Done>(group, command).await?;
         }
@@ -40,10 +41,12 @@ impl Node {
         let sessions =
             view.sessions()?.into_iter().map(|id| (Lease::Session(id), SESSION_LIFETIME));
         let writers = view.writers()?.into_iter().map(|(id, _)| (Lease::Writer(id), WRITER_LEASE));
+        let holders =
+            view.holders()?.into_iter().map(|(id, _)| (Lease::Holder(id), HOLDER_LIFETIME));
         let heard = &mut *self.heard.borrow_mut();
         let own: BTreeMap<_, _>;
         (own, *heard) = mem::take(heard).into_iter().partition(|((of, _), _)| *of == group.id());
-        let overdue = sessions.chain(writers).filter(|&(lease, lifetime)| {
+        let overdue = sessions.chain(writers).chain(holders).filter(|&(lease, lifetime)| {
             let key = (group.id(), lease);
             now - *heard.entry(key).or_insert(own.get(&key).copied().unwrap_or(now)) > lifetime
         });

@@ -9,13 +9,18 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_proto::{Code, Done, Failure, InitRegistry, InitShard, Layout, Sweep, TargetId};
+use flashweave_proto::{
+    Code, Done, Failure, InitRegistry, InitShard, Layout, Reap, Sweep, TargetId,
+};
 use futures_util::future::{join, join4};
 
 use crate::node::{Node, propose};
 
 /// How often each target is looked after.
 const ROUND: Duration = Duration::from_millis(500);
+
+/// The most orphans that one entry destroys.
+const REAP_ORPHANS: usize = 256;
 
 pub(crate) async fn of_registry(node: Rc<Node>) {
     loop {
@@ -70,6 +75,17 @@ pub(crate) async fn of_shard(node: Rc<Node>) {
 }
 
 async fn sweep(node: &Node) -> Result<(), Failure> {
+    node.holders.tidy(node.handle.now());
+    while let Some(kept) = node.holders.kept_orphans() {
+        let orphans = node.shard.view()?.orphans(REAP_ORPHANS, |id| !kept.contains(&id))?;
+        let is_all = orphans.len() < REAP_ORPHANS;
+        if !orphans.is_empty() {
+            propose::<Done>(&node.shard, Reap { orphans }).await?;
+        }
+        if is_all {
+            break;
+        }
+    }
     while node.shard.view()?.needs_sweep()? {
         propose::<Done>(&node.shard, Sweep {}).await?;
     }

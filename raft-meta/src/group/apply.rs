@@ -2,22 +2,29 @@
 
 use std::convert::Infallible;
 use std::rc::Rc;
+use std::time::Duration;
 
-use flashweave_proto::{LogEntry, LogPosition, RaftEntry};
+use flashweave_proto::{GroupId, LogEntry, LogPosition, RaftEntry};
 use futures_lite::future;
 use prost::Message;
 
-use super::Group;
+use super::{Effects, Group};
 use crate::{Error, machine};
 
 /// The reactor does nothing else while one batch is applied.
 const BATCH_BYTES: usize = 256 << 10;
+
+/// Nobody waits for a shard's follower to apply, so it lets entries gather, and spares the cores.
+const FOLLOWER_PAUSE: Duration = Duration::from_millis(20);
 
 impl Group {
     pub(super) async fn apply(self: Rc<Self>) -> Result<Infallible, Error> {
         loop {
             if self.unapplied.borrow().is_empty() && !self.wants_checkpoint.get() {
                 self.store_has_work.listen().await;
+                if self.leads_in.get() == 0 && self.id() != GroupId::REGISTRY {
+                    self.handle.sleep(FOLLOWER_PAUSE).await;
+                }
                 continue;
             }
             let turn = self.store_turn.acquire().await;
@@ -52,13 +59,18 @@ impl Group {
         else {
             return Ok(());
         };
+        let observer = self.observer.get().filter(|_| self.leads_in.get() == last.term);
+        let mut effects = Vec::new();
         let replies = self.store.apply(last, |change| {
             let commands = entries.iter().filter(|entry| !entry.data.is_empty());
             let replies = commands.map(|entry| {
                 let decoded = LogEntry::decode(entry.data.clone()).map_err(|error| {
                     Error::Damaged(format!("log entry {}: {error}", entry.index))
                 })?;
-                Ok((entry.index, machine::apply(change, self.id(), entry.index, decoded)?))
+                let origin = decoded.origin;
+                let reply = machine::apply(change, self.id(), entry.index, decoded)?;
+                effects.extend(observer.map(|_| Effects { origin, touched: change.touched() }));
+                Ok((entry.index, reply))
             });
             replies.collect::<Result<Vec<_>, Error>>()
         })?;
@@ -66,6 +78,9 @@ impl Group {
             raft.mut_store().applied = last;
             raft.advance_apply_to(last.index);
         });
+        if let Some(observer) = observer {
+            observer(last.term, &self.view()?, effects)?;
+        }
         // Proposals are dropped when the term ends, so an index can only mean the entry that was proposed.
         for (index, reply) in replies {
             self.proposals

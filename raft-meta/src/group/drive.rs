@@ -5,6 +5,7 @@ use std::mem;
 use std::rc::Rc;
 use std::time::Duration;
 
+use flashweave_proto::GroupId;
 use futures_lite::future;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Config, RawNode, Ready};
@@ -20,7 +21,7 @@ const ELECTION_TICKS: std::ops::Range<usize> = 7..12;
 /// A new cluster's first node stands for election on each of its first ticks, so that nobody waits.
 const FOUNDING_TICKS: usize = 5;
 
-pub(super) fn raft_config(id: u64, applied: u64) -> Config {
+pub(super) fn raft_config(group: GroupId, id: u64, applied: u64) -> Config {
     Config {
         id,
         applied,
@@ -30,6 +31,9 @@ pub(super) fn raft_config(id: u64, applied: u64) -> Config {
         max_election_tick: ELECTION_TICKS.end,
         pre_vote: true,
         check_quorum: true,
+        // A shard's followers learn of a commit with the next entry or heartbeat. The registry's
+        // are read by whichever node leads the shard.
+        skip_bcast_commit: group != GroupId::REGISTRY,
         max_size_per_msg: 1 << 20,
         max_inflight_msgs: 256,
         max_uncommitted_size: 64 << 20,

@@ -9,7 +9,7 @@ mod drive;
 mod persist;
 mod snapshot;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::mem;
 use std::pin::Pin;
@@ -33,7 +33,17 @@ use self::persist::Unsaved;
 use self::snapshot::Incoming;
 use crate::log::{Entries, LogFile};
 use crate::store::Store;
-use crate::{Error, GroupFiles, View, wire};
+use crate::{Error, GroupFiles, Touched, View, wire};
+
+/// What one entry has changed.
+pub struct Effects {
+    /// Who asked for it.
+    pub origin: Option<Origin>,
+    /// The records.
+    pub touched: Vec<Touched>,
+}
+
+type Observer = Box<dyn Fn(u64, &View, Vec<Effects>) -> Result<(), Error>>;
 
 /// Who a replica is.
 #[derive(Clone, Debug)]
@@ -90,6 +100,7 @@ pub struct Group {
     /// For each follower that is being sent a snapshot, its index.
     outgoing: RefCell<BTreeMap<u64, u64>>,
     failure: RefCell<Option<Error>>,
+    observer: OnceCell<Observer>,
 
     raft_has_work: Event,
     log_has_work: Event,
@@ -126,7 +137,7 @@ impl Group {
             log_file.rewrite(&entries.to_batch(), handle.random()).map_err(Error::Log)?;
         }
         let raft = RawNode::new(
-            &drive::raft_config(node, applied.index),
+            &drive::raft_config(group, node, applied.index),
             entries,
             &slog::Logger::root(slog::Discard, slog::o!()),
         );
@@ -148,6 +159,7 @@ impl Group {
             incoming: Cell::default(),
             outgoing: RefCell::default(),
             failure: RefCell::default(),
+            observer: OnceCell::new(),
             raft_has_work: Event::new(),
             log_has_work: Event::new(),
             store_has_work: Event::new(),
@@ -176,6 +188,20 @@ impl Group {
     /// Whether it leads, and has applied all that earlier leaders committed.
     pub fn is_leading(&self) -> bool {
         self.leads_in.get() != 0 && self.applied().term == self.leads_in.get()
+    }
+
+    /// The term in which it leads, if it does.
+    pub fn leading_term(&self) -> Option<u64> {
+        self.is_leading().then(|| self.leads_in.get())
+    }
+
+    /// Sets what a leader calls, with its term, as soon as it has applied entries: before anyone
+    /// has read their results or had their replies. The first call of a term is as it starts to lead.
+    pub fn observe(
+        &self,
+        observer: impl Fn(u64, &View, Vec<Effects>) -> Result<(), Error> + 'static,
+    ) {
+        assert!(self.observer.set(Box::new(observer)).is_ok(), "a group has one observer");
     }
 
     /// Waits until it leads, and runs `duties` until it no longer does.

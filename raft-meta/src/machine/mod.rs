@@ -5,6 +5,8 @@
 mod registry;
 mod session;
 mod shard;
+#[cfg(test)]
+mod tests;
 
 use flashweave_proto::limits::FEATURE_LEVEL;
 use flashweave_proto::{Code, Command, Counter, Done, GroupId, LogEntry, Reply, SessionId};
@@ -28,7 +30,7 @@ pub(crate) fn apply(
             entry.feature_level
         )));
     };
-    change.begin_entry(index, entry.time_ns);
+    change.begin_entry(index, entry.time_ns, entry.feature_level);
     let session = entry.origin.map(|origin| origin.session);
     session::once(change, entry.origin, |change| {
         Ok(change

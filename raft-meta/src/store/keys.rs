@@ -4,13 +4,41 @@ use std::marker::PhantomData;
 
 use flashweave_proto::{
     Admission, Blob, BlobId, BlockNamespace, Cluster, Counter, DirectoryEntry, Done, Drive,
-    DriveId, DriveSpace, Extent, Garbage, Inode, InodeId, Response, Segment, SegmentId, Session,
-    SessionId, Strip, Target, TargetId, Writer, WriterId,
+    DriveId, DriveSpace, Extent, Garbage, Holder, HolderId, Inode, InodeId, Locks, Response,
+    Segment, SegmentId, Session, SessionId, Strip, Target, TargetId, Writer, WriterId, Xattrs,
 };
 
-/// The snapshot epoch that ends the keys of inodes, directory entries and extents. There are no
-/// snapshots, so all records are of the first.
+/// The snapshot epoch that ends the keys of inodes, directory entries, extents and extended
+/// attributes. There are no snapshots, so all records are of the first.
 const EPOCH: u64 = 1;
+
+const INODE: u8 = 0x20;
+const ENTRY: u8 = 0x21;
+
+/// A record that a log entry wrote or deleted, of a kind that holders must hear of. Whatever
+/// changes a file's extents or extended attributes changes its inode too.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Touched {
+    /// A holder began or ended.
+    Holder(HolderId),
+    /// An inode is new.
+    Created(InodeId),
+    /// An inode changed, or is gone.
+    Inode(InodeId),
+    /// A name in a directory.
+    Name(InodeId, Vec<u8>),
+}
+
+pub(super) fn touched(key: &[u8], existed: bool) -> Option<Touched> {
+    let id = u64::from_be_bytes(*key[1..].first_chunk()?);
+    match key[0] {
+        INODE if existed => Some(Touched::Inode(id.into())),
+        INODE => Some(Touched::Created(id.into())),
+        ENTRY => Some(Touched::Name(id.into(), Key::from_bytes(key).name().to_vec())),
+        kind if kind == holders().0[0] => Some(Touched::Holder(id.into())),
+        _ => None,
+    }
+}
 
 /// The key of a record of type `V`, or the start of such keys.
 pub(crate) struct Key<V>(Vec<u8>, PhantomData<V>);
@@ -107,7 +135,7 @@ macro_rules! numbers {
     )*};
 }
 
-numbers!(BlobId, DriveId, InodeId, SegmentId, SessionId, TargetId, WriterId);
+numbers!(BlobId, DriveId, HolderId, InodeId, SegmentId, SessionId, TargetId, WriterId);
 
 kinds! {
     0x02: sessions(), session(id: SessionId) -> Session;
@@ -134,6 +162,12 @@ kinds! {
     0x2e: garbage_on(drive: DriveId), garbage(first_cluster: u64) -> Garbage;
     /// Free addresses. Runs that touch are always joined.
     0x2f: free_runs(drive: DriveId), free_run(first_cluster: u64) -> Strip;
+
+    /// Files that have lost their last name, and that a holder may have open.
+    0x33: orphans(), orphan(inode: InodeId) -> Done;
+    0x34: holders(), holder(id: HolderId) -> Holder;
+    0x35: locks(), locks_on(inode: InodeId) -> Locks;
+    0x36: files_locked(holder: HolderId), file_locked(inode: InodeId) -> Done;
 }
 
 /// What identifiers are counted out for.
@@ -146,6 +180,7 @@ pub(crate) enum Sequence {
     Blob = 5,
     Segment = 6,
     Writer = 7,
+    Holder = 8,
 }
 
 pub(crate) fn counter(sequence: Sequence) -> Key<Counter> {
@@ -165,7 +200,19 @@ pub(crate) fn block_namespace(name: &str) -> Key<BlockNamespace> {
 }
 
 pub(crate) fn inodes() -> Key<Inode> {
-    Key::new(0x20)
+    Key::new(INODE)
+}
+
+pub(crate) fn inode_count() -> Key<Counter> {
+    Key::new(0x31)
+}
+
+pub(crate) fn all_xattrs() -> Key<Xattrs> {
+    Key::new(0x32)
+}
+
+pub(crate) fn xattrs(inode: InodeId) -> Key<Xattrs> {
+    all_xattrs().and(inode.value).and(EPOCH)
 }
 
 pub(crate) fn inode(id: InodeId) -> Key<Inode> {
@@ -173,7 +220,7 @@ pub(crate) fn inode(id: InodeId) -> Key<Inode> {
 }
 
 pub(crate) fn entries(directory: InodeId) -> Key<DirectoryEntry> {
-    Key::new(0x21).and(directory.value)
+    Key::new(ENTRY).and(directory.value)
 }
 
 /// No name holds a zero byte, so one ends the name without upsetting the order.

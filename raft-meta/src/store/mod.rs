@@ -20,7 +20,8 @@ use crate::{DurableFile, Error};
 
 type Bytes = &'static [u8];
 
-const FORMAT_VERSION: u32 = 1;
+/// Version 2 only adds kinds of records and fields, so a store of version 1 is just relabelled.
+const FORMAT_VERSION: u32 = 2;
 const CACHE_BYTES: usize = 24 << 20;
 const RECORDS: TableDefinition<Bytes, Bytes> = TableDefinition::new("records");
 /// A snapshot, while it arrives.
@@ -57,20 +58,22 @@ impl Store {
                 .map(|bytes| decode::<StoreIdentity>(bytes.value()))
                 .transpose()?;
             match stored {
-                None => drop(local.insert(IDENTITY, identity.encode_to_vec().as_slice())?),
                 Some(stored) if stored.format_version > FORMAT_VERSION => {
                     return Err(Error::Newer(format!(
                         "the metadata store has format version {}",
                         stored.format_version
                     )));
                 }
-                Some(stored) if stored != identity => {
+                Some(stored)
+                    if StoreIdentity { format_version: FORMAT_VERSION, ..stored.clone() }
+                        != identity =>
+                {
                     return Err(Error::Foreign {
                         stored: describe(&stored),
                         configured: describe(&identity),
                     });
                 }
-                Some(_) => {}
+                _ => drop(local.insert(IDENTITY, identity.encode_to_vec().as_slice())?),
             }
             local.get(APPLIED)?.map_or(Ok(LogPosition::default()), |bytes| decode(bytes.value()))
         })?;

@@ -3,7 +3,7 @@
 use prost::Message;
 use redb::{ReadableTable, Table};
 
-use super::keys::{Key, KeyRange};
+use super::keys::{self, Key, KeyRange, Touched};
 use super::{Bytes, decode};
 use crate::{Error, Fault};
 
@@ -69,16 +69,35 @@ pub(crate) struct Change<'t> {
     pub(crate) index: u64,
     /// That entry's time.
     pub(crate) time_ns: i64,
+    /// Its feature level. An entry does just what it did in the release that logged it.
+    pub(crate) level: u32,
 }
 
 impl<'t> Change<'t> {
     pub(super) fn new(table: Table<'t, Bytes, Bytes>) -> Self {
-        Self { table, undo: Vec::new(), index: 0, time_ns: 0 }
+        Self { table, undo: Vec::new(), index: 0, time_ns: 0, level: 0 }
     }
 
-    pub(crate) fn begin_entry(&mut self, index: u64, time_ns: i64) {
+    pub(crate) fn begin_entry(&mut self, index: u64, time_ns: i64, level: u32) {
         self.undo.clear();
-        (self.index, self.time_ns) = (index, time_ns);
+        (self.index, self.time_ns, self.level) = (index, time_ns, level);
+    }
+
+    /// What this entry has changed. It is read off the writes, so no command can leave any out.
+    pub(crate) fn touched(&self) -> Vec<Touched> {
+        let keys = self.undo.iter().filter_map(|(key, old)| keys::touched(key, old.is_some()));
+        let mut touched: Vec<_> = keys.collect();
+        touched.sort_unstable();
+        touched.dedup();
+        touched
+    }
+
+    /// Puts a record, or deletes it.
+    pub(crate) fn set<V: Message>(&mut self, key: &Key<V>, value: Option<&V>) -> Result<(), Error> {
+        match value {
+            Some(value) => self.put(key, value),
+            None => self.delete(key),
+        }
     }
 
     pub(crate) fn put<V: Message>(&mut self, key: &Key<V>, value: &V) -> Result<(), Error> {

@@ -56,6 +56,11 @@ impl Sim {
         self.handle.sleep(Duration::from_secs_f64(seconds)).await;
     }
 
+    pub(crate) async fn leader(&self) -> Machine {
+        let nodes = self.cluster.status().await.nodes;
+        nodes.iter().find(|node| node.leader).unwrap().pid.unwrap() as Machine
+    }
+
     pub(crate) async fn put(&self, path: &str, data: &[u8]) -> Result<(), Failure> {
         self.engine.write_files(vec![(creation(path), data)]).await.remove(0)
     }
@@ -170,7 +175,12 @@ pub(crate) fn append_block(path: &str, writer: WriterId, segment: &Segment, offs
     let pieces = vec![Piece { offset: 0, content: Some(piece::Content::Blob(blob)) }];
     Commit {
         writer: Some(writer),
-        files: vec![FileChange { subject: Some(subject), pieces, append: true, publish: None }],
+        files: vec![FileChange {
+            subject: Some(subject),
+            pieces,
+            append: true,
+            ..FileChange::default()
+        }],
     }
 }
 

@@ -4,5 +4,6 @@ mod block;
 mod chaos;
 mod drive_rules;
 mod harness;
+mod leases;
 mod metadata;
 mod writer_rules;

@@ -5,21 +5,16 @@ use std::time::Duration;
 use flashweave_client::engine::OpenFile;
 use flashweave_proto::*;
 use flashweave_rpc::Peer;
-use flashweave_sim::{CLUSTER, Machine, Shape};
+use flashweave_sim::{CLUSTER, Shape};
 
 use crate::harness::*;
-
-async fn leader(sim: &Sim) -> Machine {
-    sim.cluster.status().await.nodes.iter().find(|node| node.leader).unwrap().pid.unwrap()
-        as Machine
-}
 
 #[test]
 fn a_failover_takes_under_three_seconds_of_virtual_time() {
     simulate(40, TWO_TARGETS, async |sim| {
         sim.put("/before", b"x").await.unwrap();
         sim.sleep(sim.world.pick(0..1000) as f64 / 1000.0).await;
-        sim.cluster.kill(leader(sim).await);
+        sim.cluster.kill(sim.leader().await);
         let killed = sim.world.elapsed();
         sim.put("/after", b"y").await.unwrap();
         assert!(sim.world.elapsed() - killed < Duration::from_secs(3));
@@ -30,7 +25,7 @@ fn a_failover_takes_under_three_seconds_of_virtual_time() {
 fn a_deposed_leader_answers_no_read() {
     simulate(4, TWO_TARGETS, async |sim| {
         sim.put("/f", b"old").await.unwrap();
-        let old = leader(sim).await;
+        let old = sim.leader().await;
         sim.world.freeze(old, true);
         sim.cluster.fsds().into_iter().for_each(|other| sim.world.partition(old, other));
         sim.put("/f", b"newer").await.unwrap();
@@ -59,9 +54,9 @@ fn a_follower_that_the_log_has_left_behind_catches_up_from_a_snapshot() {
         sim.cluster.kill(b);
         sim.cluster.cut_power(behind);
         [a, behind].into_iter().for_each(|node| sim.cluster.revive(node));
-        assert_eq!(leader(sim).await, behind);
+        assert_eq!(sim.leader().await, behind);
         assert_eq!(
-            sim.engine.query(List { at: at("/"), after: Vec::new() }).await.unwrap().entries.len(),
+            sim.engine.query(List { at: at("/"), ..List::default() }).await.unwrap().entries.len(),
             1001
         );
         assert_eq!(sim.get("/7").await.unwrap(), [7; 500]);
@@ -79,7 +74,7 @@ fn a_follower_outlives_its_leader_while_it_installs_a_snapshot() {
         }
         sim.cluster.revive(behind);
         sim.world.slow_down(behind, Duration::from_secs(2));
-        let leader = leader(sim).await;
+        let leader = sim.leader().await;
         sim.sleep(sim.world.pick(3000..9000) as f64 / 1000.0).await;
         sim.cluster.kill(leader);
         sim.sleep(5.0).await;
@@ -144,7 +139,7 @@ fn five_nodes_serve_with_two_dead() {
     simulate(2, Shape { fsds: 5, ..ONE_TARGET }, async |sim| {
         for round in 0..2 {
             sim.put("/f", &[round; 9000]).await.unwrap();
-            sim.cluster.kill(leader(sim).await);
+            sim.cluster.kill(sim.leader().await);
         }
         assert_eq!(sim.get("/f").await.unwrap(), [1; 9000]);
     });

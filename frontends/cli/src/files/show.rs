@@ -141,6 +141,10 @@ impl Ls {
         let kind = match entry.file_type {
             FileType::Directory => 'd',
             FileType::Symlink => 'l',
+            FileType::Fifo => 'p',
+            FileType::Socket => 's',
+            FileType::CharacterDevice => 'c',
+            FileType::BlockDevice => 'b',
             _ => '-',
         };
         let size =

@@ -5,13 +5,17 @@ use std::io;
 use std::path::Path;
 use std::time::SystemTime;
 
-use flashweave_client::{Client, File, Metadata, NewFile, OpenOptions};
+use flashweave_client::{Client, File, FileType, Metadata, NewFile, OpenOptions};
 
 use super::{Info, Kind, Reader, Side, Whole, Writer};
 
 impl From<Metadata> for Info {
     fn from(metadata: Metadata) -> Self {
-        let plain = if metadata.is_dir() { Kind::Directory } else { Kind::File };
+        let plain = match metadata.file_type {
+            FileType::Directory => Kind::Directory,
+            FileType::File => Kind::File,
+            _ => Kind::Special,
+        };
         let Metadata { size, mode, modified, inode, .. } = metadata;
         Self {
             kind: metadata.symlink_target.map_or(plain, Kind::Symlink),

@@ -9,7 +9,7 @@ use flashweave_proto::{
     Truncate,
 };
 
-use super::{extents, path, segments, tree};
+use super::{extents, inodes, locks, path, segments, tree};
 use crate::Fault;
 use crate::error::refuse;
 use crate::store::{Change, keys};
@@ -45,6 +45,9 @@ fn change_file(
     session: Option<SessionId>,
     file: FileChange,
 ) -> Result<Inode, Fault> {
+    if let Some(holder) = file.locked_by {
+        locks::check_holder(change, holder)?;
+    }
     let mut inode = match file.subject.ok_or(Code::Invalid)? {
         Subject::Inode(id) => path::inode(change, id)?,
         Subject::Create(create) => tree::create(change, session, create)?,
@@ -55,7 +58,7 @@ fn change_file(
         for piece in file.pieces {
             write(change, &mut inode, base, piece)?;
         }
-        tree::touch(change, &mut inode)?;
+        inodes::touch(change, &mut inode)?;
     }
     if let Some(at) = file.publish {
         tree::publish(change, &mut inode, &at)?;
@@ -70,7 +73,7 @@ fn write(change: &mut Change<'_>, inode: &mut Inode, base: u64, piece: Piece) ->
         Content::Blob(blob) => blob.place.length.into(),
     };
     let start = base.saturating_add(piece.offset);
-    let end = start.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Code::TooLarge)?;
+    let end = end_of(start, len)?;
     if len == 0 {
         return refuse(Code::Invalid, "a piece cannot be empty");
     }
@@ -82,13 +85,12 @@ fn write(change: &mut Change<'_>, inode: &mut Inode, base: u64, piece: Piece) ->
             );
         }
         Content::Inline(bytes) => {
-            extents::punch(change, inode.id, start..end)?;
-            inode.inline.resize(inode.inline.len().max(end as usize), 0);
-            inode.inline[start as usize..end as usize].copy_from_slice(&bytes);
+            inode.account(0, extents::punch(change, inode.id, start..end)?);
+            inode.put_inline(start as usize, &bytes);
         }
         Content::Blob(new) => {
             let blob = segments::add_blob(change, new.place)?;
-            extents::punch(change, inode.id, start..end)?;
+            inode.account(len, extents::punch(change, inode.id, start..end)?);
             change.put(
                 &keys::extent(inode.id, start),
                 &Extent { length: new.place.length, blob, blob_offset: 0 },
@@ -103,19 +105,22 @@ fn write(change: &mut Change<'_>, inode: &mut Inode, base: u64, piece: Piece) ->
 pub(super) fn truncate(change: &mut Change<'_>, truncate: Truncate) -> Result<Inode, Fault> {
     let mut inode = path::inode(change, truncate.inode)?;
     check_is_file(&inode)?;
-    if truncate.size > MAX_FILE_BYTES {
-        return Err(Code::TooLarge.into());
-    }
-    inode.size = extents::cut(change, inode.id, truncate.size)?;
+    inode.size = extents::cut(change, &mut inode, end_of(0, truncate.size)?)?;
     inode.inline.truncate(inode.size as usize);
-    tree::touch(change, &mut inode)?;
+    inodes::touch(change, &mut inode)?;
     Ok(inode)
 }
 
-fn check_is_file(inode: &Inode) -> Result<(), Fault> {
+/// The end of a range, if a file can reach that far.
+pub(super) fn end_of(start: u64, len: u64) -> Result<u64, Fault> {
+    Ok(start.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Code::TooLarge)?)
+}
+
+pub(super) fn check_is_file(inode: &Inode) -> Result<(), Fault> {
     match inode.kind() {
         FileKind::File => Ok(()),
         FileKind::Directory => Err(Code::IsDirectory.into()),
         FileKind::Symlink => refuse(Code::Invalid, "a symlink cannot be written"),
+        _ => refuse(Code::Invalid, "a special file cannot be written"),
     }
 }

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use flashweave_proto::{Done, Extent, InodeId};
+use flashweave_proto::{Done, Extent, Inode, InodeId};
 
 use super::segments;
 use crate::store::{Change, Record, Records, keys};
 use crate::{Error, View};
 
-/// The most extents that one entry drops on behalf of a deletion or a truncation.
-const STEP_EXTENTS: usize = 2048;
+/// The most extents that one entry drops or shares on behalf of one file.
+pub(super) const STEP_EXTENTS: usize = 2048;
 /// What a deletion drops at once. The rest is left to sweeps.
 const IMMEDIATE_EXTENTS: usize = 64;
 
@@ -31,14 +31,17 @@ pub(super) fn touching(
         .collect()
 }
 
-/// Makes a range a hole, keeping the parts of extents that reach out of it.
+/// Makes a range a hole, keeping the parts of extents that reach out of it. Returns how many of its
+/// bytes had an extent.
 pub(super) fn punch(
     change: &mut Change<'_>,
     inode: InodeId,
     range: Range<u64>,
-) -> Result<(), Error> {
+) -> Result<u64, Error> {
+    let mut freed = 0;
     for Record { key, value: extent } in touching(change, inode, range.clone(), usize::MAX)? {
         let (start, end) = (key.offset(), key.offset() + u64::from(extent.length));
+        freed += end.min(range.end) - start.max(range.start);
         change.delete(&key)?;
         let mut parts = 0;
         for part in [start..range.start, range.end..end].into_iter().filter(|part| !part.is_empty())
@@ -52,30 +55,32 @@ pub(super) fn punch(
         }
         segments::add_references(change, extent.blob, parts - 1)?;
     }
-    Ok(())
+    Ok(freed)
 }
 
 /// Drops extents from the end down to `size`, or for one step. Returns where they now end at most.
-pub(super) fn cut(change: &mut Change<'_>, inode: InodeId, size: u64) -> Result<u64, Error> {
-    cut_some(change, inode, size, STEP_EXTENTS)
+pub(super) fn cut(change: &mut Change<'_>, inode: &mut Inode, size: u64) -> Result<u64, Error> {
+    let (end, freed) = cut_some(change, inode.id, size, STEP_EXTENTS)?;
+    inode.account(0, freed);
+    Ok(end)
 }
 
+/// Returns where the extents now end at most, and the bytes that were freed.
 fn cut_some(
     change: &mut Change<'_>,
     inode: InodeId,
     size: u64,
     limit: usize,
-) -> Result<u64, Error> {
+) -> Result<(u64, u64), Error> {
     let last_to_drop =
         change.iter(keys::extents(inode).from(size))?.rev().nth(limit - 1).transpose()?;
     let end = last_to_drop.map_or(size, |record| record.key.offset());
-    punch(change, inode, end..u64::MAX)?;
-    Ok(end)
+    Ok((end, punch(change, inode, end..u64::MAX)?))
 }
 
 /// Drops the extents of an inode that is gone: a few at once, and any others by sweeps.
 pub(super) fn doom(change: &mut Change<'_>, inode: InodeId) -> Result<(), Error> {
-    if cut_some(change, inode, 0, IMMEDIATE_EXTENTS)? > 0 {
+    if cut_some(change, inode, 0, IMMEDIATE_EXTENTS)?.0 > 0 {
         change.put(&keys::doomed_file(inode), &Done {})?;
     }
     Ok(())
@@ -84,7 +89,7 @@ pub(super) fn doom(change: &mut Change<'_>, inode: InodeId) -> Result<(), Error>
 pub(super) fn sweep(change: &mut Change<'_>) -> Result<(), Error> {
     const FILES: usize = 8;
     for doomed in change.scan(keys::doomed_files().all(), FILES)? {
-        if cut_some(change, doomed.key.number(0).into(), 0, STEP_EXTENTS / FILES)? == 0 {
+        if cut_some(change, doomed.key.number(0).into(), 0, STEP_EXTENTS / FILES)?.0 == 0 {
             change.delete(&doomed.key)?;
         }
     }

@@ -19,6 +19,7 @@ impl View {
     /// Checks that the records agree with each other, and that no cluster is lost or used twice.
     pub fn check_invariants(&self) -> Result<(), Error> {
         self.check_tree()?;
+        self.check_attachments()?;
         self.check_blobs(self.count_references()?)?;
         self.check_space()
     }
@@ -26,12 +27,20 @@ impl View {
     fn check_tree(&self) -> Result<(), Error> {
         let mut unreached: BTreeMap<_, _> =
             self.values(keys::inodes().all())?.into_iter().map(|inode| (inode.id, inode)).collect();
+        ensure!(self.inode_count()? == unreached.len() as u64, "the count of inodes is wrong");
         let mut directories = Vec::from_iter(unreached.remove(&InodeId::ROOT));
         while let Some(directory) = directories.pop() {
             let before = directories.len();
             for entry in self.values(keys::entries(directory.id).all())? {
+                let child = unreached.get_mut(&entry.inode).filter(|child| child.links > 0);
+                ensure!(child.is_some(), "inode {} is missing, or has too many names", entry.inode);
+                if let Some(file) =
+                    child.filter(|it| it.kind() != FileKind::Directory && it.links > 1)
+                {
+                    file.links -= 1;
+                    continue;
+                }
                 let child = unreached.remove(&entry.inode);
-                ensure!(child.is_some(), "inode {} is missing, or has two names", entry.inode);
                 directories.extend(child.filter(|child| child.kind() == FileKind::Directory));
             }
             let children = &directories[before..];
@@ -48,10 +57,36 @@ impl View {
         }
         for (id, inode) in unreached {
             let session = inode.staged_by.unwrap_or_default();
+            let is_staged =
+                self.has_session(session)? && self.get(&keys::staged_file(session, id))?.is_some();
             ensure!(
-                self.has_session(session)? && self.get(&keys::staged_file(session, id))?.is_some(),
-                "inode {id} has no name"
+                inode.links == 0 && is_staged != self.get(&keys::orphan(id))?.is_some(),
+                "inode {id} has too few names"
             );
+        }
+        Ok(())
+    }
+
+    /// What hangs on inodes and holders.
+    fn check_attachments(&self) -> Result<(), Error> {
+        for id in self.orphans(usize::MAX, |_| true)? {
+            ensure!(self.require(&keys::inode(id))?.links == 0, "orphan {id} has a name");
+        }
+        for record in self.iter(keys::all_xattrs().all())? {
+            let inode = self.require(&keys::inode(record?.key.number(0).into()))?;
+            ensure!(inode.xattr_version.is_some(), "inode {} denies its attributes", inode.id);
+        }
+        for inode in self.values(keys::inodes().all())? {
+            let extents = self.values(keys::extents(inode.id).all())?;
+            let bytes = extents.iter().map(|extent| u64::from(extent.length)).sum::<u64>();
+            ensure!(inode.extent_bytes.unwrap_or(bytes) == bytes, "inode {} miscounts", inode.id);
+        }
+        for record in self.iter(keys::locks().all())? {
+            let Record { key, value } = record?;
+            for lock in value.locks {
+                self.require(&keys::holder(lock.holder))?;
+                self.require(&keys::file_locked(lock.holder, key.number(0).into()))?;
+            }
         }
         Ok(())
     }

@@ -51,10 +51,7 @@ pub(super) fn resolve(
             return Err(Code::NotDirectory.into());
         }
         if name.len() > MAX_NAME_BYTES {
-            return refuse(
-                Code::NameTooLong,
-                format!("File name too long: a name has at most {MAX_NAME_BYTES} bytes"),
-            );
+            return Err(Code::NameTooLong.into());
         }
         let child = |id| records.require(&keys::inode(id));
         (resolved.inode, resolved.slot) = match name.as_slice() {

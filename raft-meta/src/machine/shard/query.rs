@@ -2,16 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use flashweave_proto::limits::FIRST_EXTENTS;
 use flashweave_proto::{
-    Code, FileKind, FileMap, InodeId, List, ListedEntry, Listing, Lookup, MappedExtent,
+    Code, Describe, FileKind, FileMap, Inode, InodeId, List, ListedEntry, Listing, Location,
+    Lookup, MappedExtent,
 };
 
+use prost::Message;
+
 use super::{extents, path};
+use crate::error::refuse;
 use crate::store::{Records, keys};
 use crate::{Error, Fault, View};
 
 const MAP_PAGE_EXTENTS: usize = 512;
+
 const LISTING_PAGE_ENTRIES: usize = 1024;
+/// A page of a listing with maps ends early at this size.
+const LISTING_PAGE_BYTES: usize = 1 << 20;
 
 impl View {
     /// Whether the shard has its root directory.
@@ -21,14 +29,41 @@ impl View {
 
     /// An inode, and a page of its extents if that is asked for.
     pub fn lookup(&self, lookup: &Lookup) -> Result<FileMap, Fault> {
-        let mut map =
-            FileMap { inode: path::find(self, &lookup.at, lookup.follow)?, ..FileMap::default() };
-        let Some(start) = lookup.map_from else { return Ok(map) };
-        let mut found =
-            extents::touching(self, map.inode.id, start..u64::MAX, MAP_PAGE_EXTENTS + 1)?;
-        (map.start, map.end) =
-            (start, found.get(MAP_PAGE_EXTENTS).map_or(u64::MAX, |next| next.key.offset()));
-        found.truncate(MAP_PAGE_EXTENTS);
+        let inode = path::find(self, &lookup.at, lookup.follow)?;
+        Ok(match lookup.map_from {
+            Some(start) => self.map(inode, start, MAP_PAGE_EXTENTS)?,
+            None => FileMap { inode, ..FileMap::default() },
+        })
+    }
+
+    /// An inode, or what a name in it stands for, with its first extents.
+    pub fn describe(&self, describe: &Describe) -> Result<FileMap, Fault> {
+        let path = describe.name.clone().unwrap_or_default();
+        if path.contains(&b'/') || matches!(describe.name.as_deref(), Some(b"" | b"." | b"..")) {
+            return refuse(Code::Invalid, "that is not a name in a directory");
+        }
+        let inode = path::find(self, &Location { base: describe.inode, path }, false)?;
+        Ok(self.map(inode, 0, FIRST_EXTENTS)?)
+    }
+
+    /// An inode with its first extents, unless it is gone.
+    pub fn described(&self, id: InodeId) -> Result<Option<FileMap>, Error> {
+        self.get(&keys::inode(id))?.map(|inode| self.map(inode, 0, FIRST_EXTENTS)).transpose()
+    }
+
+    /// What has a name.
+    pub fn entry(&self, directory: InodeId, name: &[u8]) -> Result<Option<InodeId>, Error> {
+        Ok(self.get(&keys::entry(directory, name))?.map(|entry| entry.inode))
+    }
+
+    fn map(&self, inode: Inode, start: u64, limit: usize) -> Result<FileMap, Error> {
+        let mut found = match inode.extent_bytes {
+            Some(0) => Vec::new(),
+            _ => extents::touching(self, inode.id, start..u64::MAX, limit + 1)?,
+        };
+        let end = found.get(limit).map_or(u64::MAX, |next| next.key.offset());
+        let mut map = FileMap { inode, start, end, ..FileMap::default() };
+        found.truncate(limit);
         let mut segments = BTreeMap::new();
         for record in found {
             let place = self.require(&keys::blob(record.value.blob))?.place;
@@ -51,17 +86,26 @@ impl View {
         if directory.kind() != FileKind::Directory {
             return Err(Code::NotDirectory.into());
         }
-        let found =
-            self.scan(keys::entries_after(directory.id, &list.after), LISTING_PAGE_ENTRIES + 1)?;
-        let entries = found.iter().take(LISTING_PAGE_ENTRIES).map(|record| {
-            Ok(ListedEntry {
-                name: record.key.name().to_vec(),
-                inode: self.require(&keys::inode(record.value.inode))?,
-            })
-        });
-        Ok(Listing {
-            entries: entries.collect::<Result<_, Error>>()?,
-            more: found.len() > LISTING_PAGE_ENTRIES,
-        })
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        for record in self.iter(keys::entries_after(directory.id, &list.after))? {
+            if entries.len() == LISTING_PAGE_ENTRIES
+                || list.with_maps() && bytes > LISTING_PAGE_BYTES
+            {
+                return Ok(Listing { entries, more: true });
+            }
+            let record = record?;
+            let name = record.key.name().to_vec();
+            let inode = self.require(&keys::inode(record.value.inode))?;
+            let entry = if list.with_maps() {
+                let FileMap { inode, end, extents, segments, .. } =
+                    self.map(inode, 0, FIRST_EXTENTS)?;
+                ListedEntry { name, inode, map_end: Some(end), extents, segments }
+            } else {
+                ListedEntry { name, inode, ..ListedEntry::default() }
+            };
+            bytes += entry.encoded_len();
+            entries.push(entry);
+        }
+        Ok(Listing { entries, more: false })
     }
 }

@@ -1,19 +1,18 @@
-//! Names and attributes: creating, removing and renaming.
+//! Names: creating, linking, removing and renaming.
 
+use flashweave_proto::limits::{MAX_LINKS, POSIX_LEVEL};
 use flashweave_proto::{
     Code, Counter, Create, CreateMode, DirectoryEntry, Done, FileKind, Inode, InodeId, Layout,
-    Location, Remove, Rename, SessionId, SetAttributes, SetLayout,
+    Link, Location, Remove, Rename, SessionId,
 };
 
-use super::extents;
+use super::inodes::{self, MODE_BITS, save, touch};
 use super::path::{self, Resolved, Slot};
 use crate::error::refuse;
 use crate::machine::next;
 use crate::store::keys::{self, Sequence};
 use crate::store::{Change, Records};
 use crate::{Error, Fault};
-
-const MODE_BITS: u32 = 0o7777;
 
 pub(super) fn initialize(change: &mut Change<'_>, layout: Layout) -> Result<(), Error> {
     if change.get(&keys::inode(InodeId::ROOT))?.is_some() {
@@ -25,18 +24,6 @@ pub(super) fn initialize(change: &mut Change<'_>, layout: Layout) -> Result<(), 
         change,
         &mut Inode { id: InodeId::ROOT, kind, mode: 0o1777, links: 2, layout, ..Inode::default() },
     )
-}
-
-/// Stores an inode whose contents have changed.
-pub(super) fn touch(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
-    inode.modified_ns = change.time_ns;
-    save(change, inode)
-}
-
-/// Stores an inode whose attributes have changed.
-fn save(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
-    inode.changed_ns = change.time_ns;
-    change.put(&keys::inode(inode.id), inode)
 }
 
 pub(super) fn create(
@@ -57,6 +44,10 @@ pub(super) fn create(
     let Resolved { slot, inode: old, wants_directory } =
         path::resolve(change, &create.at, is_file && how != CreateMode::Exclusive)?;
     let (slot, old) = match (slot, old) {
+        (_, found) if how == CreateMode::Unnamed => {
+            let directory = found.filter(|it| is_file && it.kind() == FileKind::Directory);
+            (Slot { directory: directory.ok_or(Code::NotDirectory)?, name: Vec::new() }, None)
+        }
         (_, Some(_)) if how == CreateMode::Exclusive => return Err(Code::Exists.into()),
         (_, Some(old)) if old.kind() == FileKind::Directory => return Err(Code::IsDirectory.into()),
         (_, Some(old)) if how == CreateMode::Open => return Ok(old),
@@ -80,8 +71,17 @@ pub(super) fn create(
         links: 1,
         layout,
         modified_ns: change.time_ns,
+        device: create.device,
         ..Inode::default()
     };
+    if change.level >= POSIX_LEVEL {
+        inode.accessed_ns = Some(change.time_ns);
+        (inode.extent_bytes, inode.data_version) = (Some(0), Some(change.index));
+        if kept.is_none() {
+            inode.inherit_group(&slot.directory);
+        }
+    }
+    inodes::count(change, 1)?;
     if kind == FileKind::Directory {
         path::check_depth(&path::ancestry(change, &slot.directory)?)?;
         inode.links = 2;
@@ -93,7 +93,7 @@ pub(super) fn create(
         }
         (inode.size, inode.inline) = (target.len() as u64, target);
     }
-    if how == CreateMode::Stage {
+    if matches!(how, CreateMode::Stage | CreateMode::Unnamed) {
         let session = session.ok_or(Code::SessionExpired)?;
         (inode.links, inode.staged_by) = (0, Some(session));
         change.put(&keys::staged_file(session, id), &Done {})?;
@@ -122,31 +122,41 @@ pub(super) fn publish(
     link(change, &slot, inode, old)
 }
 
-pub(super) fn discard(change: &mut Change<'_>, id: InodeId) -> Result<(), Error> {
-    let Some(session) = change.get(&keys::inode(id))?.and_then(|inode| inode.staged_by) else {
-        return Ok(());
+pub(super) fn add_link(change: &mut Change<'_>, request: &Link) -> Result<Inode, Fault> {
+    let mut inode = path::inode(change, request.inode)?;
+    let slot = match path::resolve(change, &request.to, false)? {
+        Resolved { slot: Some(slot), inode: None, wants_directory: false } => slot,
+        Resolved { inode: None, .. } => return Err(Code::NotFound.into()),
+        Resolved { .. } => return Err(Code::Exists.into()),
     };
-    change.delete(&keys::staged_file(session, id))?;
-    destroy(change, id)
-}
-
-pub(in crate::machine) fn discard_staged_files(
-    change: &mut Change<'_>,
-    session: SessionId,
-) -> Result<(), Error> {
-    let staged = change.scan(keys::staged_files(session).all(), usize::MAX)?;
-    staged.iter().try_for_each(|record| discard(change, record.key.number(1).into()))
+    if inode.kind() == FileKind::Directory {
+        return refuse(Code::NotPermitted, "a directory has only one name");
+    }
+    match (inode.staged_by.take(), inode.links) {
+        (Some(session), _) => change.delete(&keys::staged_file(session, inode.id))?,
+        (None, 0) => return Err(Code::NotFound.into()),
+        (None, MAX_LINKS..) => {
+            return refuse(Code::TooManyLinks, format!("a file has at most {MAX_LINKS} names"));
+        }
+        (None, _) => {}
+    }
+    inode.links += 1;
+    link(change, &slot, &mut inode, None)?;
+    Ok(inode)
 }
 
 pub(super) fn remove(change: &mut Change<'_>, remove: &Remove) -> Result<(), Fault> {
     let (slot, inode) = named(change, &remove.at)?;
     check_replaceable(change, &inode, remove.directory)?;
     unlink(change, &slot, &inode)?;
-    Ok(destroy(change, inode.id)?)
+    Ok(inodes::drop_link(change, inode)?)
 }
 
 pub(super) fn rename(change: &mut Change<'_>, rename: &Rename) -> Result<(), Fault> {
     let (from, mut inode) = named(change, &rename.from)?;
+    if rename.exchange() {
+        return exchange(change, (from, inode), named(change, &rename.to)?);
+    }
     let Resolved { slot, inode: old, wants_directory } = path::resolve(change, &rename.to, false)?;
     let to = slot.ok_or(Code::Exists)?;
     let is_directory = inode.kind() == FileKind::Directory;
@@ -157,39 +167,36 @@ pub(super) fn rename(change: &mut Change<'_>, rename: &Rename) -> Result<(), Fau
         None if wants_directory && !is_directory => return Err(Code::NotDirectory.into()),
         None => {}
     }
-    if is_directory {
-        let ancestry = path::ancestry(change, &to.directory)?;
-        if ancestry.contains(&inode.id) {
-            return refuse(Code::Invalid, "a directory cannot be moved into itself");
-        }
-        path::check_depth(&ancestry)?;
-    }
+    check_move(change, &inode, &to)?;
     unlink(change, &from, &inode)?;
     link(change, &to, &mut inode, old)
 }
 
-pub(super) fn set_attributes(change: &mut Change<'_>, set: &SetAttributes) -> Result<Inode, Fault> {
-    let mut inode = path::find(change, &set.at, true)?;
-    inode.mode = set.mode.map_or(inode.mode, |mode| mode & MODE_BITS);
-    inode.uid = set.uid.unwrap_or(inode.uid);
-    inode.gid = set.gid.unwrap_or(inode.gid);
-    inode.modified_ns = set.modified_ns.unwrap_or(inode.modified_ns);
-    save(change, &mut inode)?;
-    Ok(inode)
+fn exchange(
+    change: &mut Change<'_>,
+    (here, mut one): (Slot, Inode),
+    (there, mut other): (Slot, Inode),
+) -> Result<(), Fault> {
+    if one.id == other.id {
+        return Ok(());
+    }
+    check_move(change, &one, &there)?;
+    check_move(change, &other, &here)?;
+    unlink(change, &here, &one)?;
+    unlink(change, &there, &other)?;
+    link(change, &there, &mut one, None)?;
+    link(change, &here, &mut other, None)
 }
 
-pub(super) fn set_layout(change: &mut Change<'_>, set: &SetLayout) -> Result<Inode, Fault> {
-    let mut inode = path::find(change, &set.at, true)?;
+fn check_move(change: &Change<'_>, inode: &Inode, to: &Slot) -> Result<(), Fault> {
     if inode.kind() != FileKind::Directory {
-        return refuse(
-            Code::NotDirectory,
-            "Not a directory: a file keeps the layout that it was created with",
-        );
+        return Ok(());
     }
-    inode.layout = inode.layout.changed(set);
-    inode.layout.check()?;
-    save(change, &mut inode)?;
-    Ok(inode)
+    let ancestry = path::ancestry(change, &to.directory)?;
+    if ancestry.contains(&inode.id) {
+        return refuse(Code::Invalid, "a directory cannot be moved into itself");
+    }
+    path::check_depth(&ancestry)
 }
 
 /// A name and its inode, for a command that takes the name away.
@@ -214,7 +221,7 @@ fn check_replaceable(change: &Change<'_>, inode: &Inode, as_directory: bool) -> 
     }
 }
 
-/// Stores an inode under a name, and destroys the inode that had the name.
+/// Stores an inode under a name, which any inode that had it loses.
 fn link(
     change: &mut Change<'_>,
     slot: &Slot,
@@ -223,7 +230,7 @@ fn link(
 ) -> Result<(), Fault> {
     if let Some(old) = replaced {
         unlink(change, slot, &old)?;
-        destroy(change, old.id)?;
+        inodes::drop_link(change, old)?;
     }
     let mut directory = change.require(&keys::inode(slot.directory.id))?;
     if inode.kind() == FileKind::Directory {
@@ -240,9 +247,4 @@ fn unlink(change: &mut Change<'_>, slot: &Slot, inode: &Inode) -> Result<(), Err
     directory.links -= u32::from(inode.kind() == FileKind::Directory);
     change.delete(&keys::entry(directory.id, &slot.name))?;
     touch(change, &mut directory)
-}
-
-fn destroy(change: &mut Change<'_>, id: InodeId) -> Result<(), Error> {
-    change.delete(&keys::inode(id))?;
-    extents::doom(change, id)
 }

@@ -1,0 +1,90 @@
+"""A cluster of ours and one of MooseFS, each for the length of a `with` block."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from pairs import FLASHWEAVE, run
+
+# MooseFS refuses a chunk server on 127.0.0.1. This is on the private namespace's loopback.
+ADDRESS = "192.0.2.1"
+# Both sides free deleted space in the background, which must not run into the next measurement.
+SETTLE_SECONDS = 3
+
+
+def wait_until(what: str, condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            sys.exit(f"timed out waiting for {what}")
+        time.sleep(0.1)
+
+
+def listens(port: int) -> bool:
+    return bool(run("ss", "-Hltn", f"sport = :{port}"))
+
+
+@contextmanager
+def moosefs(folder: Path) -> Iterator[Path]:
+    """A master that syncs its change log, two chunk servers that sync their chunks, and a mount."""
+    with ExitStack() as stack:
+
+        def start(*command: str | Path) -> None:
+            log = stack.enter_context((folder / "moosefs.log").open("a"))
+            child = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+            stack.callback(child.kill)
+
+        def server(program: str, name: str, port: int, **settings: object) -> None:
+            common = {"WORKING_USER": "root", "WORKING_GROUP": "root", "NICE_LEVEL": 0}
+            lines = {**common, "DISABLE_OOM_KILLER": 0, "DATA_PATH": folder / name, **settings}
+            config = folder / f"{name}.cfg"
+            config.write_text("".join(f"{key} = {value}\n" for key, value in lines.items()))
+            start(program, "-f", "-c", config, "start")
+            wait_until(name, lambda: listens(port))
+
+        run("ip", "address", "replace", f"{ADDRESS}/32", "dev", "lo")
+        for name in ("master", "store1/data", "store2/data", "mount"):
+            (folder / name).mkdir(parents=True)
+        exports, mount = folder / "exports.cfg", folder / "mount"
+        exports.write_text(f"{ADDRESS} / rw,alldirs,admin,maproot=0:0\n")
+        (folder / "master/metadata.mfs").write_text("MFSM NEW")
+        server("mfsmaster", "master", 9421, EXPORTS_FILENAME=exports, CHANGELOG_SAVE_MODE=2)
+        for name, port in (("store1", 9431), ("store2", 9432)):
+            disks = folder / f"{name}.disks"
+            disks.write_text(f"{folder / name / 'data'}\n")
+            own = {"HDD_CONF_FILENAME": disks, "CSSERV_LISTEN_PORT": port}
+            server(
+                "mfschunkserver", name, port, MASTER_HOST=ADDRESS, HDD_FSYNC_BEFORE_CLOSE=1, **own
+            )
+        start("mfsmount", "-f", "-H", ADDRESS, "-o", "mfsnice=0,mfsallowoomkiller", mount)
+        wait_until("the mount", mount.is_mount)
+        stack.callback(run, "umount", "--lazy", mount)
+        run("mfssetgoal", "2", mount)
+        run("mfssettrashtime", "0", mount)
+
+        def has_two_copies() -> bool:
+            (mount / "probe").unlink(missing_ok=True)
+            run("dd", "if=/dev/zero", f"of={mount / 'probe'}", "count=1", "conv=fsync")
+            return "copy 2" in run("mfsfileinfo", mount / "probe")
+
+        wait_until("both chunk servers", has_two_copies)
+        yield mount
+
+
+@contextmanager
+def flashweave(folder: Path, targets: int, meta: int = 3) -> Iterator[Path]:
+    lab = folder / "lab"
+    try:
+        shape = ("--targets", str(targets), "--meta", str(meta), "--drive-size", "8GiB")
+        run(FLASHWEAVE, "up", "--dir", lab, *shape)
+        yield lab
+    finally:
+        run(FLASHWEAVE, "down", "--dir", lab)
+
+
+def settle() -> None:
+    time.sleep(SETTLE_SECONDS)
+    run("sync")

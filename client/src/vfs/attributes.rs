@@ -1,0 +1,188 @@
+//! Attributes, extended attributes, layouts and free space.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::rc::Rc;
+use std::time::SystemTime;
+
+use flashweave_proto::{
+    Code, Failure, GetUsage, GetXattrs, Inode, InodeId, SetAttributes, SetXattr, Xattrs,
+};
+
+use super::Vfs;
+use crate::admin::LayoutChange;
+use crate::metadata::{os_string, to_nanos};
+use crate::{Error, ErrorKind, Metadata, Result};
+
+const SET_IDS: u32 = 0o6000;
+
+/// A time that is to be set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Time {
+    /// By the cluster's clock.
+    Now,
+    /// This one, or the nearest that can be stored.
+    At(SystemTime),
+}
+
+/// The attributes that are to change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AttributeChange {
+    /// The permission bits.
+    pub mode: Option<u32>,
+    /// The owner.
+    pub uid: Option<u32>,
+    /// The group.
+    pub gid: Option<u32>,
+    /// The time of the last access.
+    pub accessed: Option<Time>,
+    /// The time of the last change to the contents.
+    pub modified: Option<Time>,
+}
+
+/// What setting an extended attribute expects to find.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XattrMode {
+    /// Nothing in particular.
+    Any,
+    /// That it does not exist.
+    Create,
+    /// That it does.
+    Replace,
+}
+
+/// The room for files of one layout. Their copies are allowed for, so these are bytes of files.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Usage {
+    /// What an empty pool would take.
+    pub capacity: u64,
+    /// What it takes now.
+    pub free: u64,
+    /// How many inodes there are.
+    pub inodes: u64,
+    /// How many there can be.
+    pub max_inodes: u64,
+}
+
+impl Vfs {
+    /// An inode's attributes, with this client's writes that are not yet committed.
+    pub async fn attributes(&self, inode: u64) -> Result<Metadata> {
+        Ok(self.with_own_writes(self.describe(inode.into()).await?.inode))
+    }
+
+    pub(super) fn with_own_writes(&self, mut inode: Inode) -> Metadata {
+        if let Some(open) = self.open.get(inode.id) {
+            open.overlay(&mut inode, self.engine.handle().unix_nanos());
+        }
+        inode.into()
+    }
+
+    /// Changes attributes. Before a time is set, earlier writes are committed, since that sets it too.
+    pub async fn set_attributes(&self, inode: u64, change: AttributeChange) -> Result<()> {
+        let AttributeChange { mode, uid, gid, accessed, modified } = change;
+        let nanos = |time| match time {
+            Some(Time::At(time)) => {
+                Some(to_nanos(time).unwrap_or(if time < SystemTime::UNIX_EPOCH {
+                    -i64::MAX
+                } else {
+                    i64::MAX
+                }))
+            }
+            _ => None,
+        };
+        // It also sends the next write past the pen, to where privileges are dropped.
+        if modified.is_some() || mode.is_some_and(|mode| mode & SET_IDS != 0) {
+            self.open.sync(inode.into()).await?;
+        }
+        let set = SetAttributes {
+            at: InodeId::from(inode).into(),
+            mode,
+            uid,
+            gid,
+            accessed_ns: nanos(accessed),
+            accessed_now: Some(accessed == Some(Time::Now)),
+            modified_ns: nanos(modified),
+            modified_now: Some(modified == Some(Time::Now)),
+            drop_privileges: None,
+        };
+        self.engine.change(set).await.map(drop).map_err(stale_if_missing)
+    }
+
+    /// Clears a file's set-user-ID and set-group-ID, as a write or a change of owner must.
+    pub async fn drop_privileges(&self, inode: u64) -> Result<()> {
+        let inode = self.describe(inode.into()).await?.inode;
+        if inode.mode != inode.unprivileged_mode() {
+            let (at, drop_privileges) = (inode.id.into(), Some(true));
+            let set = SetAttributes { at, drop_privileges, ..SetAttributes::default() };
+            self.engine.change(set).await.map_err(stale_if_missing)?;
+        }
+        Ok(())
+    }
+
+    /// An extended attribute's value.
+    pub async fn xattr(&self, inode: u64, name: &OsStr) -> Result<Vec<u8>> {
+        let all = self.xattrs(inode.into()).await?;
+        let found = all.xattrs.iter().find(|xattr| xattr.name == name.as_bytes());
+        Ok(found.ok_or(Failure::from(Code::NoAttribute))?.value.clone())
+    }
+
+    /// The names of an inode's extended attributes.
+    pub async fn xattr_names(&self, inode: u64) -> Result<Vec<OsString>> {
+        let all = self.xattrs(inode.into()).await?;
+        Ok(all.xattrs.iter().map(|xattr| os_string(xattr.name.clone())).collect())
+    }
+
+    async fn xattrs(&self, inode: InodeId) -> Result<Rc<Xattrs>> {
+        let Some(version) = self.describe(inode).await?.inode.xattr_version else {
+            return Ok(Rc::default());
+        };
+        if let Some(xattrs) = self.cache.borrow().xattrs(inode, version) {
+            return Ok(xattrs);
+        }
+        // If they are of a later version, its notice is on the way.
+        let xattrs =
+            Rc::new(self.engine.query(GetXattrs { inode }).await.map_err(stale_if_missing)?);
+        self.cache.borrow_mut().put_xattrs(inode, version, xattrs.clone());
+        Ok(xattrs)
+    }
+
+    /// Sets an extended attribute, or with no value removes it.
+    pub async fn set_xattr(
+        &self,
+        inode: u64,
+        name: &OsStr,
+        value: Option<Vec<u8>>,
+        mode: XattrMode,
+    ) -> Result<()> {
+        let exists = (mode != XattrMode::Any).then_some(mode == XattrMode::Replace);
+        let set = SetXattr { inode: inode.into(), name: name.as_bytes().to_vec(), value, exists };
+        self.engine.change(set).await.map(drop).map_err(stale_if_missing)
+    }
+
+    /// Changes the layout that a directory's new files and directories get.
+    pub async fn set_layout(&self, directory: u64, change: LayoutChange) -> Result<()> {
+        let set = change.of(InodeId::from(directory).into());
+        self.engine.change(set).await.map(drop).map_err(stale_if_missing)
+    }
+
+    /// The room for files that have this inode's layout.
+    pub async fn usage(&self, inode: u64) -> Result<Usage> {
+        let layout = self.describe(inode.into()).await?.inode.layout;
+        let usage = self.engine.query(GetUsage { layout }).await?;
+        Ok(Usage {
+            capacity: usage.capacity_bytes,
+            free: usage.free_bytes,
+            inodes: usage.inodes,
+            max_inodes: InodeId::PER_FILESET,
+        })
+    }
+}
+
+/// For a call that names only inodes.
+pub(super) fn stale_if_missing(failure: Failure) -> Error {
+    match failure.code() {
+        Code::NotFound => Error::new(ErrorKind::Stale, "another client has deleted it"),
+        _ => failure.into(),
+    }
+}

@@ -1,0 +1,167 @@
+//! One opening of a file.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use flashweave_proto::{Allocate, CloneRange, Code, Failure};
+
+use super::attributes::stale_if_missing;
+use super::open::Open;
+use super::prefetch::Prefetch;
+use super::{Data, Vfs};
+use crate::engine::{Intake, OpenFile};
+use crate::{Error, ErrorKind, Result};
+
+/// An open file, which stays readable and writable when its last name goes.
+///
+/// After a commit fails, every write and sync fails through the handles that were open by then.
+pub struct Handle {
+    pub(super) open: Rc<Open>,
+    file: Rc<OpenFile>,
+    prefetch: Rc<Prefetch>,
+    has_reported: Cell<bool>,
+}
+
+/// Lets any thread write to a handle, as long as that needs nothing but a copy.
+#[derive(Clone)]
+pub struct Pen(Arc<Intake>);
+
+impl Pen {
+    /// Does all of [`Handle::write`], or tells that it has done nothing.
+    pub fn try_write(&self, offset: Option<u64>, data: &[u8]) -> bool {
+        self.0.absorb_whole(offset, data)
+    }
+}
+
+impl Vfs {
+    /// Opens a file. It shows all that any client has closed or synced by now.
+    pub async fn open(self: &Rc<Self>, inode: u64) -> Result<Handle> {
+        let map = self.describe(inode.into()).await?;
+        let may_be_reaped = || {
+            let (inode, now) = (&map.inode, self.engine.handle().now());
+            inode.links == 0
+                && inode.staged_by.is_none()
+                && !self.open.lingering(now).contains(&inode.id)
+        };
+        let open = match self.open.get(map.inode.id) {
+            Some(open) => open,
+            None if may_be_reaped() => return Err(stale_if_missing(Code::NotFound.into())),
+            None => Open::new(self, map)?,
+        };
+        let file = open.working_file()?;
+        Ok(Handle { open, file, prefetch: Rc::default(), has_reported: Cell::new(false) })
+    }
+}
+
+impl Handle {
+    /// The version of the contents that it last knew of. See [`Metadata::version`](crate::Metadata::version).
+    pub fn version(&self) -> u64 {
+        self.open.file().known.borrow().inode.data_version.unwrap_or(0)
+    }
+
+    /// A way to write from other threads.
+    pub fn pen(&self) -> Pen {
+        Pen(self.file.intake().clone())
+    }
+
+    /// Reads `len` bytes, unless the file ends first. This client's own writes are committed before.
+    pub async fn read(&self, offset: u64, len: usize) -> Result<Data> {
+        let file = self.committed().await?;
+        self.prefetch.read(&self.open.vfs, &file, offset, len).await.map_err(stale_if_missing)
+    }
+
+    /// The first offset from here on that holds data, or else that is in a hole. The file's end
+    /// counts as a hole, and beyond that there is neither.
+    pub async fn seek(&self, offset: u64, data: bool) -> Result<Option<u64>> {
+        self.committed().await?.seek(offset, data).await.map_err(stale_if_missing)
+    }
+
+    async fn committed(&self) -> Result<Rc<OpenFile>> {
+        // Its failure is for those who wrote.
+        drop(self.open.file().sync().await);
+        let vfs = &self.open.vfs;
+        if !vfs.cache.borrow().contains(self.open.inode) {
+            Box::pin(vfs.describe(self.open.inode)).await?;
+        }
+        Ok(self.open.working_file()?)
+    }
+
+    /// Writes at an offset; or with none, wherever the file ends when the write is committed.
+    pub async fn write(&self, offset: Option<u64>, data: &[u8]) -> Result<()> {
+        let _turn = self.open.writing.acquire().await;
+        let written = async {
+            self.file.set_append(offset.is_none()).await?;
+            self.file.write_at(offset.unwrap_or(0), data).await
+        };
+        self.report(written.await)
+    }
+
+    /// Returns when all that was written to the file through this client is durable and committed.
+    pub async fn sync(&self) -> Result<()> {
+        let synced = async {
+            self.file.sync().await?;
+            self.open.file().sync().await?;
+            self.open.vfs.open.report(self.open.inode)
+        };
+        self.report(synced.await)
+    }
+
+    /// Commits what was written since the last sync. If that fails, the file's next sync fails too.
+    pub async fn finish(&self) -> Result<()> {
+        let Some(failure) = self.file.sync().await.err().filter(|_| !self.has_reported.get())
+        else {
+            return Ok(());
+        };
+        self.open.vfs.open.keep_unreported(self.open.inode, failure.clone());
+        Err(failure.into())
+    }
+
+    /// Cuts the file, or extends it with a hole.
+    pub async fn set_len(&self, size: u64) -> Result<()> {
+        self.report(self.file.set_size(size).await)
+    }
+
+    /// Makes a range a hole, or grows the file to the range's end, or both.
+    ///
+    /// Every write goes to fresh space, so none can be set aside for a range. Without `punch`, this
+    /// only checks that the pool has room now.
+    pub async fn allocate(&self, mut range: Range<u64>, punch: bool, extend: bool) -> Result<()> {
+        let (vfs, inode) = (&self.open.vfs, self.open.inode);
+        self.sync().await?;
+        if !punch {
+            let needed = (range.end - range.start)
+                .saturating_sub(vfs.attributes(inode.value).await?.allocated);
+            if needed > vfs.usage(inode.value).await?.free {
+                return Err(Error::new(ErrorKind::NoSpace, "No space left on device"));
+            }
+        }
+        while (punch || extend) && !range.is_empty() {
+            let (offset, length) = (range.start, range.end - range.start);
+            let step = vfs.engine.change(Allocate { inode, offset, length, punch, extend }).await;
+            range.start += step.map_err(stale_if_missing)?.bytes;
+        }
+        Ok(())
+    }
+
+    /// Copies the start of a range from another file, by sharing its data, and tells how much that
+    /// was. Where the two cannot share, as with different layouts, it is [`ErrorKind::Unsupported`].
+    pub async fn clone_from(
+        &self,
+        source: &Self,
+        range: Range<u64>,
+        to_offset: u64,
+    ) -> Result<u64> {
+        source.committed().await?;
+        self.sync().await?;
+        let (from, to, length) = (source.open.inode, self.open.inode, range.end - range.start);
+        let clone = CloneRange { from, from_offset: range.start, to, to_offset, length };
+        Ok(self.open.vfs.engine.change(clone).await.map_err(stale_if_missing)?.bytes)
+    }
+
+    fn report(&self, outcome: std::result::Result<(), Failure>) -> Result<()> {
+        self.has_reported.set(self.has_reported.get() || outcome.is_err());
+        outcome.map_err(stale_if_missing)
+    }
+}

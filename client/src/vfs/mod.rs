@@ -1,0 +1,142 @@
+//! Calls by inode, with caches that leases keep right, open files that outlive their names, and
+//! locks. A mount is built on this.
+//!
+//! The calls are asynchronous, so that thousands may wait at once, and run on the client's own
+//! thread, which a [`Runner`] starts. Any of them may be cancelled: a change is then made or not,
+//! and written data is not lost. Permissions are not checked here.
+//!
+//! What a call returns stays true for [`Vfs::lease_left`], unless the [`Observer`] is told otherwise.
+
+mod attributes;
+mod cache;
+mod handle;
+mod leases;
+mod locks;
+mod names;
+mod open;
+mod prefetch;
+mod runner;
+
+use std::cell::{Cell, RefCell};
+use std::ffi::OsStr;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use flashweave_proto::{EndHolder, InodeId};
+use flashweave_reactor::Task;
+
+pub use self::attributes::{AttributeChange, Time, Usage, XattrMode};
+use self::cache::Cache;
+pub use self::handle::{Handle, Pen};
+use self::leases::Leases;
+pub use self::locks::{Lock, LockOwner};
+pub use self::names::{NewNode, RenameMode};
+use self::open::OpenFiles;
+pub use self::prefetch::Data;
+pub use self::runner::Runner;
+use crate::engine::{Budget, Engine, Hearer};
+use crate::{Metadata, Result};
+
+/// The root directory's inode.
+pub const ROOT: u64 = InodeId::ROOT.value;
+
+/// The most data that reads have asked for and not yet handed over.
+const READING_BYTES: usize = 32 << 20;
+/// Whatever is not given back by then expires by itself.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Something that a call has returned, and that no longer holds.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Change<'a> {
+    /// An inode's attributes.
+    Attributes(u64),
+    /// The bytes of a file that is open, by another client's doing. Its attributes are told of too.
+    Contents(u64),
+    /// An inode is gone.
+    Destroyed {
+        /// Which.
+        inode: u64,
+        /// Its last attributes, if they are still known.
+        last: Option<Metadata>,
+    },
+    /// A name, by another client's doing.
+    Name {
+        /// Where.
+        directory: u64,
+        /// Which.
+        name: &'a OsStr,
+    },
+    /// Any of an inode's attributes and names may change unannounced.
+    Recalled(u64),
+    /// Anything may.
+    AllRecalled,
+}
+
+/// Whoever keeps a cache above this one.
+pub trait Observer {
+    /// Starts to drop what no longer holds. It must not block, nor call the [`Vfs`].
+    fn changed(&self, change: Change<'_>);
+
+    /// Waits until the changes so far are dropped. Other clients' changes wait for this.
+    fn settled(&self) -> Pin<Box<dyn Future<Output = ()> + '_>>;
+}
+
+/// One client of the cluster, by inode.
+pub struct Vfs {
+    engine: Rc<Engine>,
+    cache: RefCell<Cache>,
+    leases: Leases,
+    open: OpenFiles,
+    reading: Rc<Budget>,
+    observer: RefCell<Option<Rc<dyn Observer>>>,
+    listening: Cell<Option<Task<()>>>,
+}
+
+impl Vfs {
+    /// One on an engine that has no other, which caches about `cache_bytes` of metadata.
+    pub fn new(engine: &Rc<Engine>, cache_bytes: usize) -> Rc<Self> {
+        let vfs = Rc::new(Self {
+            engine: engine.clone(),
+            cache: RefCell::new(Cache::new(cache_bytes, engine.handle().random())),
+            leases: Leases::new(engine.handle().now()),
+            open: OpenFiles::default(),
+            reading: Budget::new(READING_BYTES),
+            observer: RefCell::default(),
+            listening: Cell::new(None),
+        });
+        let hearer: Weak<dyn Hearer> = Rc::<Self>::downgrade(&vfs);
+        assert!(engine.hearer.set(hearer).is_ok(), "an engine has one cache");
+        vfs.listening.set(Some(engine.handle().spawn(vfs.clone().listen())));
+        vfs
+    }
+
+    /// Sets who is told of changes.
+    pub fn observe(&self, observer: Rc<dyn Observer>) {
+        *self.observer.borrow_mut() = Some(observer);
+    }
+
+    /// Waits for a time.
+    pub fn sleep(&self, duration: Duration) -> impl Future<Output = ()> + use<> {
+        self.engine.handle().sleep(duration)
+    }
+
+    /// Starts a task on the client's thread.
+    pub fn detach(&self, task: impl Future<Output = ()> + 'static) {
+        self.engine.handle().detach(task);
+    }
+
+    /// Commits all that is written, and gives back its leases and locks. Nothing may use it afterwards.
+    pub async fn close(&self) -> Result<()> {
+        let synced = self.open.sync_all().await;
+        self.listening.take();
+        if let Some(holder) = self.leases.end() {
+            let end = self.engine.change(EndHolder { holder });
+            self.engine.handle().timeout(CLOSE_TIMEOUT, end).await;
+        }
+        self.observer.take();
+        self.engine.close().await;
+        Ok(synced?)
+    }
+}

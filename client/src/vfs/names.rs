@@ -1,0 +1,152 @@
+//! Looking names up, listing them, and changing them.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use flashweave_proto::limits::MAX_NAME_BYTES;
+use flashweave_proto::{
+    Code, Create, CreateMode, Describe, Failure, FileKind, FileMap, InodeId, Link, List, Location,
+    Remove, Rename,
+};
+
+use super::Vfs;
+use super::attributes::stale_if_missing;
+use super::cache::Cache;
+use crate::metadata::os_string;
+use crate::{DirEntry, Error, ErrorKind, FileType, Metadata, Result};
+
+/// What is to be created.
+#[derive(Clone, Debug)]
+pub struct NewNode {
+    /// What it is.
+    pub file_type: FileType,
+    /// Its permission bits.
+    pub mode: u32,
+    /// Its owner.
+    pub uid: u32,
+    /// Its group, unless its directory is set-group-ID.
+    pub gid: u32,
+    /// Its number, if it is a device.
+    pub device: Option<u32>,
+    /// What it points to, if it is a symlink.
+    pub symlink_target: Option<PathBuf>,
+}
+
+/// What a rename does with whatever has the new name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RenameMode {
+    /// It loses the name.
+    Replace,
+    /// The rename fails.
+    NoReplace,
+    /// It gets the old name.
+    Exchange,
+}
+
+impl Vfs {
+    /// What has a name in a directory, if anything does.
+    pub async fn lookup(&self, directory: u64, name: &OsStr) -> Result<Option<Metadata>> {
+        let Location { base: inode, path: name } = slot(directory, name)?;
+        let find = |cache: &Cache| match cache.name(inode, &name)? {
+            Some(child) => cache.get(child).map(Some),
+            None => Some(None),
+        };
+        let put = |cache: &mut Cache, answer: std::result::Result<FileMap, Failure>| {
+            let child = match answer {
+                Err(failure) if failure.code() == Code::NotFound => None,
+                answer => Some(answer?),
+            };
+            cache.put_name(inode, &name, child.as_ref().map(|map| map.inode.id));
+            child.iter().for_each(|map| cache.put(map));
+            Ok(())
+        };
+        let found = self.cached(find, || Describe { inode, name: Some(name.clone()) }, put).await?;
+        Ok(found.map(|map| self.with_own_writes(map.inode)))
+    }
+
+    /// From one to `limit` entries whose names come after `after`, or none at the directory's end.
+    pub async fn list(&self, directory: u64, after: &OsStr, limit: usize) -> Result<Vec<DirEntry>> {
+        let (directory, after) = (InodeId::from(directory), after.as_bytes());
+        let entries = self.cached(
+            |cache| cache.list(directory, after, limit.max(1)),
+            || List { at: directory.into(), after: after.to_vec(), with_maps: Some(true) },
+            |cache, answer| answer.map(|listing| cache.put_listing(directory, after, listing)),
+        );
+        let entry = |(name, inode)| DirEntry {
+            name: os_string(name),
+            metadata: self.with_own_writes(inode),
+        };
+        Ok(entries.await?.into_iter().map(entry).collect())
+    }
+
+    /// The directory that holds a directory. The root holds itself.
+    pub async fn parent(&self, directory: u64) -> Result<u64> {
+        Ok(self.describe(directory.into()).await?.inode.parent.map_or(directory, |id| id.value))
+    }
+
+    /// Creates something under a name that is free, and returns its inode.
+    pub async fn create(&self, directory: u64, name: &OsStr, new: NewNode) -> Result<u64> {
+        self.create_at(slot(directory, name)?, CreateMode::Exclusive, new).await
+    }
+
+    /// Creates a file with no name. It goes when it is closed, unless it has been linked by then.
+    pub async fn create_unnamed(&self, directory: u64, new: NewNode) -> Result<u64> {
+        self.create_at(InodeId::from(directory).into(), CreateMode::Unnamed, new).await
+    }
+
+    async fn create_at(&self, at: Location, how: CreateMode, new: NewNode) -> Result<u64> {
+        let NewNode { file_type, mode, uid, gid, device, symlink_target } = new;
+        let (how, kind) = (how.into(), FileKind::from(file_type).into());
+        let symlink_target = symlink_target.map(|target| target.as_os_str().as_bytes().to_vec());
+        let create = Create { at, how, kind, mode, uid, gid, symlink_target, device };
+        Ok(self.engine.create(create).await?.id.value)
+    }
+
+    /// Gives a file one more name, once what has been written to it is committed.
+    pub async fn link(&self, inode: u64, directory: u64, name: &OsStr) -> Result<()> {
+        let link = Link { inode: inode.into(), to: slot(directory, name)? };
+        self.open.sync(link.inode).await?;
+        self.engine.change(link).await.map(drop).map_err(stale_if_missing)
+    }
+
+    /// Removes the name of an empty directory, or else of anything else.
+    pub async fn remove(&self, directory: u64, name: &OsStr, is_directory: bool) -> Result<()> {
+        self.engine.change(Remove { at: slot(directory, name)?, directory: is_directory }).await?;
+        Ok(())
+    }
+
+    /// Renames in one step. What this client has written is committed first, so that nobody finds
+    /// the new name ahead of the data.
+    pub async fn rename(
+        &self,
+        from: (u64, &OsStr),
+        to: (u64, &OsStr),
+        mode: RenameMode,
+    ) -> Result<()> {
+        let exchange = mode == RenameMode::Exchange;
+        for (directory, name) in [from].into_iter().chain(exchange.then_some(to)) {
+            match self.lookup(directory, name).await? {
+                // Which of the open files lie in it is not known, so nor is whose failure counts.
+                Some(moved) if moved.is_dir() => drop(self.open.sync_all().await),
+                Some(moved) => self.open.sync(moved.inode.into()).await?,
+                None => {}
+            }
+        }
+        let (from, to) = (slot(from.0, from.1)?, slot(to.0, to.1)?);
+        let no_replace = mode == RenameMode::NoReplace;
+        self.engine.change(Rename { from, to, no_replace, exchange: Some(exchange) }).await?;
+        Ok(())
+    }
+}
+
+fn slot(directory: u64, name: &OsStr) -> Result<Location> {
+    match name.as_bytes() {
+        path if matches!(path, b"" | b"." | b"..") || path.contains(&b'/') => Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!("{name:?} is not a name in a directory"),
+        )),
+        path if path.len() > MAX_NAME_BYTES => Err(Failure::from(Code::NameTooLong).into()),
+        path => Ok(Location { base: directory.into(), path: path.to_vec() }),
+    }
+}

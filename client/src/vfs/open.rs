@@ -1,0 +1,173 @@
+//! What all handles of one file share, so that each sees the others' writes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
+
+use async_lock::Semaphore;
+use flashweave_proto::limits::FIRST_EXTENTS;
+use flashweave_proto::{Failure, FileMap, Inode, InodeId};
+use futures_util::future::join_all;
+
+use super::{LockOwner, Vfs};
+use crate::engine::OpenFile;
+
+const MAX_UNREPORTED: usize = 4096;
+/// A path is looked up in one call and opened in the next, and a rename may come between. So the
+/// last few files that have lost their names can still be opened for a while.
+const LINGERING_FILES: usize = 64;
+const LINGERING: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct OpenFiles {
+    files: RefCell<BTreeMap<InodeId, Weak<Open>>>,
+    lingering: RefCell<VecDeque<(InodeId, Instant)>>,
+    /// Commits that failed when nobody was left to tell. The file's next sync is told.
+    unreported: RefCell<BTreeMap<InodeId, Failure>>,
+}
+
+pub(super) struct Open {
+    pub(super) vfs: Rc<Vfs>,
+    pub(super) inode: InodeId,
+    /// After a failed commit, the handles that wrote keep this, and the others get a new one.
+    file: RefCell<Rc<OpenFile>>,
+    /// Held by a write that has to wait.
+    pub(super) writing: Semaphore,
+    /// Those who may have locks, each with its count of attempts that were not refused.
+    pub(super) lock_owners: RefCell<BTreeMap<LockOwner, u64>>,
+    /// The intake's generation when a caller first saw it, and that time.
+    written: Cell<(u64, i64)>,
+}
+
+impl OpenFiles {
+    pub(super) fn get(&self, inode: InodeId) -> Option<Rc<Open>> {
+        self.files.borrow().get(&inode)?.upgrade()
+    }
+
+    pub(super) fn inodes(&self) -> Vec<InodeId> {
+        self.files.borrow().keys().copied().collect()
+    }
+
+    pub(super) fn linger(&self, inode: InodeId, now: Instant) {
+        let lingering = &mut *self.lingering.borrow_mut();
+        lingering.truncate(LINGERING_FILES - 1);
+        lingering.push_front((inode, now));
+    }
+
+    pub(super) fn lingering(&self, now: Instant) -> Vec<InodeId> {
+        let lingering = self.lingering.borrow();
+        lingering.iter().take_while(|(_, since)| now - *since < LINGERING).map(|it| it.0).collect()
+    }
+
+    fn all(&self) -> Vec<Rc<Open>> {
+        self.files.borrow().values().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(super) async fn sync(&self, inode: InodeId) -> Result<(), Failure> {
+        match self.get(inode) {
+            Some(open) => open.file().sync().await,
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn sync_all(&self) -> Result<(), Failure> {
+        let dirty = self.all().into_iter().filter(|open| open.file().is_dirty());
+        join_all(dirty.map(async |open| open.file().sync().await)).await.into_iter().collect()
+    }
+
+    /// What was written under a lock that is lost must not land on top of its next owner's writes.
+    pub(super) fn lose_locks(&self, failure: &Failure) {
+        for open in self.all() {
+            if !open.lock_owners.take().is_empty() && open.file().locked_by.get().is_some() {
+                open.file().fail(failure.clone());
+            }
+        }
+    }
+
+    pub(super) fn keep_unreported(&self, inode: InodeId, failure: Failure) {
+        let unreported = &mut *self.unreported.borrow_mut();
+        if unreported.len() == MAX_UNREPORTED {
+            unreported.pop_first();
+        }
+        unreported.insert(inode, failure);
+    }
+
+    pub(super) fn report(&self, inode: InodeId) -> Result<(), Failure> {
+        self.unreported.borrow_mut().remove(&inode).map_or(Ok(()), Err)
+    }
+}
+
+impl Open {
+    pub(super) fn new(vfs: &Rc<Vfs>, map: FileMap) -> Result<Rc<Self>, Failure> {
+        let (inode, file) = (map.inode.id, OpenFile::new(&vfs.engine, map, false)?);
+        for page in vfs.cache.borrow().pages(inode) {
+            file.known.borrow_mut().add(page.clone());
+        }
+        let open = Rc::new(Self {
+            vfs: vfs.clone(),
+            inode,
+            file: RefCell::new(file),
+            writing: Semaphore::new(1),
+            lock_owners: RefCell::default(),
+            written: Cell::default(),
+        });
+        vfs.open.files.borrow_mut().insert(inode, Rc::downgrade(&open));
+        Ok(open)
+    }
+
+    pub(super) fn file(&self) -> Rc<OpenFile> {
+        self.file.borrow().clone()
+    }
+
+    /// The file as the cluster has it, if a commit has failed.
+    pub(super) fn working_file(&self) -> Result<Rc<OpenFile>, Failure> {
+        let old = self.file();
+        if old.check().is_err() {
+            let inode = Inode { staged_by: None, ..old.known.borrow().inode.clone() };
+            let new =
+                OpenFile::new(&self.vfs.engine, FileMap { inode, ..FileMap::default() }, false)?;
+            new.locked_by
+                .set(old.locked_by.get().filter(|_| !self.lock_owners.borrow().is_empty()));
+            self.file.replace(new);
+        }
+        Ok(self.file())
+    }
+
+    /// Tells whether the contents have changed.
+    pub(super) fn learn(&self, map: &FileMap) -> bool {
+        let file = self.file();
+        let changed = file.learn(map.inode.clone());
+        if file.known.borrow().page_at(0).is_none() {
+            file.known.borrow_mut().add(Rc::new(map.clone()));
+        }
+        changed
+    }
+
+    /// Adds the writes that are not yet committed to the inode's size and times.
+    pub(super) fn overlay(&self, inode: &mut Inode, now_ns: i64) {
+        let file = self.file();
+        file.learn(inode.clone());
+        if file.is_dirty() && file.check().is_ok() {
+            let generation = file.intake().generation();
+            if self.written.get().0 != generation {
+                self.written.set((generation, now_ns));
+            }
+            let (size, (_, time_ns)) = (file.size(), self.written.get());
+            inode.account(size.saturating_sub(inode.size), 0);
+            (inode.size, inode.modified_ns) = (size, time_ns);
+            inode.changed_ns = inode.changed_ns.max(time_ns);
+        }
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.vfs.open.files.borrow_mut().remove(&self.inode);
+        let known = self.file.get_mut().known.borrow();
+        // A small file's only page is in the cache already.
+        if known.pages().any(|page| page.start > 0 || page.extents.len() > FIRST_EXTENTS) {
+            self.vfs.cache.borrow_mut().put_pages(self.inode, known.pages().cloned().collect());
+        }
+    }
+}

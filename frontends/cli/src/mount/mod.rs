@@ -1,0 +1,123 @@
+//! `mount` and `unmount`.
+
+mod background;
+mod fstab;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use flashweave_client::Client;
+use flashweave_config::Size;
+use flashweave_mount::{Flag, Mounted, Options};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+pub(crate) use self::fstab::translate;
+use crate::connect::Connection;
+
+const MIN_CACHE: Size = Size(4 << 20);
+
+/// Make the cluster an ordinary directory
+///
+/// It returns when the directory is ready. While the cluster is out of reach, calls on the mount
+/// wait; with --timeout, they fail after that long instead.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  flashweave mount /mnt/fw")]
+pub(crate) struct Mount {
+    /// Where to mount it
+    directory: PathBuf,
+    /// Refuse every change
+    #[arg(long)]
+    read_only: bool,
+    /// Let other users in, as far as file modes allow. Root's mounts always do
+    #[arg(long)]
+    allow_other: bool,
+    /// How much memory names, attributes and extents may take: about 500 bytes a file
+    #[arg(long, value_name = "SIZE", default_value_t = Size(Options::DEFAULT_CACHE_BYTES as u64))]
+    metadata_cache: Size,
+    /// Flags as mount(8) takes them: ro, allow_other, dev, suid, noexec, sync
+    #[arg(short, long, value_name = "FLAGS", value_delimiter = ',')]
+    options: Vec<String>,
+    /// Stay in the foreground, and log to standard error
+    #[arg(long, short)]
+    pub(crate) foreground: bool,
+    /// Where to log [default: ~/.local/state/flashweave/mount.log, or root's /var/log/flashweave-mount.log]
+    #[arg(long, value_name = "FILE", conflicts_with = "foreground")]
+    log: Option<PathBuf>,
+}
+
+/// Unmount a mount, live or dead. umount and fusermount3 -u do the same
+#[derive(clap::Args)]
+#[command(alias = "umount", after_help = "Example:\n  flashweave unmount /mnt/fw")]
+pub(crate) struct Unmount {
+    /// Where it is mounted
+    directory: PathBuf,
+    /// Do it even if files are open, which go on working until they are closed
+    #[arg(long, short)]
+    lazy: bool,
+}
+
+impl Mount {
+    pub(crate) fn run(self, connection: &Connection) -> Result<()> {
+        if !self.serves() {
+            return background::start(self.log);
+        }
+        let mount = self.mount(connection);
+        if !self.foreground {
+            background::report(mount.as_ref().err())?;
+        }
+        let (mount, mut signals) = mount?;
+        tracing::info!("mounted on {:?}, by process {}", self.directory, std::process::id());
+        let stopper = mount.stopper();
+        std::thread::spawn(move || {
+            signals.forever().next();
+            std::thread::spawn(move || {
+                let stopped = stopper.stop().inspect_err(|error| tracing::error!("{error}"));
+                std::process::exit(stopped.is_err().into());
+            });
+            signals.forever().next();
+            tracing::error!("stopped by a second signal: writes that were not committed are lost");
+            std::process::exit(1);
+        });
+        Ok(mount.serve()?)
+    }
+
+    /// Whether this process is the one that stays.
+    pub(crate) fn serves(&self) -> bool {
+        self.foreground || background::is_started()
+    }
+
+    fn mount(&self, connection: &Connection) -> Result<(flashweave_mount::Mount, Signals)> {
+        ensure!(
+            self.metadata_cache.0 >= MIN_CACHE.0,
+            "--metadata-cache must be at least {MIN_CACHE}"
+        );
+        let (file, mut config) = connection.config()?;
+        let mut options = Options::new(file.canonicalize()?);
+        options.cache_bytes = self.metadata_cache.0 as usize;
+        options.flags = fstab::flags(&self.options)?;
+        options.flags.extend(self.read_only.then_some(Flag::ReadOnly));
+        options.flags.extend(self.allow_other.then_some(Flag::AllowOther));
+        // A cluster that is not there at the start is an error, rather than something to wait for.
+        Client::new(config.clone())?.metadata("/")?;
+        if !connection.has_timeout() {
+            config = config.with_timeout(Duration::MAX);
+        }
+        let mount = flashweave_mount::Mount::new(config, &self.directory, &options)?;
+        // It must not keep another mount busy.
+        std::env::set_current_dir("/")?;
+        Ok((mount, Signals::new([SIGHUP, SIGINT, SIGTERM])?))
+    }
+}
+
+impl Unmount {
+    pub(crate) fn run(self) -> Result<()> {
+        let shown = self.directory.display().to_string();
+        let mounted = Mounted::at(&self.directory).with_context(|| shown.clone())?;
+        let mounted = mounted.with_context(|| format!("no cluster is mounted on {shown}"))?;
+        mounted.unmount(self.lazy).with_context(|| {
+            format!("cannot unmount {shown} (if files are open there, close them, or pass --lazy)")
+        })
+    }
+}

@@ -1,0 +1,319 @@
+//! What the kernel has been told, and taking it back.
+//!
+//! Names and attributes are lent for a second at most, and never beyond the lease, so that even a
+//! frozen mount serves nothing stale. A recall is settled when the kernel has dropped them, or when
+//! that time is up. The second case matters: dropping a name needs its directory's lock, which may
+//! be held by a call that waits for the very client whose change waits for us. A directory where
+//! that could happen has its names lent for no time at all, while others keep changing it.
+//!
+//! Pages are kept between opens for as long as the file's version stays the same.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use flashweave_client::Metadata;
+use flashweave_client::vfs::{Change, Observer, ROOT, Vfs};
+use fuser::{FileAttr, Notifier};
+use futures_channel::oneshot;
+use futures_lite::future;
+
+use crate::convert;
+
+const LONGEST_LOAN: Duration = Duration::from_secs(1);
+/// The kernel counts in ticks, and from when the caller wakes.
+const GRACE: Duration = Duration::from_millis(100);
+const CONTENTION: Duration = Duration::from_secs(10);
+const FUSE_NOTIFY_INVAL_INODE: u32 = 2;
+/// A range of pages that reaches to the end of any file.
+pub(crate) const ALL_PAGES: Range<u64> = 0..i64::MAX as u64;
+
+pub(crate) struct Kernel {
+    vfs: Weak<Vfs>,
+    link: OnceCell<Link>,
+    /// The inodes that it has.
+    nodes: RefCell<HashMap<u64, Node>>,
+    /// The last attributes of those that are gone from the cluster, such as a pipe that is still open.
+    destroyed: RefCell<HashMap<u64, FileAttr>>,
+    /// The names that it may still trust, and until when.
+    names: RefCell<BTreeMap<(u64, OsString), Instant>>,
+    contended: RefCell<HashMap<u64, Instant>>,
+    next_tidying: Cell<Instant>,
+    /// When all that it has been told runs out.
+    all_lent_until: Cell<Instant>,
+    unsettled: RefCell<Vec<(Pending, Instant)>>,
+}
+
+struct Link {
+    device: File,
+    notifier: Notifier,
+    stale_names: mpsc::Sender<(u64, OsString, Instant, oneshot::Sender<()>)>,
+}
+
+#[derive(Default)]
+struct Node {
+    lookups: u64,
+    pages: Pages,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Pages {
+    #[default]
+    None,
+    Of(u64),
+    Doubtful,
+}
+
+/// What a recall still waits for, unless its time runs out first.
+enum Pending {
+    Name(oneshot::Receiver<()>),
+    /// The reply that brings the inode is on its way, so there is nothing to drop yet.
+    Attributes(u64),
+    Expiry,
+}
+
+/// A name's answer, with how long the kernel may keep each part.
+pub(crate) struct Entry {
+    pub(crate) attributes: FileAttr,
+    pub(crate) attributes_for: Duration,
+    pub(crate) name_for: Duration,
+}
+
+impl Kernel {
+    pub(crate) fn new(vfs: &Rc<Vfs>) -> Rc<Self> {
+        Rc::new(Self {
+            vfs: Rc::downgrade(vfs),
+            link: OnceCell::new(),
+            nodes: RefCell::new(HashMap::from([(ROOT, Node { lookups: 1, pages: Pages::None })])),
+            destroyed: RefCell::default(),
+            names: RefCell::default(),
+            contended: RefCell::default(),
+            next_tidying: Cell::new(Instant::now()),
+            all_lent_until: Cell::new(Instant::now()),
+            unsettled: RefCell::default(),
+        })
+    }
+
+    pub(crate) fn connect(&self, device: File, notifier: Notifier) {
+        let (stale_names, queue) = mpsc::channel();
+        let own = notifier.clone();
+        self.link.get_or_init(|| Link { device, notifier, stale_names });
+        std::thread::spawn(move || {
+            for (directory, name, until, done) in queue {
+                if Instant::now() > until
+                    || own.inval_entry(convert::node(directory), &name).is_ok()
+                {
+                    _ = done.send(());
+                }
+            }
+        });
+    }
+
+    /// For how long what the client has just returned may be lent. The reply must follow at once.
+    pub(crate) fn lend(&self) -> Duration {
+        let left = self.vfs.upgrade().map_or(Duration::ZERO, |vfs| vfs.lease_left());
+        let loan = left.min(LONGEST_LOAN);
+        self.all_lent_until.set(self.all_lent_until.get().max(Instant::now() + loan + GRACE));
+        loan
+    }
+
+    /// The answer for a name. [`Kernel::count`] must follow if it is given, and is not "missing".
+    pub(crate) fn entry(&self, directory: u64, name: &OsStr, found: Option<&Metadata>) -> Entry {
+        let (loan, now) = (self.lend(), Instant::now());
+        if now > self.next_tidying.get() {
+            self.next_tidying.set(now + LONGEST_LOAN);
+            self.names.borrow_mut().retain(|_, until| *until > now);
+            self.contended.borrow_mut().retain(|_, until| *until > now);
+        }
+        let name_for =
+            if self.contended.borrow().contains_key(&directory) { Duration::ZERO } else { loan };
+        if !name_for.is_zero() {
+            self.names.borrow_mut().insert((directory, name.to_owned()), now + name_for + GRACE);
+        }
+        let attributes = found.map_or(convert::blank(fuser::INodeNo(0)), convert::attributes);
+        Entry { attributes, attributes_for: loan, name_for }
+    }
+
+    /// The kernel takes one more reference to an inode.
+    pub(crate) fn count(&self, inode: u64) {
+        self.nodes.borrow_mut().entry(inode).or_default().lookups += 1;
+    }
+
+    pub(crate) fn forget(&self, inode: u64, lookups: u64) {
+        let nodes = &mut *self.nodes.borrow_mut();
+        let Some(node) = nodes.get_mut(&inode) else { return };
+        node.lookups = node.lookups.saturating_sub(lookups);
+        if node.lookups == 0 {
+            nodes.remove(&inode);
+            self.destroyed.borrow_mut().remove(&inode);
+            if nodes.capacity() > 8 * nodes.len().max(1024) {
+                nodes.shrink_to(2 * nodes.len());
+            }
+        }
+    }
+
+    /// Until when it may trust what it was told of a name.
+    pub(crate) fn trusts(&self, directory: u64, name: &OsStr) -> Option<Instant> {
+        let until = self.names.borrow().get(&(directory, name.to_owned())).copied();
+        until.filter(|&until| until > Instant::now())
+    }
+
+    /// In a rename, the kernel carries an entry's time over to its new name.
+    pub(crate) fn carry_over(&self, names: [(u64, &OsStr); 2]) {
+        if let Some(until) =
+            names.iter().filter_map(|&(directory, name)| self.trusts(directory, name)).max()
+        {
+            self.names
+                .borrow_mut()
+                .extend(names.map(|(directory, name)| ((directory, name.to_owned()), until)));
+        }
+    }
+
+    pub(crate) fn last_attributes(&self, inode: u64) -> Option<FileAttr> {
+        self.destroyed.borrow().get(&inode).copied()
+    }
+
+    /// Makes sure that it has no pages of another version than this.
+    pub(crate) async fn validate_pages(&self, inode: u64, version: u64) {
+        let pages = self.nodes.borrow().get(&inode).map_or(Pages::None, |node| node.pages);
+        if pages != Pages::None && pages != Pages::Of(version) {
+            self.drop_pages(inode, ALL_PAGES).await;
+        }
+        self.nodes.borrow_mut().entry(inode).and_modify(|node| node.pages = Pages::Of(version));
+    }
+
+    /// It may get pages from now on.
+    pub(crate) fn expect_pages(&self, inode: u64) {
+        if let Some(node) =
+            self.nodes.borrow_mut().get_mut(&inode).filter(|it| it.pages == Pages::None)
+        {
+            node.pages = Pages::Doubtful;
+        }
+    }
+
+    /// Its pages may hold what no version does.
+    pub(crate) fn doubt_pages(&self, inode: u64) {
+        if let Some(node) =
+            self.nodes.borrow_mut().get_mut(&inode).filter(|it| it.pages != Pages::None)
+        {
+            node.pages = Pages::Doubtful;
+        }
+    }
+
+    /// Starts to have it write a range's dirty pages to us, and drop them all. That waits for pages
+    /// that are being read, so it is done on another thread.
+    pub(crate) fn drop_pages(&self, inode: u64, range: Range<u64>) -> blocking::Task<()> {
+        let notifier = self.link.get().map(|link| link.notifier.clone());
+        // No length means to the end.
+        let len = if range.end == ALL_PAGES.end { 0 } else { range.end - range.start };
+        blocking::unblock(move || {
+            notifier.iter().for_each(|it| {
+                drop(it.inval_inode(convert::node(inode), range.start as i64, len as i64))
+            });
+        })
+    }
+
+    /// Tells whether that is done. `fuser`'s call would not say that the kernel lacks the inode.
+    fn drop_attributes(&self, inode: u64) -> bool {
+        let Some(link) = self.link.get().filter(|_| self.nodes.borrow().contains_key(&inode))
+        else {
+            return true;
+        };
+        // `fuse_out_header` with no request, and `fuse_notify_inval_inode_out` with no pages.
+        let head = [40, FUSE_NOTIFY_INVAL_INODE].map(u32::to_ne_bytes);
+        let rest = [0, convert::node(inode).0, u64::MAX, 0].map(u64::to_ne_bytes);
+        let written = (&link.device).write(&[head.as_flattened(), rest.as_flattened()].concat());
+        !written.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
+    fn recall_attributes(&self, inode: u64) {
+        if !self.drop_attributes(inode) {
+            self.wait_for(Pending::Attributes(inode), self.all_lent_until.get());
+        }
+    }
+
+    fn recall_name(&self, directory: u64, name: &OsStr) {
+        let trusted = self.trusts(directory, name);
+        self.contend(directory, trusted.is_some());
+        if let Some((until, link)) = trusted.zip(self.link.get()) {
+            let (done, dropped) = oneshot::channel();
+            drop(link.stale_names.send((directory, name.to_owned(), until, done)));
+            self.wait_for(Pending::Name(dropped), until);
+        }
+    }
+
+    fn recall_names(&self, directory: u64) {
+        let names = self.names.borrow();
+        let inside = names.range((directory, OsString::new())..(directory + 1, OsString::new()));
+        let until = inside.map(|(_, until)| *until).max();
+        self.contend(directory, until.is_some());
+        until.into_iter().for_each(|until| self.wait_for(Pending::Expiry, until));
+    }
+
+    fn contend(&self, directory: u64, has_collided: bool) {
+        let contended = &mut *self.contended.borrow_mut();
+        if has_collided || contended.contains_key(&directory) {
+            contended.insert(directory, Instant::now() + CONTENTION);
+        }
+    }
+
+    fn wait_for(&self, pending: Pending, until: Instant) {
+        self.unsettled.borrow_mut().push((pending, until));
+    }
+
+    async fn settle(&self, vfs: &Vfs, pending: Pending) {
+        match pending {
+            Pending::Name(dropped) => match dropped.await {
+                Ok(()) => {}
+                Err(_) => future::pending().await,
+            },
+            Pending::Attributes(inode) => {
+                while !self.drop_attributes(inode) {
+                    vfs.sleep(Duration::from_millis(1)).await;
+                }
+            }
+            Pending::Expiry => future::pending().await,
+        }
+    }
+}
+
+impl Observer for Kernel {
+    fn changed(&self, change: Change<'_>) {
+        match change {
+            Change::Attributes(inode) => self.recall_attributes(inode),
+            // Nobody waits for this: opening and locking make sure for themselves.
+            Change::Contents(inode) => self.drop_pages(inode, ALL_PAGES).detach(),
+            Change::Destroyed { inode, last } => {
+                if let Some(last) = last.filter(|_| self.nodes.borrow().contains_key(&inode)) {
+                    let attributes = FileAttr { nlink: 0, ..convert::attributes(&last) };
+                    self.destroyed.borrow_mut().insert(inode, attributes);
+                }
+                self.recall_attributes(inode);
+            }
+            Change::Name { directory, name } => self.recall_name(directory, name),
+            Change::Recalled(inode) => {
+                self.recall_attributes(inode);
+                self.recall_names(inode);
+            }
+            // Dropping names that have not changed would unmount whatever is mounted on them.
+            _ => self.wait_for(Pending::Expiry, self.all_lent_until.get()),
+        }
+    }
+
+    fn settled(&self) -> Pin<Box<dyn Future<Output = ()> + '_>> {
+        Box::pin(async {
+            let Some(vfs) = self.vfs.upgrade() else { return };
+            for (pending, until) in self.unsettled.take() {
+                let expiry = vfs.sleep(until.saturating_duration_since(Instant::now()));
+                future::or(self.settle(&vfs, pending), expiry).await;
+            }
+        })
+    }
+}

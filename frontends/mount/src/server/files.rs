@@ -1,0 +1,298 @@
+//! Open files.
+//!
+//! Reads go through the kernel's pages, and so do the writes of a handle that can be mapped. Those
+//! of one that only writes, or appends, go round them: that saves a copy, and the kernel would cut
+//! an append in two at a page's end, where another node's could come between.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+use std::rc::{Rc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, PoisonError, RwLock};
+
+use async_lock::Semaphore;
+use flashweave_client::vfs::{Data, Handle, LockOwner, Pen};
+use fuser::{Errno, FopenFlags};
+
+use super::Server;
+use crate::convert::Result;
+use crate::kernel::{ALL_PAGES, Kernel};
+
+/// The most that one request copies, so that its count fits the reply.
+const MAX_COPY_BYTES: u64 = 1 << 30;
+
+pub(super) struct OpenFile {
+    pub(super) handle: Handle,
+    pub(super) inode: Rc<OpenInode>,
+    kernel: Rc<Kernel>,
+    access: Access,
+}
+
+#[derive(Clone, Copy)]
+struct Access {
+    reads: bool,
+    writes: bool,
+    /// Its writes go round the kernel's pages.
+    direct: bool,
+}
+
+/// What the handles of one file share.
+pub(super) struct OpenInode {
+    pub(super) number: u64,
+    pub(super) users: Arc<Users>,
+    /// Handles through which pages can get dirty.
+    mappers: Cell<usize>,
+    direct_writers: Cell<usize>,
+    /// Who has taken locks, and through which handle.
+    pub(super) lockers: RefCell<BTreeSet<(u64, LockOwner)>>,
+    /// Held while a closed handle's locks are given up, which its process does not wait for.
+    pub(super) releasing: Semaphore,
+}
+
+#[derive(Default)]
+pub(super) struct Users {
+    readers: AtomicUsize,
+    pub(super) has_locked: AtomicBool,
+}
+
+/// What the kernel's threads need to answer a write or a close by themselves.
+#[derive(Default)]
+pub(crate) struct Shortcuts(RwLock<HashMap<u64, Shortcut>>);
+
+struct Shortcut {
+    pen: Pen,
+    access: Access,
+    users: Arc<Users>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Write {
+    pub(crate) handle: u64,
+    /// For an append, where the kernel takes the end to be.
+    pub(crate) offset: u64,
+    pub(crate) append: bool,
+    /// It brings a mapping's dirty pages.
+    pub(crate) from_pages: bool,
+    pub(crate) drop_privileges: bool,
+}
+
+impl Shortcuts {
+    /// Makes a write if that is only a copy. Then tells whether [`Server::after_write`] must follow.
+    pub(crate) fn try_write(&self, write: Write, data: &[u8]) -> Option<bool> {
+        let shortcuts = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let shortcut = shortcuts.get(&write.handle)?;
+        let passes_pages = || write.passes_pages(shortcut.access, &shortcut.users);
+        // A reader may come during the copy, so it is looked for after it too.
+        (!passes_pages() && shortcut.pen.try_write(write.place(), data)).then(passes_pages)
+    }
+
+    /// Whether closing a descriptor has nothing to commit, and no lock to give up.
+    pub(crate) fn closes_quietly(&self, handle: u64) -> bool {
+        let shortcuts = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        shortcuts
+            .get(&handle)
+            .is_some_and(|it| !it.access.writes && !it.users.has_locked.load(SeqCst))
+    }
+
+    fn edit(&self, edit: impl FnOnce(&mut HashMap<u64, Shortcut>)) {
+        edit(&mut self.0.write().unwrap_or_else(PoisonError::into_inner));
+    }
+}
+
+impl Write {
+    fn place(self) -> Option<u64> {
+        (!self.append).then_some(self.offset)
+    }
+
+    /// Whether it goes round pages that somebody may read.
+    fn passes_pages(self, access: Access, users: &Users) -> bool {
+        access.direct && !self.from_pages && users.readers.load(SeqCst) > 0
+    }
+
+    fn pages(self, len: usize) -> Range<u64> {
+        self.offset..if self.append { ALL_PAGES.end } else { self.offset + len as u64 }
+    }
+}
+
+impl OpenFile {
+    /// Makes sure that the kernel has no pages from before what the client now knows.
+    pub(super) async fn validate_pages(&self) {
+        if self.access.reads {
+            if self.inode.direct_writers.get() > 0 {
+                self.kernel.doubt_pages(self.inode.number);
+            }
+            self.kernel.validate_pages(self.inode.number, self.handle.version()).await;
+        }
+    }
+
+    fn count(&self, more: isize) {
+        let Access { reads, writes, direct } = self.access;
+        let add =
+            |count: usize, counts: bool| count.wrapping_add_signed(more * isize::from(counts));
+        self.inode.mappers.update(|count| add(count, reads && writes));
+        self.inode.direct_writers.update(|count| add(count, direct));
+        let readers = &self.inode.users.readers;
+        readers.store(add(readers.load(SeqCst), reads), SeqCst);
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        self.count(-1);
+        // A write that has failed may still show in them.
+        if self.access.writes {
+            self.kernel.doubt_pages(self.inode.number);
+        }
+    }
+}
+
+impl Server {
+    pub(crate) async fn open(&self, inode: u64, flags: i32) -> Result<(u64, FopenFlags)> {
+        let file = self.open_file(inode, flags).await?;
+        file.validate_pages().await;
+        Ok(self.hand_out(file))
+    }
+
+    pub(super) async fn open_file(&self, number: u64, flags: i32) -> Result<OpenFile> {
+        let handle = self.vfs.open(number).await?;
+        let mode = flags & libc::O_ACCMODE;
+        let (reads, writes) = (mode != libc::O_WRONLY, mode != libc::O_RDONLY);
+        let direct = writes && (!reads || flags & libc::O_APPEND != 0);
+        let inode = self.open_inode(number).unwrap_or_else(|| {
+            let (users, mappers, direct_writers, lockers) = Default::default();
+            let releasing = Semaphore::new(1);
+            Rc::new(OpenInode { number, users, mappers, direct_writers, lockers, releasing })
+        });
+        self.inodes.borrow_mut().insert(number, Rc::downgrade(&inode));
+        let file = OpenFile {
+            handle,
+            inode,
+            kernel: self.kernel.clone(),
+            access: Access { reads, writes, direct },
+        };
+        file.count(1);
+        Ok(file)
+    }
+
+    pub(super) fn hand_out(&self, file: OpenFile) -> (u64, FopenFlags) {
+        let (handle, access) = (self.new_handle(), file.access);
+        let shortcut = Shortcut { pen: file.handle.pen(), access, users: file.inode.users.clone() };
+        self.shortcuts.edit(|all| drop(all.insert(handle, shortcut)));
+        // A file that has just been created gets its first pages through this handle.
+        if access.reads {
+            self.kernel.expect_pages(file.inode.number);
+        }
+        self.files.borrow_mut().insert(handle, Rc::new(file));
+        let direct = if access.direct { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::empty() };
+        (handle, direct | FopenFlags::FOPEN_KEEP_CACHE)
+    }
+
+    pub(super) fn file(&self, handle: u64) -> Result<Rc<OpenFile>> {
+        Ok(self.files.borrow().get(&handle).ok_or(Errno::EBADF)?.clone())
+    }
+
+    fn open_inode(&self, inode: u64) -> Option<Rc<OpenInode>> {
+        self.inodes.borrow().get(&inode).and_then(Weak::upgrade)
+    }
+
+    /// Has the kernel hand over what was written to a file's mappings.
+    pub(super) async fn write_back(&self, inode: u64) {
+        if self.open_inode(inode).is_some_and(|open| open.mappers.get() > 0) {
+            self.kernel.drop_pages(inode, ALL_PAGES).await;
+        }
+    }
+
+    pub(super) async fn write_all_back(&self) {
+        let inodes: Vec<_> = self.inodes.borrow().keys().copied().collect();
+        for inode in inodes {
+            self.write_back(inode).await;
+        }
+    }
+
+    pub(crate) async fn read(&self, handle: u64, offset: u64, len: u32) -> Result<Data> {
+        Ok(self.file(handle)?.handle.read(offset, len as usize).await?)
+    }
+
+    pub(crate) async fn write(&self, write: Write, data: &[u8]) -> Result<()> {
+        let file = self.file(write.handle)?;
+        if write.drop_privileges {
+            self.vfs.drop_privileges(file.inode.number).await?;
+        }
+        if write.passes_pages(file.access, &file.inode.users) && file.inode.mappers.get() > 0 {
+            self.kernel.drop_pages(file.inode.number, write.pages(data.len())).await;
+        }
+        file.handle.write(write.place(), data).await?;
+        self.after_write(write, data.len()).await
+    }
+
+    /// Drops the pages that a write has gone round. Not every kernel does that itself.
+    pub(crate) async fn after_write(&self, write: Write, len: usize) -> Result<()> {
+        let file = self.file(write.handle)?;
+        if write.passes_pages(file.access, &file.inode.users) {
+            self.kernel.drop_pages(file.inode.number, write.pages(len)).await;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn sync(&self, handle: u64) -> Result<()> {
+        Ok(self.file(handle)?.handle.sync().await?)
+    }
+
+    /// A descriptor is closed.
+    pub(crate) async fn flush(&self, handle: u64, owner: u64) -> Result<()> {
+        let file = self.file(handle)?;
+        let synced = if file.access.writes { file.handle.sync().await } else { Ok(()) };
+        let unlocked = self.unlock_all(&file, LockOwner::Posix(owner)).await;
+        synced?;
+        unlocked
+    }
+
+    /// The last descriptor and mapping have gone. Nobody waits for this, or hears of its failure.
+    pub(crate) async fn release(&self, handle: u64) {
+        let Some(file) = self.files.borrow_mut().remove(&handle) else { return };
+        self.shortcuts.edit(|all| drop(all.remove(&handle)));
+        self.release_locks(&file, handle).await;
+        if file.access.writes
+            && let Err(error) = file.handle.finish().await
+        {
+            tracing::error!(
+                "what was last written to inode {} is lost: {error}",
+                file.inode.number
+            );
+        }
+        let number = file.inode.number;
+        drop(file);
+        if self.open_inode(number).is_none() {
+            self.inodes.borrow_mut().remove(&number);
+        }
+    }
+
+    pub(crate) async fn allocate(&self, handle: u64, range: Range<u64>, mode: i32) -> Result<()> {
+        let punch = match mode & !libc::FALLOC_FL_KEEP_SIZE {
+            0 => false,
+            libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE => true,
+            _ => return Err(Errno::EOPNOTSUPP.into()),
+        };
+        let extend = mode & libc::FALLOC_FL_KEEP_SIZE == 0;
+        Ok(self.file(handle)?.handle.allocate(range, punch, extend).await?)
+    }
+
+    pub(crate) async fn seek(&self, handle: u64, offset: i64, whence: i32) -> Result<i64> {
+        let data = match whence {
+            libc::SEEK_DATA => true,
+            libc::SEEK_HOLE => false,
+            _ => return Err(Errno::EINVAL.into()),
+        };
+        let (file, offset) = (self.file(handle)?, u64::try_from(offset).map_err(|_| Errno::ENXIO)?);
+        self.write_back(file.inode.number).await;
+        Ok(file.handle.seek(offset, data).await?.ok_or(Errno::ENXIO)? as i64)
+    }
+
+    /// Where the files cannot share their data, the kernel falls back on reading and writing.
+    pub(crate) async fn copy(&self, from: (u64, u64), to: (u64, u64), len: u64) -> Result<u32> {
+        let (source, target) = (self.file(from.0)?, self.file(to.0)?);
+        let range = from.1..from.1.saturating_add(len.min(MAX_COPY_BYTES));
+        Ok(target.handle.clone_from(&source.handle, range, to.1).await? as u32)
+    }
+}

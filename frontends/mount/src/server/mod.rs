@@ -1,0 +1,64 @@
+//! What answers the kernel's requests, on the client's thread.
+//!
+//! Nothing is awaited between getting an answer from the client, noting it in the [`Kernel`], and
+//! replying. So no recall can fall between them.
+
+mod attributes;
+mod files;
+mod listing;
+mod locks;
+mod names;
+mod waiting;
+mod xattrs;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use flashweave_client::vfs::{ROOT, Vfs};
+
+pub(crate) use self::attributes::SetAttr;
+use self::files::{OpenFile, OpenInode};
+pub(crate) use self::files::{Shortcuts, Write};
+use self::listing::Cursor;
+pub(crate) use self::locks::LockRequest;
+pub(crate) use self::waiting::Caller;
+use crate::kernel::Kernel;
+
+pub(crate) struct Server {
+    vfs: Rc<Vfs>,
+    pub(crate) kernel: Rc<Kernel>,
+    last_handle: Cell<u64>,
+    files: RefCell<HashMap<u64, Rc<OpenFile>>>,
+    inodes: RefCell<HashMap<u64, Weak<OpenInode>>>,
+    shortcuts: Arc<Shortcuts>,
+    listings: RefCell<HashMap<u64, Cursor>>,
+    /// The requests that wait, and whether each has been interrupted.
+    waiting: RefCell<HashMap<u64, bool>>,
+    is_closed: async_lock::Mutex<bool>,
+}
+
+impl Server {
+    pub(crate) fn new(vfs: Rc<Vfs>, shortcuts: Arc<Shortcuts>) -> Self {
+        let kernel = Kernel::new(&vfs);
+        vfs.observe(kernel.clone());
+        let (last_handle, files, inodes, listings, waiting, is_closed) = Default::default();
+        Self { vfs, kernel, last_handle, files, inodes, shortcuts, listings, waiting, is_closed }
+    }
+
+    /// Fails unless the cluster can be mounted.
+    pub(crate) async fn greet(&self) -> flashweave_client::Result<()> {
+        self.vfs.attributes(ROOT).await.map(drop)
+    }
+
+    pub(crate) async fn close(&self) -> flashweave_client::Result<()> {
+        let mut is_closed = self.is_closed.lock().await;
+        if std::mem::replace(&mut *is_closed, true) { Ok(()) } else { self.vfs.close().await }
+    }
+
+    fn new_handle(&self) -> u64 {
+        self.last_handle.set(self.last_handle.get() + 1);
+        self.last_handle.get()
+    }
+}

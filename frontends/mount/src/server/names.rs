@@ -1,0 +1,152 @@
+//! Looking up, creating, removing and renaming.
+
+use std::ffi::OsStr;
+use std::time::Duration;
+
+use flashweave_client::vfs::{NewNode, RenameMode};
+use flashweave_client::{Error, ErrorKind, Metadata};
+use fuser::{Errno, FopenFlags, RenameFlags};
+
+use super::Server;
+use crate::convert::{self, Refusal, Result};
+use crate::kernel::Entry;
+
+/// A directory, and a name in it.
+type Name<'a> = (u64, &'a OsStr);
+
+impl Server {
+    pub(crate) async fn lookup(&self, (directory, name): Name<'_>) -> Result<Entry> {
+        let found = self.vfs.lookup(directory, name).await?;
+        found.iter().for_each(|found| self.kernel.count(found.inode));
+        Ok(self.kernel.entry(directory, name, found.as_ref()))
+    }
+
+    pub(crate) async fn make(&self, at: Name<'_>, new: NewNode) -> Result<Entry> {
+        let trusted = self.kernel.trusts(at.0, at.1).is_some();
+        let inode =
+            self.vfs.create(at.0, at.1, new).await.map_err(|error| refuse_name(error, trusted))?;
+        self.entry_of(at, inode).await
+    }
+
+    pub(crate) async fn link(&self, inode: u64, at: Name<'_>) -> Result<Entry> {
+        let trusted = self.kernel.trusts(at.0, at.1).is_some();
+        self.write_back(inode).await;
+        self.vfs.link(inode, at.0, at.1).await.map_err(|error| refuse_name(error, trusted))?;
+        self.entry_of(at, inode).await
+    }
+
+    /// Opens a file that the kernel has found missing. Another node may have created it since.
+    pub(crate) async fn create(
+        &self,
+        at: Name<'_>,
+        new: NewNode,
+        flags: i32,
+    ) -> Result<(Entry, u64, FopenFlags)> {
+        let trusted = self.kernel.trusts(at.0, at.1).is_some();
+        let (inode, is_new) = loop {
+            match self.vfs.create(at.0, at.1, new.clone()).await {
+                Ok(inode) => break (inode, true),
+                Err(error)
+                    if error.kind() != ErrorKind::AlreadyExists || flags & libc::O_EXCL != 0 =>
+                {
+                    return Err(refuse_name(error, trusted));
+                }
+                Err(_) => match self.vfs.lookup(at.0, at.1).await? {
+                    Some(found) if plainly_allows(&found, &new) => break (found.inode, false),
+                    // The kernel checks nothing of a file that it takes to be new. Now it starts again.
+                    Some(_) => return Err(Errno::ESTALE.into()),
+                    None => {}
+                },
+            }
+        };
+        let file = self.open_file(inode, flags).await?;
+        if !is_new && flags & libc::O_TRUNC != 0 {
+            file.handle.set_len(0).await?;
+        }
+        file.validate_pages().await;
+        let entry = self.entry_of(at, inode).await?;
+        let (handle, flags) = self.hand_out(file);
+        Ok((entry, handle, flags))
+    }
+
+    pub(crate) async fn create_unnamed(
+        &self,
+        directory: u64,
+        new: NewNode,
+        flags: i32,
+    ) -> Result<(Entry, u64, FopenFlags)> {
+        let inode = self.vfs.create_unnamed(directory, new).await?;
+        let file = self.open_file(inode, flags).await?;
+        let mut entry = self.nameless_entry(inode).await?;
+        // The kernel takes one link away, as if the file had had a name.
+        (entry.attributes.nlink, entry.attributes_for) = (1, Duration::ZERO);
+        let (handle, flags) = self.hand_out(file);
+        Ok((entry, handle, flags))
+    }
+
+    pub(crate) async fn remove(
+        &self,
+        (directory, name): Name<'_>,
+        is_directory: bool,
+    ) -> Result<()> {
+        Ok(self.vfs.remove(directory, name, is_directory).await?)
+    }
+
+    pub(crate) async fn rename(
+        &self,
+        from: Name<'_>,
+        to: Name<'_>,
+        flags: RenameFlags,
+    ) -> Result<()> {
+        let mode = match flags {
+            RenameFlags::RENAME_NOREPLACE => RenameMode::NoReplace,
+            RenameFlags::RENAME_EXCHANGE => RenameMode::Exchange,
+            _ if flags.is_empty() => RenameMode::Replace,
+            _ => return Err(Errno::EINVAL.into()),
+        };
+        for (directory, name) in
+            [from].into_iter().chain((mode == RenameMode::Exchange).then_some(to))
+        {
+            match self.vfs.lookup(directory, name).await? {
+                Some(moved) if moved.is_dir() => self.write_all_back().await,
+                Some(moved) => self.write_back(moved.inode).await,
+                None => {}
+            }
+        }
+        let trusted = self.kernel.trusts(to.0, to.1).is_some();
+        self.kernel.carry_over([from, to]);
+        let renamed = self.vfs.rename(from, to, mode).await;
+        self.kernel.carry_over([from, to]);
+        renamed.map_err(|error| refuse_name(error, trusted))
+    }
+
+    /// The answer for a name that has just been given to an inode, and may already have been taken away.
+    async fn entry_of(&self, (directory, name): Name<'_>, inode: u64) -> Result<Entry> {
+        let Some(found) = self.vfs.lookup(directory, name).await?.filter(|it| it.inode == inode)
+        else {
+            return self.nameless_entry(inode).await;
+        };
+        self.kernel.count(inode);
+        Ok(self.kernel.entry(directory, name, Some(&found)))
+    }
+
+    async fn nameless_entry(&self, inode: u64) -> Result<Entry> {
+        let attributes = convert::attributes(&self.vfs.attributes(inode).await?);
+        self.kernel.count(inode);
+        Ok(Entry { attributes, attributes_for: self.kernel.lend(), name_for: Duration::ZERO })
+    }
+}
+
+/// Whoever finds a name taken looks at it next, and the kernel may still trust that it is missing.
+/// After ESTALE it looks the name up again, and then gives the error itself.
+fn refuse_name(error: Error, is_trusted: bool) -> Refusal {
+    match error.kind() {
+        ErrorKind::AlreadyExists if is_trusted => Errno::ESTALE.into(),
+        _ => error.into(),
+    }
+}
+
+/// Whether a file is the caller's own to read and write, with nothing else to consider.
+fn plainly_allows(file: &Metadata, caller: &NewNode) -> bool {
+    file.is_file() && file.uid == caller.uid && file.mode & 0o7600 == 0o600
+}

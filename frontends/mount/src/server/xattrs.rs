@@ -1,0 +1,91 @@
+//! Extended attributes, and the layout, which shows as some.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use flashweave_client::admin::LayoutChange;
+use flashweave_client::vfs::XattrMode;
+use flashweave_config::Size;
+use fuser::Errno;
+
+use super::Server;
+use crate::convert::Result;
+
+/// They are not listed, so that `cp -a` and `rsync -X` leave a destination's layout alone.
+const LAYOUT: &[u8] = b"user.flashweave.";
+
+impl Server {
+    pub(crate) async fn xattr(&self, inode: u64, name: &OsStr) -> Result<Vec<u8>> {
+        if is_refused(name) {
+            return Err(if name == "security.capability" {
+                Errno::ENODATA
+            } else {
+                Errno::EOPNOTSUPP
+            }
+            .into());
+        }
+        let Some(field) = name.as_bytes().strip_prefix(LAYOUT) else {
+            return Ok(self.vfs.xattr(inode, name).await?);
+        };
+        let layout = self.vfs.attributes(inode).await?.layout;
+        let text = match field {
+            b"stripe_count" => layout.stripe_count.to_string(),
+            b"chunk_size" => layout.chunk_size.to_string(),
+            b"copies" => layout.copies.to_string(),
+            b"pool" => layout.pool,
+            _ => return Err(Errno::ENODATA.into()),
+        };
+        Ok(text.into_bytes())
+    }
+
+    /// Each ends in a zero byte. Only root is shown those that only root may read.
+    pub(crate) async fn xattr_names(&self, inode: u64, is_root: bool) -> Result<Vec<u8>> {
+        let names = self.vfs.xattr_names(inode).await?.into_iter().map(OsStringExt::into_vec);
+        let shown = names.filter(|name| is_root || !name.starts_with(b"trusted."));
+        Ok(shown.flat_map(|name| name.into_iter().chain([0])).collect())
+    }
+
+    pub(crate) async fn set_xattr(
+        &self,
+        inode: u64,
+        name: &OsStr,
+        value: Option<Vec<u8>>,
+        flags: i32,
+    ) -> Result<()> {
+        if is_refused(name) {
+            return Err(if value.is_some() { Errno::EOPNOTSUPP } else { Errno::ENODATA }.into());
+        }
+        if let Some(field) = name.as_bytes().strip_prefix(LAYOUT) {
+            let change =
+                value.and_then(|value| layout_change(field, &value)).ok_or(Errno::EINVAL)?;
+            return Ok(self.vfs.set_layout(inode, change).await?);
+        }
+        let mode = match flags {
+            libc::XATTR_CREATE => XattrMode::Create,
+            libc::XATTR_REPLACE => XattrMode::Replace,
+            _ => XattrMode::Any,
+        };
+        Ok(self.vfs.set_xattr(inode, name, value, mode).await?)
+    }
+}
+
+/// To store an access control list would be to pretend to enforce it, and a write would have to
+/// remove a capability.
+fn is_refused(name: &OsStr) -> bool {
+    let known = ["user.", "trusted.", "security."];
+    name == "security.capability"
+        || !known.iter().any(|it| name.as_bytes().starts_with(it.as_bytes()))
+}
+
+fn layout_change(field: &[u8], value: &[u8]) -> Option<LayoutChange> {
+    let text = str::from_utf8(value).ok()?.trim_end_matches('\0').trim();
+    let mut change = LayoutChange::default();
+    match field {
+        b"stripe_count" => change.stripe_count = Some(text.parse().ok()?),
+        b"chunk_size" => change.chunk_size = Some(text.parse::<Size>().ok()?.0),
+        b"copies" => change.copies = Some(text.parse().ok()?),
+        b"pool" => change.pool = Some(text.to_owned()),
+        _ => return None,
+    }
+    Some(change)
+}

@@ -1,0 +1,118 @@
+//! Mounts as other processes see them, in the kernel's table.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{fs, io};
+
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+
+pub(crate) const SUBTYPE: &str = "flashweave";
+
+/// A mount of a Flashweave cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mounted {
+    /// Where it is.
+    pub directory: PathBuf,
+    /// Its cluster file.
+    pub source: PathBuf,
+    /// Whether it refuses changes.
+    pub read_only: bool,
+    /// The directory of the cluster that it shows. A bind mount's is not the root.
+    root: PathBuf,
+    /// As `major:minor`.
+    pub(crate) device: String,
+}
+
+impl Mounted {
+    /// The one that is mounted on a directory. This does not call it, so it may be dead or waiting.
+    pub fn at(directory: &Path) -> io::Result<Option<Self>> {
+        // With a slash at its end, resolving a path would call what is mounted there.
+        let mut directory: PathBuf = std::path::absolute(directory)?.components().collect();
+        while let Ok(target) = fs::read_link(&directory) {
+            directory.pop();
+            directory = directory.join(target).components().collect();
+            rustix::fs::statx(CWD, &directory, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())
+                .map(drop)
+                .or_else(|error| if error == Errno::LOOP { Err(error) } else { Ok(()) })?;
+        }
+        let directory = match directory.parent().zip(directory.file_name()) {
+            Some((parent, name)) => parent.canonicalize()?.join(name),
+            None => directory.canonicalize()?,
+        };
+        Ok(Self::above(&directory)?.filter(|mounted| mounted.directory == directory))
+    }
+
+    /// The one that a path lies in, and the path in its cluster.
+    pub fn holding(path: &Path) -> io::Result<Option<(Self, PathBuf)>> {
+        let path = path.canonicalize()?;
+        Ok(Self::above(&path)?.and_then(|mounted| {
+            let inside = mounted.root.join(path.strip_prefix(&mounted.directory).ok()?);
+            Some((mounted, inside.components().collect()))
+        }))
+    }
+
+    /// The latest mount that covers a real path, if that is one of ours.
+    fn above(path: &Path) -> io::Result<Option<Self>> {
+        let table = fs::read("/proc/self/mountinfo")?;
+        let mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
+        let covering = mounts.filter(|(mounted, _)| path.starts_with(&mounted.directory));
+        let nearest = covering.max_by_key(|(mounted, _)| mounted.directory.as_os_str().len());
+        Ok(nearest.filter(|(_, is_ours)| *is_ours).map(|(mounted, _)| mounted))
+    }
+
+    /// Whether its process has gone.
+    pub fn is_dead(&self) -> bool {
+        let asked =
+            rustix::fs::statx(CWD, &self.directory, AtFlags::STATX_FORCE_SYNC, StatxFlags::MODE);
+        matches!(asked, Err(Errno::NOTCONN | Errno::CONNABORTED))
+    }
+
+    /// Unmounts it. If `lazily`, files may be open, and it ends when they are closed.
+    pub fn unmount(&self, lazily: bool) -> io::Result<()> {
+        let flags = if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() };
+        match rustix::mount::unmount(&self.directory, flags | UnmountFlags::NOFOLLOW) {
+            Err(Errno::PERM) => {}
+            outcome => return Ok(outcome?),
+        }
+        let mut helper = Command::new("fusermount3");
+        let ended =
+            helper.args([if lazily { "-uz" } else { "-u" }, "--"]).arg(&self.directory).output()?;
+        if ended.status.success() {
+            return Ok(());
+        }
+        Err(io::Error::other(String::from_utf8_lossy(&ended.stderr).trim().to_owned()))
+    }
+}
+
+/// A line of `mountinfo`, as proc(5) has it, and whether it is one of ours.
+fn parse(line: &[u8]) -> Option<(Mounted, bool)> {
+    let mut fields = line.split(|&byte| byte == b' ').skip(2);
+    let (device, root, directory, options) =
+        (fields.next()?, fields.next()?, fields.next()?, fields.next()?);
+    let mut rest = fields.skip_while(|field| field != b"-").skip(1);
+    let is_ours = rest.next()?.strip_prefix(b"fuse.") == Some(SUBTYPE.as_bytes());
+    let mounted = Mounted {
+        directory: unescape(directory),
+        source: unescape(rest.next()?),
+        read_only: options.starts_with(b"ro"),
+        root: unescape(root),
+        device: OsStr::from_bytes(device).to_str()?.to_owned(),
+    };
+    Some((mounted, is_ours))
+}
+
+/// Spaces, tabs, newlines and backslashes are written as a backslash and three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(<[u8]>::split_first_chunk::<3>) {
+        bytes.push(digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
+}

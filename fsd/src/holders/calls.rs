@@ -1,0 +1,125 @@
+//! The calls that holders make, and the wait that every change ends with.
+
+use std::cell::RefMut;
+use std::time::Duration;
+
+use flashweave_proto::{
+    Call, Code, Failure, Held, HeldReply, HolderId, InodeId, Listen, Locks, Notices, Origin, Reply,
+    Response, TestLock,
+};
+use futures_lite::future;
+
+use super::Table;
+use crate::node::{Lease, Node};
+
+/// How long a call waits for something to happen. The client must not give up first.
+const LONG_POLL: Duration = Duration::from_secs(1);
+
+impl Node {
+    /// Waits until no other client's cache can still show what was there before a change.
+    pub(crate) async fn outwait_caches(&self, origin: Origin) -> Result<(), Failure> {
+        loop {
+            let term = self.shard.leading_term();
+            let Some(until) = self.table()?.owed(origin, self.handle.now()) else { return Ok(()) };
+            let deposed = self.shard.wait_until(|| self.shard.leading_term() != term);
+            let news = future::or(self.holders.settled.listen(), deposed);
+            future::or(news, self.handle.sleep_until(until)).await;
+        }
+    }
+
+    pub(crate) async fn listen(&self, listen: Listen) -> Result<Notices, Failure> {
+        let (settled, deadline) = (listen.settled, self.handle.now() + LONG_POLL);
+        let (term, id) = (self.table()?.term, settled.holder);
+        self.with_holder(id, |holder| holder.settle(term, listen))?;
+        self.holders.settled.notify(usize::MAX);
+        // A deposed leader must renew nothing: its successor waits only one lease from its start.
+        drop(self.shard.read().await?);
+        let (session, nudged) = self.with_holder(id, |holder| {
+            holder.renew(self.handle.now());
+            (holder.session, (!holder.must_hear()).then(|| holder.nudged.listen()))
+        })?;
+        self.renew(&self.shard, Lease::Session(session));
+        self.renew(&self.shard, Lease::Holder(id));
+        if let Some(nudged) = nudged {
+            future::or(nudged, self.handle.sleep_until(deadline)).await;
+        }
+        let term = self.table()?.term;
+        self.with_holder(id, |holder| holder.notices_after(term, settled))
+    }
+
+    /// Nothing is awaited between a read, its grants and its notices, so no change falls between.
+    pub(crate) async fn answer_held(
+        &self,
+        origin: Option<Origin>,
+        Held { seen, request }: Held,
+    ) -> Result<HeldReply, Failure> {
+        let id = seen.holder;
+        let outcome = match request.and_then(|request| request.call).ok_or(Code::Invalid)? {
+            Call::Describe(describe) => {
+                let view = self.shard.read().await?;
+                let found = view.describe(&describe).map_err(Failure::from);
+                self.grant(id, found.iter().map(|map| map.inode.id).chain([describe.inode]))?;
+                found.map(Reply::from)
+            }
+            Call::List(list) if list.at.path.is_empty() => {
+                let listing = self.shard.read().await?.list(&list).map_err(Failure::from);
+                let children = listing.iter().flat_map(|it| &it.entries).map(|it| it.inode.id);
+                self.grant(id, children.chain([list.at.base]))?;
+                listing.map(Reply::from)
+            }
+            call => self.change_shard(origin, call).await,
+        };
+        let reply = match outcome {
+            Err(failure) if failure.code() == Code::NotLeader => return Err(failure),
+            Ok(Reply::Failure(failure)) if failure.code() == Code::SessionExpired => {
+                return Err(failure);
+            }
+            outcome => outcome.unwrap_or_else(Reply::from),
+        };
+        let table = self.table()?;
+        // A change may have been on its way since before its session's holder began.
+        let id = origin.and_then(|origin| table.by_session.get(&origin.session)).unwrap_or(&id);
+        Ok(HeldReply {
+            notices: table.holders.get(id).map(|holder| holder.notices_after(table.term, seen)),
+            response: Some(Box::new(Response { id: 0, reply: Some(reply) })),
+        })
+    }
+
+    pub(crate) async fn test_lock(&self, test: TestLock) -> Result<Locks, Failure> {
+        if test.wait {
+            let is_free = || {
+                let conflict =
+                    self.shard.view().and_then(|it| it.conflicting_lock(test.inode, &test.lock));
+                !matches!(conflict, Ok(Some(_)))
+            };
+            self.handle.timeout(LONG_POLL, self.shard.wait_until(is_free)).await;
+        }
+        let conflict = self.shard.read().await?.conflicting_lock(test.inode, &test.lock)?;
+        Ok(Locks { locks: Vec::from_iter(conflict) })
+    }
+
+    fn grant(&self, id: HolderId, inodes: impl Iterator<Item = InodeId>) -> Result<(), Failure> {
+        let mut table = self.table()?;
+        table.holders.get(&id).ok_or(Code::HolderExpired)?;
+        table.bound_grants(id);
+        inodes.for_each(|inode| table.grants.give(id, inode));
+        Ok(())
+    }
+
+    fn with_holder<T>(
+        &self,
+        id: HolderId,
+        action: impl FnOnce(&mut super::Holder) -> T,
+    ) -> Result<T, Failure> {
+        Ok(action(self.table()?.holders.get_mut(&id).ok_or(Code::HolderExpired)?))
+    }
+
+    fn table(&self) -> Result<RefMut<'_, Table>, Failure> {
+        let table = self.holders.table.borrow_mut();
+        if self.shard.leading_term() == Some(table.term) {
+            Ok(table)
+        } else {
+            Err(Code::NotLeader.into())
+        }
+    }
+}

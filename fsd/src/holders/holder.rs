@@ -1,0 +1,135 @@
+//! One holder's notices.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Instant;
+
+use event_listener::Event;
+use flashweave_proto::limits::CACHE_LEASE;
+use flashweave_proto::notice::News;
+use flashweave_proto::{Cursor, Done, HolderId, InodeId, Listen, Notice, Notices, SessionId};
+use prost::Message;
+
+/// A holder that is this far behind loses all of its leases instead.
+const MAX_QUEUE_BYTES: usize = 2 << 20;
+/// Its own changes' notices come with their replies, and are worth a call only when they pile up.
+const NUDGE_BYTES: usize = MAX_QUEUE_BYTES / 8;
+
+pub(super) struct Holder {
+    id: HolderId,
+    pub(super) session: SessionId,
+    /// It trusts nothing after this, unless it has had all notices up to now.
+    leased_until: Instant,
+    /// Those that it has not settled, up to the number `last`.
+    queue: VecDeque<Notice>,
+    queue_bytes: usize,
+    last: u64,
+    settled: u64,
+    /// The last notice that somebody waits for.
+    last_awaited: u64,
+    round: u64,
+    pub(super) open: BTreeSet<InodeId>,
+    lingering: Vec<InodeId>,
+    pub(super) nudged: Event,
+}
+
+/// A notice that a change waits for.
+#[derive(Clone, Copy)]
+pub(super) struct Debt {
+    pub(super) holder: HolderId,
+    number: u64,
+    pub(super) until: Instant,
+}
+
+impl Debt {
+    pub(super) fn stands(&self, holders: &BTreeMap<HolderId, Holder>, now: Instant) -> bool {
+        now < self.until && holders.get(&self.holder).is_some_and(|it| it.settled < self.number)
+    }
+}
+
+impl Holder {
+    pub(super) fn new(id: HolderId, session: SessionId, leased_until: Instant) -> Self {
+        Self {
+            id,
+            session,
+            leased_until,
+            queue: VecDeque::new(),
+            queue_bytes: 0,
+            last: 0,
+            settled: 0,
+            last_awaited: 0,
+            round: 0,
+            open: BTreeSet::new(),
+            lingering: Vec::new(),
+            nudged: Event::new(),
+        }
+    }
+
+    pub(super) fn push(&mut self, own: bool, news: News) -> Debt {
+        let notice = Notice { own, news: Some(news) };
+        self.queue_bytes += notice.encoded_len();
+        self.queue.push_back(notice);
+        self.last += 1;
+        if !own {
+            self.last_awaited = self.last;
+        }
+        if self.must_hear() {
+            self.nudged.notify(usize::MAX);
+        }
+        Debt { holder: self.id, number: self.last, until: self.leased_until }
+    }
+
+    pub(super) fn recall_all(&mut self) -> Debt {
+        (self.queue, self.queue_bytes) = Default::default();
+        self.push(false, News::AllRecalled(Done {}))
+    }
+
+    pub(super) fn is_swamped(&self) -> bool {
+        self.queue_bytes > MAX_QUEUE_BYTES
+    }
+
+    pub(super) fn must_hear(&self) -> bool {
+        self.last_awaited > self.settled || self.queue_bytes > NUDGE_BYTES
+    }
+
+    /// Takes in what it says, if that is meant for this leader and is not outdated.
+    pub(super) fn settle(&mut self, term: u64, listen: Listen) {
+        if listen.settled.term != term || listen.round < self.round {
+            return;
+        }
+        (self.round, self.open) = (listen.round, BTreeSet::from_iter(listen.open));
+        self.lingering = listen.lingering;
+        self.settled = listen.settled.number.clamp(self.settled, self.last);
+        let done = self.queue.len().saturating_sub((self.last - self.settled) as usize);
+        self.queue_bytes -= self.queue.drain(..done).map(|it| it.encoded_len()).sum::<usize>();
+    }
+
+    pub(super) fn renew(&mut self, now: Instant) {
+        self.leased_until = now + CACHE_LEASE;
+    }
+
+    pub(super) fn notices_after(&self, term: u64, seen: Cursor) -> Notices {
+        let is_here = (seen.holder, seen.term) == (self.id, term);
+        let unseen = self.last.saturating_sub(if is_here { seen.number } else { 0 });
+        let first = self.queue.len().saturating_sub(unseen as usize);
+        Notices {
+            last: Cursor { holder: self.id, term, number: self.last },
+            notices: self.queue.range(first..).cloned().collect(),
+        }
+    }
+
+    /// What it has said it has open, and what it has not yet had the chance to. `None` means any file.
+    pub(super) fn may_have_open(&self) -> Option<Vec<InodeId>> {
+        let mut inodes = Vec::from_iter(self.open.iter().chain(&self.lingering).copied());
+        for news in self.queue.iter().flat_map(|notice| &notice.news) {
+            match news {
+                News::AllRecalled(_) => return None,
+                News::Recalled(inode) => inodes.push(*inode),
+                News::Changed(map) | News::Created(map) if map.inode.links == 0 => {
+                    inodes.push(map.inode.id)
+                }
+                _ => {}
+            }
+        }
+        Some(inodes)
+    }
+}

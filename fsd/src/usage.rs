@@ -1,0 +1,56 @@
+//! How much room files of one layout have.
+
+use std::collections::BTreeMap;
+
+use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::{Failure, Layout, Usage};
+
+use crate::node::Node;
+
+impl Node {
+    /// Garbage counts as free, since a writer waits for it rather than fail.
+    pub(crate) async fn usage(&self, layout: &Layout) -> Result<Usage, Failure> {
+        layout.check()?;
+        let (view, map) = (self.shard.read().await?, self.map()?);
+        let mut domains = BTreeMap::<_, (u64, u64)>::new();
+        for target in &map.targets {
+            let drives = map.drives_of(target.id);
+            for drive in drives.filter(|it| it.info.pool == layout.pool && !it.missing) {
+                let (space, capacity) = (view.space(drive.id)?.space, drive.file_clusters());
+                let domain = domains.entry(&target.info.failure_domain).or_default();
+                domain.0 += capacity;
+                domain.1 += capacity.saturating_sub(space.used - space.garbage);
+            }
+        }
+        let (capacity, free) = domains.into_values().unzip();
+        Ok(Usage {
+            capacity_bytes: mirrored(capacity, layout.copies()) * CLUSTER_BYTES,
+            free_bytes: mirrored(free, layout.copies()) * CLUSTER_BYTES,
+            inodes: view.inode_count()?,
+        })
+    }
+}
+
+/// How much fits in failure domains with this much room, if none holds two copies of anything.
+fn mirrored(mut rooms: Vec<u64>, copies: u32) -> u64 {
+    rooms.sort_unstable_by(|a, b| b.cmp(a));
+    // The largest domains hold one copy each at best, and the others must hold the rest.
+    let bound = |largest: u32| {
+        rooms.iter().skip(largest as usize).sum::<u64>() / u64::from(copies - largest)
+    };
+    (0..copies).map(bound).min().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::mirrored;
+
+    #[test]
+    fn a_large_failure_domain_is_of_use_only_as_far_as_the_others_can_mirror_it() {
+        assert_eq!(mirrored(vec![10, 10, 10], 2), 15);
+        assert_eq!(mirrored(vec![10, 100, 10], 2), 20);
+        assert_eq!(mirrored(vec![10, 100, 10], 1), 120);
+        assert_eq!(mirrored(vec![100, 100, 7], 3), 7);
+        assert_eq!(mirrored(vec![100], 2), 0);
+    }
+}

@@ -1,0 +1,111 @@
+//! An inode's life: it is stored, loses its last name, and is destroyed.
+//!
+//! Where there are holders, one of them may have a file open when its last name goes. So the file
+//! stays as an orphan, until the leader has heard that none does.
+
+use flashweave_proto::limits::POSIX_LEVEL;
+use flashweave_proto::{Counter, Done, FileKind, Inode, InodeId, Reap, SessionId};
+
+use super::extents;
+use crate::store::keys;
+use crate::store::{Change, Records};
+use crate::{Error, View};
+
+pub(super) const MODE_BITS: u32 = 0o7777;
+
+/// Stores an inode whose contents have changed.
+pub(super) fn touch(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
+    inode.modified_ns = change.time_ns;
+    if change.level >= POSIX_LEVEL && inode.kind() == FileKind::File {
+        inode.data_version = Some(change.index);
+    }
+    save(change, inode)
+}
+
+/// Stores an inode whose attributes have changed.
+pub(super) fn save(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
+    inode.changed_ns = change.time_ns;
+    change.put(&keys::inode(inode.id), inode)
+}
+
+/// Keeps the count of inodes, before one is added or taken away.
+pub(super) fn count(change: &mut Change<'_>, more: i64) -> Result<(), Error> {
+    if change.level < POSIX_LEVEL {
+        return Ok(());
+    }
+    let value = counted(change)?.saturating_add_signed(more);
+    change.put(&keys::inode_count(), &Counter { value })
+}
+
+/// A store of the first format has no count, until the first inode comes or goes.
+fn counted(records: &impl Records) -> Result<u64, Error> {
+    match records.get(&keys::inode_count())? {
+        Some(count) => Ok(count.value),
+        None => {
+            records.iter(keys::inodes().all())?.try_fold(0, |sum, inode| inode.map(|_| sum + 1))
+        }
+    }
+}
+
+/// One of the inode's names has gone.
+pub(super) fn drop_link(change: &mut Change<'_>, mut inode: Inode) -> Result<(), Error> {
+    inode.links = if inode.kind() == FileKind::Directory { 0 } else { inode.links - 1 };
+    if inode.links == 0 {
+        if inode.kind() != FileKind::File || change.first(keys::holders().all())?.is_none() {
+            return destroy(change, &inode);
+        }
+        change.put(&keys::orphan(inode.id), &Done {})?;
+    }
+    save(change, &mut inode)
+}
+
+pub(super) fn reap(change: &mut Change<'_>, reap: &Reap) -> Result<(), Error> {
+    for &id in &reap.orphans {
+        if change.get(&keys::orphan(id))?.is_some() {
+            change.delete(&keys::orphan(id))?;
+            destroy(change, &change.require(&keys::inode(id))?)?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn discard(change: &mut Change<'_>, id: InodeId) -> Result<(), Error> {
+    let Some(inode) = change.get(&keys::inode(id))? else { return Ok(()) };
+    let Some(session) = inode.staged_by else { return Ok(()) };
+    change.delete(&keys::staged_file(session, id))?;
+    destroy(change, &inode)
+}
+
+pub(in crate::machine) fn discard_staged_files(
+    change: &mut Change<'_>,
+    session: SessionId,
+) -> Result<(), Error> {
+    let staged = change.scan(keys::staged_files(session).all(), usize::MAX)?;
+    staged.iter().try_for_each(|record| discard(change, record.key.number(1).into()))
+}
+
+fn destroy(change: &mut Change<'_>, inode: &Inode) -> Result<(), Error> {
+    count(change, -1)?;
+    change.delete(&keys::inode(inode.id))?;
+    if inode.xattr_version.is_some() {
+        change.delete(&keys::xattrs(inode.id))?;
+    }
+    extents::doom(change, inode.id)
+}
+
+impl View {
+    /// How many inodes there are.
+    pub fn inode_count(&self) -> Result<u64, Error> {
+        counted(self)
+    }
+
+    /// The first orphans, at most `limit`, that are `wanted`.
+    pub fn orphans(
+        &self,
+        limit: usize,
+        wanted: impl Fn(InodeId) -> bool,
+    ) -> Result<Vec<InodeId>, Error> {
+        let all = self.iter(keys::orphans().all())?.map(|it| Ok(it?.key.number(0).into()));
+        all.filter(|id| id.as_ref().map_or(true, |&id| wanted(id))).take(limit).collect()
+    }
+}

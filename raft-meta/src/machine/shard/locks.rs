@@ -1,0 +1,146 @@
+//! Holders, and their locks. A lock lives until it is given up, or its holder ends.
+
+use flashweave_proto::limits::MAX_LOCKS;
+use flashweave_proto::{
+    Code, Done, Holder, HolderId, InodeId, Lock, LockMode, Locks, SessionId, SetLock,
+};
+
+use crate::error::refuse;
+use crate::machine::next;
+use crate::store::keys::{self, Sequence};
+use crate::store::{Change, Records};
+use crate::{Error, Fault, View};
+
+pub(super) fn open_holder(
+    change: &mut Change<'_>,
+    session: Option<SessionId>,
+) -> Result<HolderId, Fault> {
+    let id = next(change, Sequence::Holder)?;
+    change.put(&keys::holder(id), &Holder { session: session.ok_or(Code::SessionExpired)? })?;
+    Ok(id)
+}
+
+pub(super) fn end_holder(change: &mut Change<'_>, holder: HolderId) -> Result<(), Error> {
+    for record in change.scan(keys::files_locked(holder).all(), usize::MAX)? {
+        let inode = record.key.number(1).into();
+        let mut locks = locks_on(change, inode)?;
+        locks.retain(|lock| lock.holder != holder);
+        store(change, inode, holder, locks)?;
+    }
+    change.delete(&keys::holder(holder))
+}
+
+pub(super) fn check_holder(change: &Change<'_>, holder: HolderId) -> Result<(), Fault> {
+    change.get(&keys::holder(holder))?.ok_or(Code::HolderExpired)?;
+    Ok(())
+}
+
+pub(super) fn set(change: &mut Change<'_>, SetLock { inode, lock }: SetLock) -> Result<(), Fault> {
+    check_holder(change, lock.holder)?;
+    if lock.start >= lock.end {
+        return refuse(Code::Invalid, "a lock covers at least one byte");
+    }
+    let held = locks_on(change, inode)?;
+    if held.iter().any(|held| conflict(held, &lock)) {
+        return Err(Code::WouldBlock.into());
+    }
+    let (before, after) = (held.len(), with(held, lock));
+    if after.len() > MAX_LOCKS.max(before) {
+        return refuse(Code::TooManyLocks, format!("a file has at most {MAX_LOCKS} locks"));
+    }
+    Ok(store(change, inode, lock.holder, after)?)
+}
+
+/// The locks once `new` has replaced what its owner had in its range, and joined its like.
+fn with(held: Vec<Lock>, mut new: Lock) -> Vec<Lock> {
+    let (start, end) = (new.start, new.end);
+    let mut locks = Vec::with_capacity(held.len() + 2);
+    for old in held {
+        if !same_owner(&old, &new) || old.end < start || end < old.start {
+            locks.push(old);
+        } else if old.mode == new.mode {
+            (new.start, new.end) = (new.start.min(old.start), new.end.max(old.end));
+        } else {
+            let rests = [Lock { end: start, ..old }, Lock { start: end, ..old }];
+            locks.extend(rests.into_iter().filter(|rest| rest.start < rest.end));
+        }
+    }
+    locks.extend(Some(new).filter(|new| new.mode() != LockMode::Unlocked));
+    locks
+}
+
+fn same_owner(a: &Lock, b: &Lock) -> bool {
+    (a.holder, a.owner, a.flock) == (b.holder, b.owner, b.flock)
+}
+
+fn conflict(held: &Lock, wanted: &Lock) -> bool {
+    let excludes = match wanted.mode() {
+        LockMode::Unlocked => false,
+        LockMode::Shared => held.mode() == LockMode::Sole,
+        LockMode::Sole => true,
+    };
+    let overlaps = held.start < wanted.end && wanted.start < held.end;
+    excludes && overlaps && held.flock == wanted.flock && !same_owner(held, wanted)
+}
+
+fn locks_on(records: &impl Records, inode: InodeId) -> Result<Vec<Lock>, Error> {
+    Ok(records.get(&keys::locks_on(inode))?.unwrap_or_default().locks)
+}
+
+/// Stores a file's locks, of which only those of `holder` have changed.
+fn store(
+    change: &mut Change<'_>,
+    inode: InodeId,
+    holder: HolderId,
+    locks: Vec<Lock>,
+) -> Result<(), Error> {
+    let has_any = locks.iter().any(|lock| lock.holder == holder);
+    change.set(&keys::file_locked(holder, inode), has_any.then_some(&Done {}))?;
+    change.set(&keys::locks_on(inode), Some(&Locks { locks }).filter(|it| !it.locks.is_empty()))
+}
+
+impl View {
+    /// The holders that have not ended.
+    pub fn holders(&self) -> Result<Vec<(HolderId, Holder)>, Error> {
+        self.iter(keys::holders().all())?
+            .map(|record| record.map(|record| (record.key.number(0).into(), record.value)))
+            .collect()
+    }
+
+    /// A holder, unless it has ended.
+    pub fn holder(&self, id: HolderId) -> Result<Option<Holder>, Error> {
+        self.get(&keys::holder(id))
+    }
+
+    /// The first lock that stands in the way of this one.
+    pub fn conflicting_lock(&self, inode: InodeId, wanted: &Lock) -> Result<Option<Lock>, Error> {
+        let conflicts = locks_on(self, inode)?.into_iter().filter(|held| conflict(held, wanted));
+        Ok(conflicts.min_by_key(|held| held.start))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flashweave_proto::{Lock, LockMode};
+
+    use super::with;
+
+    #[test]
+    fn an_owners_locks_are_the_fewest_that_give_each_byte_its_last_mode() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut locks, mut model) = (Vec::new(), [[LockMode::Unlocked as i32; 24]; 2]);
+        for _ in 0..5000 {
+            let (owner, mode, start) = (random.u64(0..2), random.i32(0..3), random.u64(0..24));
+            let end = random.u64(start + 1..=24);
+            locks = with(locks, Lock { owner, mode, start, end, ..Lock::default() });
+            model[owner as usize][start as usize..end as usize].fill(mode);
+            let mut bytes = [[0; 24]; 2];
+            for lock in &locks {
+                bytes[lock.owner as usize][lock.start as usize..lock.end as usize].fill(lock.mode);
+            }
+            assert_eq!(bytes, model);
+            let runs = model.iter().flat_map(|modes| modes.chunk_by(|a, b| a == b));
+            assert_eq!(locks.len(), runs.filter(|run| run[0] != 0).count());
+        }
+    }
+}

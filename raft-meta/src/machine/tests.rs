@@ -1,0 +1,85 @@
+//! The state machine alone, on a real store.
+
+use flashweave_proto::file_change::Subject;
+use flashweave_proto::limits::{FEATURE_LEVEL, MAX_LINKS};
+use flashweave_proto::piece::Content;
+use flashweave_proto::*;
+
+use crate::store::{Change, Records, Store, keys};
+use crate::{GroupFiles, machine};
+
+fn open(folder: &tempfile::TempDir) -> Store {
+    Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store, StoreIdentity::default())
+        .unwrap()
+        .0
+}
+
+fn run(change: &mut Change<'_>, feature_level: u32, command: impl Into<Command>) -> Reply {
+    let entry = LogEntry { feature_level, time_ns: 7, origin: None, command: Some(command.into()) };
+    machine::apply(change, GroupId::ROOT_SHARD, change.index + 1, entry).unwrap()
+}
+
+fn write(path: &str, bytes: &[u8]) -> Commit {
+    let (at, how) = (Location::from_root(path), CreateMode::Open.into());
+    let subject = Some(Subject::Create(Create { at, how, ..Create::default() }));
+    let pieces = vec![Piece { offset: 0, content: Some(Content::Inline(bytes.to_vec())) }];
+    Commit { writer: None, files: vec![FileChange { subject, pieces, ..FileChange::default() }] }
+}
+
+fn first_file() -> InodeId {
+    InodeId::ROOT.sibling(2).unwrap()
+}
+
+/// Replicas replay their logs from different places, so an upgrade must not change what an entry did.
+#[test]
+fn entries_of_the_first_level_store_what_they_always_did_and_later_ones_build_on_that() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, layout) = (open(&folder), Layout::standard(1));
+    let work = |change: &mut Change<'_>| {
+        run(change, 1, InitShard { root_layout: layout.clone() });
+        let at = InodeId::ROOT.into();
+        run(
+            change,
+            1,
+            SetAttributes { at, mode: Some(0o2777), gid: Some(5), ..SetAttributes::default() },
+        );
+        run(change, 1, write("old", b"abc"));
+        let (links, size, modified_ns, changed_ns, inline) = (1, 3, 7, 7, b"abc".to_vec());
+        let id = first_file();
+        let expected =
+            Inode { id, links, size, modified_ns, changed_ns, layout, inline, ..Inode::default() };
+        assert_eq!(change.require(&keys::inode(id))?, expected);
+        assert_eq!(change.get(&keys::inode_count())?, None);
+
+        run(change, FEATURE_LEVEL, write("old", b"abcd"));
+        run(change, FEATURE_LEVEL, write("new", b"x"));
+        assert!(!change.require(&keys::inode(id))?.has_contents_of(&expected));
+        Ok(())
+    };
+    store.apply(LogPosition::default(), work).unwrap();
+    let view = store.view().unwrap();
+    view.check_invariants().unwrap();
+    let new =
+        view.describe(&Describe { inode: InodeId::ROOT, name: Some(b"new".to_vec()) }).unwrap();
+    assert_eq!((view.inode_count().unwrap(), new.inode.gid), (3, 5));
+}
+
+/// pjdfstest cannot ask FUSE for this limit, and skips its own test of it.
+#[test]
+fn a_file_takes_names_up_to_its_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = open(&folder);
+    let work = |change: &mut Change<'_>| {
+        run(change, FEATURE_LEVEL, InitShard { root_layout: Layout::standard(1) });
+        run(change, FEATURE_LEVEL, write("0", b"x"));
+        let mut link = |number: u32| {
+            let link = Link { inode: first_file(), to: Location::from_root(number.to_string()) };
+            expect_reply::<Inode>(run(change, FEATURE_LEVEL, link))
+        };
+        (1..MAX_LINKS).for_each(|number| assert_eq!(link(number).unwrap().links, number + 1));
+        assert_eq!(link(MAX_LINKS).unwrap_err().code(), Code::TooManyLinks);
+        Ok(())
+    };
+    store.apply(LogPosition::default(), work).unwrap();
+    store.view().unwrap().check_invariants().unwrap();
+}

@@ -1,0 +1,77 @@
+//! Real mounts. Two of one cluster stand for two nodes.
+//!
+//! What needs `mmap`, `fcntl`'s ranges, signals or several processes is in Python: see [`check`].
+
+mod commands;
+mod faults;
+mod outside;
+mod scale;
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::support::{Lab, Mount, has_fuse, succeeds};
+
+fn beside(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../tests/mount").join(name)
+}
+
+/// The command that runs one function of a Python file, on these mounts.
+fn check(python: impl AsRef<OsStr>, file: &str, function: &str, mounts: &[&Mount]) -> Command {
+    let mut command = Command::new(python);
+    command.arg("-B").arg(beside(file)).arg(function).args(mounts.iter().map(|it| &it.directory));
+    command
+}
+
+/// A test for each function of a file, which is given so many mounts of a new cluster.
+macro_rules! checks {
+    ($module:ident on $($mount:ident),+: $functions:tt) => {
+        mod $module {
+            use super::*;
+
+            fn run(function: &str) {
+                if has_fuse() {
+                    let lab = Lab::small();
+                    $(let $mount = lab.mount(stringify!($mount), "");)+
+                    let file = concat!(stringify!($module), ".py");
+                    succeeds(&mut check("python3", file, function, &[$(&$mount),+]));
+                }
+            }
+
+            checks!($functions);
+        }
+    };
+    ([$($function:ident,)*]) => {$(
+        #[test]
+        fn $function() {
+            run(stringify!($function));
+        }
+    )*};
+}
+
+checks!(one_node on a: [
+    holes_are_made_found_and_counted,
+    extended_attributes_follow_their_flags_and_limits,
+    renames_follow_their_flags,
+    every_kind_of_mapping_agrees_with_read_and_write,
+    files_without_a_name_work_until_they_are_closed,
+    copies_share_their_data_where_they_can,
+    statfs_follows_what_is_stored,
+    a_full_pool_fails_write_or_close_and_then_fsync,
+    listings_can_be_sought_and_rewound,
+    writes_drop_privileges,
+]);
+
+checks!(two_nodes on a, b: [
+    an_open_sees_all_that_was_closed,
+    names_and_attributes_are_never_stale,
+    appends_all_land_whole_and_in_order,
+    disjoint_writes_leave_each_other_alone,
+    a_rename_is_never_ahead_of_its_data,
+    racing_creations_have_one_winner,
+    locks_make_a_counter_exact,
+    locks_conflict_as_on_one_node,
+    a_lock_goes_with_its_process_and_a_signal_ends_a_wait,
+    an_open_file_outlives_its_name_on_another_node,
+]);
