@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
     ClusterMap, Code, Drive, Failure, Layout, LeaseSegment, Origin, PlaceSegment, Segment,
     expect_reply,
@@ -126,7 +127,8 @@ impl Node {
         let (copies, pool) = (layout.copies(), &layout.pool);
         Err(
             if view.needs_sweep()?
-                || !view.orphans(1, |id| !self.holders.is_open(id))?.is_empty()
+                // Lock files and the like come and go all the time, and free nothing.
+                || view.orphan_bytes(pool, |id| !self.holders.is_open(id))? >= CLUSTER_BYTES
                 || try_with(&|member| u64::from(member.serves) * member.potential()).is_some()
             {
                 Failure::new(

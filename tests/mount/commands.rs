@@ -1,8 +1,8 @@
 //! Mounting and unmounting, in each of the ways that there are.
 
 use std::fs;
-use std::io::{ErrorKind, Write};
-use std::process::Command;
+use std::io::{ErrorKind, Read, Write};
+use std::process::{Command, Stdio};
 
 use flashweave_mount::Mounted;
 use rustix::process::Signal;
@@ -57,9 +57,17 @@ fn a_stopped_mount_commits_and_a_killed_one_needs_no_cleaning_up() {
     let mut stopped = lab.mount("a", "");
     let mut open = fs::File::create(stopped.path("f")).unwrap();
     open.write_all(&random_bytes(1, MIB)).unwrap();
+    let script = "import mmap; f = open('a/mapped', 'w+b'); f.truncate(5); m = mmap.mmap(f.fileno(), 0); m[:] = b'dirty'; print(flush=True); input()";
+    let mut mapper = Command::new("python3");
+    mapper.args(["-I", "-c", script]).current_dir(lab.path("")).stdin(Stdio::piped());
+    let mut mapper = mapper.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    mapper.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     stopped.signal(Signal::TERM);
     assert!(stopped.wait().success());
     assert_eq!(Mounted::at(&lab.path("a")).unwrap(), None);
+
+    mapper.wait().unwrap();
+    assert_eq!(lab.client().read("/mapped").unwrap(), b"dirty");
 
     let mut killed = lab.mount("a", "");
     let _open = fs::File::open(killed.path("f")).unwrap();

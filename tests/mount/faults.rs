@@ -75,14 +75,26 @@ fn while_the_cluster_is_down_calls_wait_can_be_interrupted_and_then_go_on() {
         &format!("{handler}\ntry: os.mkdir('never')\nexcept InterruptedError: print(flush=True)"),
     );
     let mut killed = start(".", "killed", "os.fsync(f)");
+    let read = "try: f.read(9)\nexcept KeyboardInterrupt: print(flush=True)";
+    lab.client().write("/apart/cold", &data).unwrap();
+    let mut reader = start(
+        "apart",
+        "reader",
+        &format!("f.close(); f = open('cold', 'rb'); print(flush=True); input()\n{read}"),
+    );
+    reader.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    reader.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     lab.run("down");
-    for child in [&mut patient, &mut alarmed, &mut killed] {
+    for child in [&mut patient, &mut alarmed, &mut killed, &mut reader] {
         child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
     }
     assert_eq!(fs::create_dir(soft.path("d")).unwrap_err().kind(), ErrorKind::TimedOut);
     alarmed.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     kill_process(Pid::from_child(&killed), Signal::KILL).unwrap();
     assert_eq!(killed.wait().unwrap().signal(), Some(9));
+    kill_process(Pid::from_child(&reader), Signal::INT).unwrap();
+    assert_eq!(reader.wait_with_output().unwrap().stdout, b"\n");
+    assert!(lab.text("a.log").contains("no metadata quorum"));
     assert!(patient.try_wait().unwrap().is_none());
     lab.run("up");
     assert!(patient.wait().unwrap().success() && alarmed.wait().unwrap().success());

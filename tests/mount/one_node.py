@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import signal
 import stat
 
 from checking import MIB, fails, free_bytes, join, main, noise, start, wait_until
@@ -204,6 +205,10 @@ def a_full_pool_fails_write_or_close_and_then_fsync(a):
     for call in (pages.flush, lambda: os.fsync(fd)):
         with fails(errno.ENOSPC):
             call()
+    # Files that come and go all the while are no reason to wait for space.
+    churn = start(lambda: [((a / "lock").touch(), (a / "lock").unlink()) for _ in iter(int, 1)])
+    fill(os.open(a / "g", os.O_WRONLY | os.O_CREAT))
+    os.kill(churn, signal.SIGKILL)
     (a / "f").unlink()
     (a / "again").write_bytes(block * 200)
 
@@ -241,7 +246,21 @@ def writes_drop_privileges(a):
                 change(fd)
                 assert stat.S_IMODE(os.fstat(fd).st_mode) == 0o755
 
+    def as_another(fd):
+        os.chdir(a)
+        os.setuid(65534)
+        with fails(errno.EPERM):
+            os.chown("idle", -1, -1)
+        os.write(fd, b"x")
+
     join(start(as_owner))
+    if os.geteuid() == 0:
+        os.close(os.open(a / "idle", os.O_CREAT, 0o4755))
+        fd = os.open(a / "written", os.O_CREAT | os.O_WRONLY, 0o4755)
+        os.write(fd, b"first")
+        assert os.fstat(fd).st_mode & stat.S_ISUID
+        join(start(as_another, fd))
+        assert (a / "idle").stat().st_mode & ~os.fstat(fd).st_mode == stat.S_ISUID
 
 
 main(globals())

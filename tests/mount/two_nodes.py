@@ -6,6 +6,7 @@ import mmap
 import os
 import signal
 import struct
+import time
 
 from checking import (
     MIB,
@@ -38,9 +39,14 @@ def an_open_sees_all_that_was_closed(a, b):
             assert (mmap.mmap(file.fileno(), 0, prot=1)[:] if step % 2 else file.read()) == expected
     # The same size and the same time, with other bytes.
     before = (a / "f").stat()
-    (a / "f").write_bytes(bytes(before.st_size))
-    os.utime(a / "f", ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert (b / "f").read_bytes() == bytes(before.st_size)
+    for byte in (b"1", b"2"):
+        with open(a / "f", "r+b") as file:
+            file.write(byte * before.st_size)
+        os.utime(a / "f", ns=(before.st_atime_ns, before.st_mtime_ns))
+        (b / "f").stat()
+        # Until then it counts as changing, and is read past the kernel's pages.
+        time.sleep(1.1)
+        assert (b / "f").read_bytes() == byte * before.st_size
 
 
 def names_and_attributes_are_never_stale(a, b):
@@ -88,6 +94,69 @@ def appends_all_land_whole_and_in_order(a, b):
     for rank in range(6):
         own = [it for it in lines if it.startswith(b"%d " % rank)]
         assert own == [line(rank, number) for number in range(300)]
+
+
+def a_synchronous_write_is_committed_when_it_returns(a, b):
+    for number, flags in enumerate([os.O_WRONLY, os.O_RDWR, os.O_WRONLY | os.O_APPEND]):
+        fd = os.open(a / str(number), flags | os.O_CREAT | os.O_DSYNC)
+        for count in range(1, 4):
+            os.write(fd, b"x" * 600)
+            assert (b / str(number)).read_bytes() == b"x" * 600 * count
+
+
+def a_file_that_keeps_growing_is_read_to_where_it_was_synced(a, b):
+    def grow(rank, mount):
+        fd = os.open(mount / "log", os.O_WRONLY | os.O_APPEND | os.O_SYNC)
+        followers = [os.open(node / "log", os.O_RDONLY) for node in (a, b)]
+        for _ in range(200):
+            os.write(fd, b"x" * 700)
+            counts[rank] += 1
+            synced = 700 * sum(counts[:])
+            with open(b / "log", "rb", buffering=0) as file:
+                assert file.read(MIB).count(b"x") >= synced
+            assert not any(b"\0" in os.read(follower, MIB) for follower in followers)
+
+    counts = mmap.mmap(-1, 4)
+    (a / "log").touch()
+    on_each([a, a, a, b], grow)
+
+
+def a_reader_is_not_cut_short_while_others_extend_the_file(a, b):
+    def extend(rank, mount):
+        for end in range(700 * (rank + 1), 400_000, 700 * 4):
+            with open(a / "f", "r+b", buffering=0) as file:
+                os.pwrite(file.fileno(), b"x" * 700, end - 700)
+            with open(b / "f", ("rb", "r+b")[rank % 2], buffering=0) as file:
+                assert os.pread(file.fileno(), 700, end - 700) == b"x" * 700
+
+    (a / "f").write_bytes(b"x")
+    on_each([a] * 4, extend)
+
+
+def a_follower_through_the_page_cache_gets_each_byte_once(a, b):
+    def grow():
+        fd = os.open(a / "log", os.O_WRONLY | os.O_SYNC)
+        for offset in range(1, len(data), 700):
+            os.pwrite(fd, data[offset : offset + 700], offset)
+
+    data, read = noise(500_000), b""
+    (a / "log").write_bytes(data[:1])
+    follower, writer = os.open(b / "log", os.O_RDONLY), start(grow)
+    while len(read) < len(data):
+        read += os.read(follower, MIB)
+    join(writer)
+    assert read == data
+
+
+def a_mapping_keeps_following_another_nodes_commits(a, b):
+    fd = os.open(a / "f", os.O_CREAT | os.O_WRONLY | os.O_SYNC)
+    os.write(fd, bytes(5000))
+    pages = mmap.mmap(os.open(b / "f", os.O_RDONLY), 0, prot=mmap.PROT_READ)
+    # More than the leader tells of before it takes an unused lease back.
+    for number in range(300):
+        text = b"%8d" % number
+        os.pwrite(fd, text, 4000)
+        wait_until(lambda text=text: pages[4000:4008] == text)
 
 
 def disjoint_writes_leave_each_other_alone(a, b):

@@ -303,7 +303,8 @@ impl OpenFile {
         let _turn = self.committing.acquire().await;
         let inode = self.known.borrow().inode.id;
         loop {
-            let inode = self.engine.change(Truncate { inode, size }).await?;
+            let locked_by = self.locked_by.get();
+            let inode = self.engine.change(Truncate { inode, size, locked_by }).await?;
             let is_done = inode.size == size;
             self.learn(inode);
             if is_done {

@@ -14,8 +14,6 @@ use crate::admin::LayoutChange;
 use crate::metadata::{os_string, to_nanos};
 use crate::{Error, ErrorKind, Metadata, Result};
 
-const SET_IDS: u32 = 0o6000;
-
 /// A time that is to be set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Time {
@@ -91,8 +89,7 @@ impl Vfs {
             }
             _ => None,
         };
-        // It also sends the next write past the pen, to where privileges are dropped.
-        if modified.is_some() || mode.is_some_and(|mode| mode & SET_IDS != 0) {
+        if modified.is_some() {
             self.open.sync(inode.into()).await?;
         }
         let set = SetAttributes {
@@ -109,11 +106,15 @@ impl Vfs {
         self.engine.change(set).await.map(drop).map_err(stale_if_missing)
     }
 
-    /// Clears a file's set-user-ID and set-group-ID, as a write or a change of owner must.
+    /// Whether a file is set-user-ID or set-group-ID.
+    pub async fn is_privileged(&self, inode: u64) -> Result<bool> {
+        Ok(self.describe(inode.into()).await?.inode.is_privileged())
+    }
+
+    /// Clears those bits, as a write or a change of owner must.
     pub async fn drop_privileges(&self, inode: u64) -> Result<()> {
-        let inode = self.describe(inode.into()).await?.inode;
-        if inode.mode != inode.unprivileged_mode() {
-            let (at, drop_privileges) = (inode.id.into(), Some(true));
+        if self.is_privileged(inode).await? {
+            let (at, drop_privileges) = (InodeId::from(inode).into(), Some(true));
             let set = SetAttributes { at, drop_privileges, ..SetAttributes::default() };
             self.engine.change(set).await.map_err(stale_if_missing)?;
         }

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use flashweave_proto::{Allocate, CloneRange, Code, Failure};
 
@@ -13,6 +14,8 @@ use super::prefetch::Prefetch;
 use super::{Data, Vfs};
 use crate::engine::{Intake, OpenFile};
 use crate::{Error, ErrorKind, Result};
+
+const LATELY_NS: i64 = 24 * 3600 * 1_000_000_000;
 
 /// An open file, which stays readable and writable when its last name goes.
 ///
@@ -26,12 +29,16 @@ pub struct Handle {
 
 /// Lets any thread write to a handle, as long as that needs nothing but a copy.
 #[derive(Clone)]
-pub struct Pen(Arc<Intake>);
+pub struct Pen {
+    intake: Arc<Intake>,
+    is_privileged: Arc<AtomicBool>,
+}
 
 impl Pen {
     /// Does all of [`Handle::write`], or tells that it has done nothing.
     pub fn try_write(&self, offset: Option<u64>, data: &[u8]) -> bool {
-        self.0.absorb_whole(offset, data)
+        // Such a write may have to drop the file's privileges first.
+        !self.is_privileged.load(Ordering::Relaxed) && self.intake.absorb_whole(offset, data)
     }
 }
 
@@ -61,9 +68,16 @@ impl Handle {
         self.open.file().known.borrow().inode.data_version.unwrap_or(0)
     }
 
+    /// Whether it looks like a log that is still being written: it is empty, or lately appended to.
+    pub fn may_grow(&self) -> bool {
+        let (file, now_ns) = (self.open.file(), self.open.vfs.engine.handle().unix_nanos());
+        let inode = &file.known.borrow().inode;
+        inode.size == 0 || inode.appended() && now_ns.saturating_sub(inode.modified_ns) < LATELY_NS
+    }
+
     /// A way to write from other threads.
     pub fn pen(&self) -> Pen {
-        Pen(self.file.intake().clone())
+        Pen { intake: self.file.intake().clone(), is_privileged: self.open.is_privileged.clone() }
     }
 
     /// Reads `len` bytes, unless the file ends first. This client's own writes are committed before.
@@ -139,7 +153,11 @@ impl Handle {
         }
         while (punch || extend) && !range.is_empty() {
             let (offset, length) = (range.start, range.end - range.start);
-            let step = vfs.engine.change(Allocate { inode, offset, length, punch, extend }).await;
+            let locked_by = self.file.locked_by.get();
+            let step = vfs
+                .engine
+                .change(Allocate { inode, offset, length, punch, extend, locked_by })
+                .await;
             range.start += step.map_err(stale_if_missing)?.bytes;
         }
         Ok(())
@@ -156,12 +174,15 @@ impl Handle {
         source.committed().await?;
         self.sync().await?;
         let (from, to, length) = (source.open.inode, self.open.inode, range.end - range.start);
-        let clone = CloneRange { from, from_offset: range.start, to, to_offset, length };
+        let locked_by = self.file.locked_by.get();
+        let clone = CloneRange { from, from_offset: range.start, to, to_offset, length, locked_by };
         Ok(self.open.vfs.engine.change(clone).await.map_err(stale_if_missing)?.bytes)
     }
 
     fn report(&self, outcome: std::result::Result<(), Failure>) -> Result<()> {
-        self.has_reported.set(self.has_reported.get() || outcome.is_err());
+        if outcome.is_err() && self.file.check().is_err() && !self.has_reported.replace(true) {
+            self.open.note_reported(&self.file);
+        }
         outcome.map_err(stale_if_missing)
     }
 }

@@ -116,22 +116,31 @@ impl Vfs {
                 if map.inode.links == 0 && self.cache.borrow().is_named(map.inode.id) {
                     self.open.linger(map.inode.id, self.engine.handle().now());
                 }
-                if self.open.get(map.inode.id).is_some_and(|open| open.learn(map)) && !notice.own {
-                    self.tell(Change::Contents(map.inode.id.value));
+                if let Some(open) = self.open.get(map.inode.id) {
+                    open.learn(map);
+                    if !notice.own {
+                        open.announce(&map.inode);
+                    }
                 }
-                Change::Attributes(map.inode.id.value)
+                Change::Attributes { inode: map.inode.id.value, own: notice.own }
             }
             Some(News::Destroyed(id)) => {
                 let last = self.cache.borrow().get(*id).map(|map| map.inode.into());
                 Change::Destroyed { inode: id.value, last }
             }
-            Some(News::Recalled(id)) => Change::Recalled(id.value),
-            Some(News::AllRecalled(_)) | None => Change::AllRecalled,
+            Some(News::Recalled(id)) => {
+                self.open.get(*id).iter().for_each(|open| open.renew_lease());
+                Change::Recalled(id.value)
+            }
+            Some(News::AllRecalled(_)) | None => {
+                self.open.all().iter().for_each(|open| open.renew_lease());
+                Change::AllRecalled
+            }
         };
         self.tell(change);
     }
 
-    fn tell(&self, change: Change<'_>) {
+    pub(super) fn tell(&self, change: Change<'_>) {
         if let Some(observer) = &*self.observer.borrow() {
             observer.changed(change);
         }
@@ -229,9 +238,7 @@ impl Vfs {
         let put = |cache: &mut Cache, answer: Result<_, _>| answer.map(|map| cache.put(&map));
         let map = self.cached(|cache| cache.get(inode), || Describe { inode, name: None }, put);
         let map = map.await.map_err(super::attributes::stale_if_missing)?;
-        if self.open.get(inode).is_some_and(|open| open.learn(&map)) {
-            self.tell(Change::Contents(inode.value));
-        }
+        self.open.get(inode).iter().for_each(|open| open.learn(&map));
         Ok(map)
     }
 }

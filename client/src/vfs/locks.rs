@@ -2,11 +2,16 @@
 
 use std::ops::Range;
 
-use flashweave_proto::{Code, HolderId, LockMode, SetLock, TestLock};
+use std::time::Duration;
+
+use flashweave_proto::{Code, Failure, HolderId, LockMode, SetLock, TestLock};
+use futures_lite::future::yield_now;
 
 use super::Handle;
 use crate::Result;
 use crate::engine::Retries;
+
+const LEASE_PAUSE: Duration = Duration::from_millis(50);
 
 /// Who has a lock, among one client's users. The two kinds do not see each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,7 +72,13 @@ impl Handle {
             let set = async {
                 let holder = open.vfs.leases.holder().await?;
                 let set = SetLock { inode: open.inode, lock: lock.to_wire(holder) };
-                open.vfs.engine.change(set).await.map(|_| holder)
+                open.vfs.engine.change(set).await?;
+                // The reply may be one that was remembered from before the holder ended.
+                let is_alive = async || open.vfs.leases.holder().await == Ok(holder);
+                while open.vfs.lease_left().is_zero() && is_alive().await {
+                    open.vfs.sleep(LEASE_PAUSE).await;
+                }
+                if is_alive().await { Ok(holder) } else { Err(Failure::from(Code::HolderExpired)) }
             };
             match set.await {
                 Ok(holder) => {
@@ -96,8 +107,14 @@ impl Handle {
 
     /// Waits until no lock is in the way of this one. Another may be by the time it is tried.
     pub async fn wait_for(&self, lock: &Lock) -> Result<()> {
-        while self.test(lock, true).await?.is_some() {}
-        Ok(())
+        loop {
+            let turn = self.open.vfs.lock_waits.acquire().await;
+            if self.test(lock, true).await?.is_none() {
+                return Ok(());
+            }
+            drop(turn);
+            yield_now().await;
+        }
     }
 
     async fn test(&self, lock: &Lock, wait: bool) -> Result<Option<Lock>> {

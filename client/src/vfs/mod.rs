@@ -23,6 +23,7 @@ use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use async_lock::Semaphore;
 use flashweave_proto::{EndHolder, InodeId};
 use flashweave_reactor::Task;
 
@@ -43,6 +44,8 @@ pub const ROOT: u64 = InodeId::ROOT.value;
 
 /// The most data that reads have asked for and not yet handed over.
 const READING_BYTES: usize = 32 << 20;
+/// Each takes up one of the calls that a connection may have in progress, as renewals do.
+const LOCK_WAITS: usize = 512;
 /// Whatever is not given back by then expires by itself.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -51,7 +54,12 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 #[non_exhaustive]
 pub enum Change<'a> {
     /// An inode's attributes.
-    Attributes(u64),
+    Attributes {
+        /// Which.
+        inode: u64,
+        /// By this client's doing.
+        own: bool,
+    },
     /// The bytes of a file that is open, by another client's doing. Its attributes are told of too.
     Contents(u64),
     /// An inode is gone.
@@ -90,6 +98,7 @@ pub struct Vfs {
     leases: Leases,
     open: OpenFiles,
     reading: Rc<Budget>,
+    lock_waits: Semaphore,
     observer: RefCell<Option<Rc<dyn Observer>>>,
     listening: Cell<Option<Task<()>>>,
 }
@@ -103,6 +112,7 @@ impl Vfs {
             leases: Leases::new(engine.handle().now()),
             open: OpenFiles::default(),
             reading: Budget::new(READING_BYTES),
+            lock_waits: Semaphore::new(LOCK_WAITS),
             observer: RefCell::default(),
             listening: Cell::new(None),
         });

@@ -3,6 +3,8 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use async_lock::Semaphore;
@@ -10,7 +12,7 @@ use flashweave_proto::limits::FIRST_EXTENTS;
 use flashweave_proto::{Failure, FileMap, Inode, InodeId};
 use futures_util::future::join_all;
 
-use super::{LockOwner, Vfs};
+use super::{Change, LockOwner, Vfs};
 use crate::engine::OpenFile;
 
 const MAX_UNREPORTED: usize = 4096;
@@ -23,7 +25,7 @@ const LINGERING: Duration = Duration::from_millis(500);
 pub(super) struct OpenFiles {
     files: RefCell<BTreeMap<InodeId, Weak<Open>>>,
     lingering: RefCell<VecDeque<(InodeId, Instant)>>,
-    /// Commits that failed when nobody was left to tell. The file's next sync is told.
+    /// Commits that failed, of which no caller has heard. The file's next sync or rename does.
     unreported: RefCell<BTreeMap<InodeId, Failure>>,
 }
 
@@ -32,10 +34,15 @@ pub(super) struct Open {
     pub(super) inode: InodeId,
     /// After a failed commit, the handles that wrote keep this, and the others get a new one.
     file: RefCell<Rc<OpenFile>>,
+    /// A caller has heard of its failure.
+    is_reported: Cell<bool>,
     /// Held by a write that has to wait.
     pub(super) writing: Semaphore,
     /// Those who may have locks, each with its count of attempts that were not refused.
     pub(super) lock_owners: RefCell<BTreeMap<LockOwner, u64>>,
+    /// The version of the contents that the observer last heard of.
+    announced: Cell<Option<u64>>,
+    pub(super) is_privileged: Arc<AtomicBool>,
     /// The intake's generation when a caller first saw it, and that time.
     written: Cell<(u64, i64)>,
 }
@@ -60,15 +67,15 @@ impl OpenFiles {
         lingering.iter().take_while(|(_, since)| now - *since < LINGERING).map(|it| it.0).collect()
     }
 
-    fn all(&self) -> Vec<Rc<Open>> {
+    pub(super) fn all(&self) -> Vec<Rc<Open>> {
         self.files.borrow().values().filter_map(Weak::upgrade).collect()
     }
 
     pub(super) async fn sync(&self, inode: InodeId) -> Result<(), Failure> {
-        match self.get(inode) {
-            Some(open) => open.file().sync().await,
-            None => Ok(()),
+        if let Some(open) = self.get(inode) {
+            open.file().sync().await?;
         }
+        self.report(inode)
     }
 
     pub(super) async fn sync_all(&self) -> Result<(), Failure> {
@@ -100,6 +107,7 @@ impl OpenFiles {
 
 impl Open {
     pub(super) fn new(vfs: &Rc<Vfs>, map: FileMap) -> Result<Rc<Self>, Failure> {
+        let (announced, is_privileged) = (map.inode.data_version, map.inode.is_privileged());
         let (inode, file) = (map.inode.id, OpenFile::new(&vfs.engine, map, false)?);
         for page in vfs.cache.borrow().pages(inode) {
             file.known.borrow_mut().add(page.clone());
@@ -108,8 +116,11 @@ impl Open {
             vfs: vfs.clone(),
             inode,
             file: RefCell::new(file),
+            is_reported: Cell::new(false),
             writing: Semaphore::new(1),
             lock_owners: RefCell::default(),
+            announced: Cell::new(announced),
+            is_privileged: Arc::new(is_privileged.into()),
             written: Cell::default(),
         });
         vfs.open.files.borrow_mut().insert(inode, Rc::downgrade(&open));
@@ -123,7 +134,10 @@ impl Open {
     /// The file as the cluster has it, if a commit has failed.
     pub(super) fn working_file(&self) -> Result<Rc<OpenFile>, Failure> {
         let old = self.file();
-        if old.check().is_err() {
+        if let Err(failure) = old.check() {
+            if !self.is_reported.take() && old.is_dirty() {
+                self.vfs.open.keep_unreported(self.inode, failure);
+            }
             let inode = Inode { staged_by: None, ..old.known.borrow().inode.clone() };
             let new =
                 OpenFile::new(&self.vfs.engine, FileMap { inode, ..FileMap::default() }, false)?;
@@ -134,14 +148,35 @@ impl Open {
         Ok(self.file())
     }
 
-    /// Tells whether the contents have changed.
-    pub(super) fn learn(&self, map: &FileMap) -> bool {
+    pub(super) fn note_reported(&self, failed: &Rc<OpenFile>) {
+        self.is_reported.set(self.is_reported.get() || Rc::ptr_eq(failed, &self.file()));
+        drop(self.vfs.open.report(self.inode));
+    }
+
+    pub(super) fn learn(&self, map: &FileMap) {
         let file = self.file();
-        let changed = file.learn(map.inode.clone());
+        file.learn(map.inode.clone());
         if file.known.borrow().page_at(0).is_none() {
             file.known.borrow_mut().add(Rc::new(map.clone()));
         }
-        changed
+        self.is_privileged.store(map.inode.is_privileged(), Ordering::Relaxed);
+    }
+
+    /// Tells the observer of contents that another client may have changed.
+    pub(super) fn announce(&self, inode: &Inode) {
+        if self.announced.replace(inode.data_version) != inode.data_version {
+            self.vfs.tell(Change::Contents(inode.id.value));
+        }
+    }
+
+    /// Takes a recalled lease again. Reads of what the observer caches would never ask for it.
+    pub(super) fn renew_lease(&self) {
+        let (vfs, inode) = (self.vfs.clone(), self.inode);
+        self.vfs.detach(async move {
+            if let (Ok(map), Some(open)) = (vfs.describe(inode).await, vfs.open.get(inode)) {
+                open.announce(&map.inode);
+            }
+        });
     }
 
     /// Adds the writes that are not yet committed to the inode's size and times.

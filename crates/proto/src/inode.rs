@@ -1,6 +1,6 @@
 //! What both a shard and its clients work out from an inode.
 
-use crate::Inode;
+use crate::{FileKind, Inode};
 
 const SET_UID: u32 = 0o4000;
 const SET_GID: u32 = 0o2000;
@@ -10,6 +10,11 @@ impl Inode {
     /// Its mode after a write or a change of owner. Without execute, set-group-ID is no privilege.
     pub fn unprivileged_mode(&self) -> u32 {
         self.mode & !(SET_UID | if self.mode & GROUP_EXECUTE == 0 { 0 } else { SET_GID })
+    }
+
+    /// Whether it is a file that runs as its owner or its group.
+    pub fn is_privileged(&self) -> bool {
+        self.kind() != FileKind::Directory && self.mode != self.unprivileged_mode()
     }
 
     /// Whether a file had the same bytes in both of these states.

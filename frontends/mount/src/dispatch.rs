@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::SystemTime;
 
 use flashweave_client::FileType;
@@ -33,11 +34,14 @@ pub(crate) struct Dispatcher {
     pub(crate) shortcuts: Arc<Shortcuts>,
 }
 
-/// Runs `$work` on the server, with `$send` for a success. A signal can end it, as `waiting` says.
+/// Runs `$work` on the server, with `$send` for a success. Given the request, a signal can end it.
 macro_rules! answer {
     ($self:ident, $request:ident, $reply:ident, |$server:ident| $work:expr, $send:expr) => {{
         let caller = caller($request);
-        $self.runner.spawn(async move |$server| match $server.attend(caller, $work).await {
+        answer!($self, $reply, |$server| $server.attend(caller, $work), $send)
+    }};
+    ($self:ident, $reply:ident, |$server:ident| $work:expr, $send:expr) => {{
+        $self.runner.spawn(async move |$server| match $work.await {
             Ok(answer) => $send($reply, answer),
             Err(Refusal(errno)) => $reply.error(errno),
         });
@@ -45,7 +49,7 @@ macro_rules! answer {
 }
 
 fn caller(request: &Request) -> Caller {
-    Caller { request: request.request_id().0, pid: request.pid() }
+    Caller { request: request.request_id().0, pid: request.pid(), must_not_fail: false }
 }
 
 fn new_node(file_type: FileType, mode: u32, Owner { uid, gid }: Owner) -> NewNode {
@@ -134,6 +138,8 @@ impl Filesystem for Dispatcher {
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
+        let maps_direct = config.capabilities().contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+        self.shortcuts.maps_direct.store(maps_direct, SeqCst);
         let refused = |what: &str| io::Error::other(format!("FUSE refuses our {what}"));
         config.add_capabilities(wanted & config.capabilities()).map_err(|_| refused("features"))?;
         config.set_max_write(MAX_WRITE_BYTES).map_err(|_| refused("size of a write"))?;
@@ -187,7 +193,8 @@ impl Filesystem for Dispatcher {
     ) {
         let (accessed, modified) = (accessed.map(convert::time), modified.map(convert::time));
         let change = AttributeChange { mode, uid, gid, accessed, modified };
-        let set = SetAttr { change, size, handle: handle.map(|it| it.0), drop_privileges };
+        let (handle, caller_uid) = (handle.map(|it| it.0), request.uid());
+        let set = SetAttr { change, size, handle, drop_privileges, caller_uid };
         answer!(self, request, reply, |server| server.set_attributes(inode(node), set), attributes);
     }
 
@@ -341,14 +348,20 @@ impl Filesystem for Dispatcher {
         handle: FileHandle,
         offset: u64,
         len: u32,
-        _: OpenFlags,
+        flags: OpenFlags,
         _: Option<fuser::LockOwner>,
         reply: ReplyData,
     ) {
         let send = |reply: ReplyData, data: flashweave_client::vfs::Data| {
             reply.data_vectored(&data.slices())
         };
-        answer!(self, request, reply, |server| server.read(handle.0, offset, len), send);
+        let caller = Caller { must_not_fail: flags.0 & libc::O_DIRECT == 0, ..caller(request) };
+        answer!(
+            self,
+            reply,
+            |server| server.attend(caller, server.read(handle.0, offset, len)),
+            send
+        );
     }
 
     fn write(
@@ -370,17 +383,18 @@ impl Filesystem for Dispatcher {
             append: flags.0 & libc::O_APPEND != 0 && !from_pages,
             from_pages,
             drop_privileges: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
+            sync: flags.0 & libc::O_DSYNC != 0 && !from_pages,
         };
-        let len = data.len();
+        let (caller, len) = (caller(request), data.len());
         let send = move |reply: ReplyWrite, ()| reply.written(len as u32);
         match self.shortcuts.try_write(write, data) {
             Some(false) => send(reply, ()),
             Some(true) => {
-                answer!(self, request, reply, |server| server.after_write(write, len), send)
+                answer!(self, reply, |server| server.after_write(caller, write, len), send)
             }
             None => {
                 let data = data.to_vec();
-                answer!(self, request, reply, |server| server.write(write, &data), send);
+                answer!(self, reply, |server| server.write(caller, write, &data), send);
             }
         }
     }
@@ -396,7 +410,8 @@ impl Filesystem for Dispatcher {
         if self.shortcuts.closes_quietly(handle.0) {
             return reply.ok();
         }
-        answer!(self, request, reply, |server| server.flush(handle.0, owner.0), done);
+        let caller = Caller { must_not_fail: true, ..caller(request) };
+        answer!(self, reply, |server| server.attend(caller, server.flush(handle.0, owner.0)), done);
     }
 
     fn release(
@@ -609,13 +624,14 @@ impl Filesystem for Dispatcher {
         request: &Request,
         _: INodeNo,
         handle: FileHandle,
-        owner: fuser::LockOwner,
+        _: fuser::LockOwner,
         kind: i32,
         pid: u32,
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        let (handle, owner) = (handle.0, LockOwner::Flock(owner.0));
+        // The kernel's own name for the owner is used again before the release of its last user arrives.
+        let (handle, owner) = (handle.0, LockOwner::Flock(handle.0));
         self.lock(
             request,
             LockRequest { handle, owner, kind, first: 0, last: u64::MAX, pid },

@@ -31,6 +31,8 @@ const LONGEST_LOAN: Duration = Duration::from_secs(1);
 /// The kernel counts in ticks, and from when the caller wakes.
 const GRACE: Duration = Duration::from_millis(100);
 const CONTENTION: Duration = Duration::from_secs(10);
+/// Dropping pages waits for reads, and one of those may wait for the node whose change this is.
+const PAGES_PATIENCE: Duration = Duration::from_millis(50);
 const FUSE_NOTIFY_INVAL_INODE: u32 = 2;
 /// A range of pages that reaches to the end of any file.
 pub(crate) const ALL_PAGES: Range<u64> = 0..i64::MAX as u64;
@@ -45,6 +47,8 @@ pub(crate) struct Kernel {
     /// The names that it may still trust, and until when.
     names: RefCell<BTreeMap<(u64, OsString), Instant>>,
     contended: RefCell<HashMap<u64, Instant>>,
+    /// Inodes that another node has just changed, and until when that counts.
+    changing: RefCell<HashMap<u64, Instant>>,
     next_tidying: Cell<Instant>,
     /// When all that it has been told runs out.
     all_lent_until: Cell<Instant>,
@@ -73,7 +77,7 @@ enum Pages {
 
 /// What a recall still waits for, unless its time runs out first.
 enum Pending {
-    Name(oneshot::Receiver<()>),
+    Dropped(oneshot::Receiver<()>),
     /// The reply that brings the inode is on its way, so there is nothing to drop yet.
     Attributes(u64),
     Expiry,
@@ -86,12 +90,20 @@ pub(crate) struct Entry {
     pub(crate) name_for: Duration,
 }
 
+impl Entry {
+    /// One that the kernel may use for the call at hand, and not keep.
+    pub(crate) fn unlent(attributes: FileAttr) -> Self {
+        Self { attributes, attributes_for: Duration::ZERO, name_for: Duration::ZERO }
+    }
+}
+
 impl Kernel {
     pub(crate) fn new(vfs: &Rc<Vfs>) -> Rc<Self> {
         Rc::new(Self {
             vfs: Rc::downgrade(vfs),
             link: OnceCell::new(),
             nodes: RefCell::new(HashMap::from([(ROOT, Node { lookups: 1, pages: Pages::None })])),
+            changing: RefCell::default(),
             destroyed: RefCell::default(),
             names: RefCell::default(),
             contended: RefCell::default(),
@@ -126,12 +138,7 @@ impl Kernel {
 
     /// The answer for a name. [`Kernel::count`] must follow if it is given, and is not "missing".
     pub(crate) fn entry(&self, directory: u64, name: &OsStr, found: Option<&Metadata>) -> Entry {
-        let (loan, now) = (self.lend(), Instant::now());
-        if now > self.next_tidying.get() {
-            self.next_tidying.set(now + LONGEST_LOAN);
-            self.names.borrow_mut().retain(|_, until| *until > now);
-            self.contended.borrow_mut().retain(|_, until| *until > now);
-        }
+        let (loan, now) = (self.lend(), self.tidy());
         let name_for =
             if self.contended.borrow().contains_key(&directory) { Duration::ZERO } else { loan };
         if !name_for.is_zero() {
@@ -139,6 +146,25 @@ impl Kernel {
         }
         let attributes = found.map_or(convert::blank(fuser::INodeNo(0)), convert::attributes);
         Entry { attributes, attributes_for: loan, name_for }
+    }
+
+    /// Forgets what has run out, now and then. Returns the time.
+    fn tidy(&self) -> Instant {
+        let now = Instant::now();
+        if now > self.next_tidying.get() {
+            self.next_tidying.set(now + LONGEST_LOAN);
+            self.names.borrow_mut().retain(|_, until| *until > now);
+            for inodes in [&self.contended, &self.changing] {
+                inodes.borrow_mut().retain(|_, until| *until > now);
+            }
+        }
+        now
+    }
+
+    /// Whether another node has just changed an inode. The kernel ignores attributes that a recall
+    /// has overtaken, so its idea of the size may then be old.
+    pub(crate) fn is_changing(&self, inode: u64) -> bool {
+        self.changing.borrow().get(&inode).is_some_and(|until| *until > Instant::now())
     }
 
     /// The kernel takes one more reference to an inode.
@@ -233,7 +259,23 @@ impl Kernel {
         !written.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
-    fn recall_attributes(&self, inode: u64) {
+    fn recall_pages(&self, inode: u64) {
+        let (dropping, (done, dropped)) = (self.drop_pages(inode, ALL_PAGES), oneshot::channel());
+        if let Some(vfs) = self.vfs.upgrade() {
+            vfs.detach(async {
+                dropping.await;
+                _ = done.send(());
+            });
+        }
+        // Opening and locking make sure for themselves.
+        self.wait_for(Pending::Dropped(dropped), Instant::now() + PAGES_PATIENCE);
+    }
+
+    fn recall_attributes(&self, inode: u64, own: bool) {
+        if !own {
+            let until = self.tidy() + LONGEST_LOAN;
+            self.changing.borrow_mut().insert(inode, until);
+        }
         if !self.drop_attributes(inode) {
             self.wait_for(Pending::Attributes(inode), self.all_lent_until.get());
         }
@@ -245,7 +287,7 @@ impl Kernel {
         if let Some((until, link)) = trusted.zip(self.link.get()) {
             let (done, dropped) = oneshot::channel();
             drop(link.stale_names.send((directory, name.to_owned(), until, done)));
-            self.wait_for(Pending::Name(dropped), until);
+            self.wait_for(Pending::Dropped(dropped), until);
         }
     }
 
@@ -270,7 +312,7 @@ impl Kernel {
 
     async fn settle(&self, vfs: &Vfs, pending: Pending) {
         match pending {
-            Pending::Name(dropped) => match dropped.await {
+            Pending::Dropped(dropped) => match dropped.await {
                 Ok(()) => {}
                 Err(_) => future::pending().await,
             },
@@ -287,19 +329,18 @@ impl Kernel {
 impl Observer for Kernel {
     fn changed(&self, change: Change<'_>) {
         match change {
-            Change::Attributes(inode) => self.recall_attributes(inode),
-            // Nobody waits for this: opening and locking make sure for themselves.
-            Change::Contents(inode) => self.drop_pages(inode, ALL_PAGES).detach(),
+            Change::Attributes { inode, own } => self.recall_attributes(inode, own),
+            Change::Contents(inode) => self.recall_pages(inode),
             Change::Destroyed { inode, last } => {
                 if let Some(last) = last.filter(|_| self.nodes.borrow().contains_key(&inode)) {
                     let attributes = FileAttr { nlink: 0, ..convert::attributes(&last) };
                     self.destroyed.borrow_mut().insert(inode, attributes);
                 }
-                self.recall_attributes(inode);
+                self.recall_attributes(inode, false);
             }
             Change::Name { directory, name } => self.recall_name(directory, name),
             Change::Recalled(inode) => {
-                self.recall_attributes(inode);
+                self.recall_attributes(inode, false);
                 self.recall_names(inode);
             }
             // Dropping names that have not changed would unmount whatever is mounted on them.

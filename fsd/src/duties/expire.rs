@@ -15,16 +15,28 @@ const ROUND: Duration = Duration::from_secs(2);
 
 impl Node {
     pub(super) async fn expire_leases(&self, group: &Group) {
+        let start_afresh = || self.heard.borrow_mut().retain(|(of, _), _| *of != group.id());
         // Renewals went to another leader meanwhile.
-        self.heard.borrow_mut().retain(|(of, _), _| *of != group.id());
+        start_afresh();
         loop {
             report("expiring leases", self.expire_once(group).await);
+            let asleep = self.handle.now();
             self.handle.sleep(ROUND).await;
+            // It was this node that stood still, not its clients.
+            if self.handle.now() - asleep > 2 * ROUND {
+                start_afresh();
+            }
         }
     }
 
     async fn expire_once(&self, group: &Group) -> Result<(), Failure> {
-        for lease in self.overdue(group)? {
+        let overdue = self.overdue(group)?;
+        for lease in &overdue {
+            if let Lease::Holder(holder) = lease {
+                self.holders.condemn(*holder);
+            }
+        }
+        for lease in overdue {
             let command: Command = match lease {
                 Lease::Session(session) => ExpireSession { session }.into(),
                 Lease::Writer(writer) => EndWriter { writer, confirmed: false }.into(),

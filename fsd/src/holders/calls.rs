@@ -111,7 +111,10 @@ impl Node {
         id: HolderId,
         action: impl FnOnce(&mut super::Holder) -> T,
     ) -> Result<T, Failure> {
-        Ok(action(self.table()?.holders.get_mut(&id).ok_or(Code::HolderExpired)?))
+        let mut table = self.table()?;
+        Ok(action(
+            table.holders.get_mut(&id).filter(|it| !it.is_ending).ok_or(Code::HolderExpired)?,
+        ))
     }
 
     fn table(&self) -> Result<RefMut<'_, Table>, Failure> {

@@ -27,6 +27,8 @@ pub(super) struct Holder {
     /// The last notice that somebody waits for.
     last_awaited: u64,
     round: u64,
+    /// Its end is on the way through the log, and no change will wait for it after that.
+    pub(super) is_ending: bool,
     pub(super) open: BTreeSet<InodeId>,
     lingering: Vec<InodeId>,
     pub(super) nudged: Event,
@@ -58,6 +60,7 @@ impl Holder {
             settled: 0,
             last_awaited: 0,
             round: 0,
+            is_ending: false,
             open: BTreeSet::new(),
             lingering: Vec::new(),
             nudged: Event::new(),

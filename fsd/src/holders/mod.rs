@@ -102,6 +102,11 @@ impl Holders {
         self.table.borrow().holders.values().any(|holder| holder.open.contains(&inode))
     }
 
+    /// Renews a holder's leases no more. It has been silent for longer than they last.
+    pub(crate) fn condemn(&self, id: HolderId) {
+        self.table.borrow_mut().holders.entry(id).and_modify(|holder| holder.is_ending = true);
+    }
+
     /// Forgets the debts that are paid, or have run out.
     pub(crate) fn tidy(&self, now: Instant) {
         let Table { debts, common_debts, holders, .. } = &mut *self.table.borrow_mut();

@@ -248,7 +248,7 @@ fn a_deleted_file_stays_through_a_failover_until_it_is_closed_or_its_holder_dies
 
 #[test]
 fn what_was_written_under_a_lost_lock_never_lands() {
-    simulate(6, TWO_TARGETS, async |sim| {
+    simulate(12, TWO_TARGETS, async |sim| {
         sim.put("/f", &record(0)).await.unwrap();
         let [first, second] = [100, 101].map(|machine| Node::start(sim, machine, MIB));
         let write = |number| {
@@ -260,10 +260,17 @@ fn what_was_written_under_a_lost_lock_never_lands() {
                 file
             }
         };
-        let stale = first.run(write(1)).await;
+        let (stale, how) = (first.run(write(1)).await, sim.world.pick(0..3));
+        if how > 0 {
+            first.run(async |vfs| open(&vfs, "f").await.sync().await.unwrap()).await;
+        }
         first.cut_off(sim);
-        let (syncing, started) =
-            (first.run(async move |_| stale.sync().await), sim.world.elapsed());
+        let started = sim.world.elapsed();
+        let syncing = first.run(async move |_| match how {
+            0 => stale.sync().await,
+            1 => stale.set_len(0).await,
+            _ => stale.allocate(0..100, true, false).await,
+        });
         let file = second.run(write(2)).await;
         let waited = sim.world.elapsed() - started;
         assert!(waited.abs_diff(HOLDER_LIFETIME) < Duration::from_secs(3));

@@ -198,7 +198,10 @@ fn a_file_of_many_extents_is_read_cut_and_deleted_in_steps() {
         file.sync().await.unwrap();
         assert!(sim.get("/f").await.unwrap()[1000..] == [7, 0].repeat(5000)[..9999]);
         let inode = sim.engine.inode(at("/f"), true).await.unwrap().id;
-        assert!(sim.engine.change(Truncate { inode, size: 3000 }).await.unwrap().size > 3000);
+        assert!(
+            sim.engine.change(Truncate { inode, size: 3000, locked_by: None }).await.unwrap().size
+                > 3000
+        );
         file.set_size(3000).await.unwrap();
         assert!(sim.get("/f").await.unwrap()[1000..] == [7, 0].repeat(1000));
         sim.engine.change(Remove { at: at("/f"), directory: false }).await.unwrap();

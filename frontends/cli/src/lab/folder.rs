@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -284,8 +284,12 @@ fn free_ports(count: u16) -> Result<u16> {
     let count = count.next_multiple_of(GRID);
     for _ in 0..200 {
         let first = fastrand::u16(PORTS.start..PORTS.end - count) / GRID * GRID;
-        if (first..first + count).all(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
-        {
+        let mut ports = (first..first + count).map(|port| (Ipv4Addr::LOCALHOST, port));
+        let claims: Result<Vec<_>, _> =
+            ports.clone().step_by(GRID.into()).map(UdpSocket::bind).collect();
+        if claims.is_ok() && ports.all(|port| TcpListener::bind(port).is_ok()) {
+            // Until this process ends, by when the nodes listen, they keep another `up` away.
+            std::mem::forget(claims);
             return Ok(first);
         }
     }

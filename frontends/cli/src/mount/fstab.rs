@@ -78,7 +78,11 @@ pub(super) fn flags(options: &[String]) -> Result<Vec<Flag>> {
             FLAGS.iter().find(|(_, sets, clears)| [*sets, *clears].contains(&option))
         else {
             let known: Vec<_> = FLAGS.iter().map(|(_, sets, _)| *sets).collect();
-            bail!("unknown mount option {option:?}; the flags are {}", known.join(", "));
+            bail!(
+                "unknown mount option {option:?}; the flags are {}. The command itself takes --{}",
+                known.join(", "),
+                OWN.join(", --")
+            );
         };
         flags.retain(|other| other != flag);
         flags.extend((option == *sets).then_some(*flag));

@@ -72,6 +72,9 @@ impl Mount {
         let stopper = mount.stopper();
         std::thread::spawn(move || {
             signals.forever().next();
+            tracing::info!(
+                "stopping, once all writes are committed; a second signal gives them up"
+            );
             std::thread::spawn(move || {
                 let stopped = stopper.stop().inspect_err(|error| tracing::error!("{error}"));
                 std::process::exit(stopped.is_err().into());
@@ -80,7 +83,9 @@ impl Mount {
             tracing::error!("stopped by a second signal: writes that were not committed are lost");
             std::process::exit(1);
         });
-        Ok(mount.serve()?)
+        mount.serve()?;
+        tracing::info!("unmounted from {:?}", self.directory);
+        Ok(())
     }
 
     /// Whether this process is the one that stays.

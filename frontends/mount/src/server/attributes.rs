@@ -1,6 +1,7 @@
 //! `stat`, and what changes it.
 
 use std::os::unix::ffi::OsStringExt;
+
 use std::time::Duration;
 
 use flashweave_client::ErrorKind;
@@ -15,19 +16,20 @@ pub(crate) struct SetAttr {
     pub(crate) size: Option<u64>,
     pub(crate) handle: Option<u64>,
     pub(crate) drop_privileges: bool,
+    pub(crate) caller_uid: Option<u32>,
 }
 
 impl Server {
     pub(crate) async fn attributes(&self, inode: u64) -> Result<(Duration, FileAttr)> {
-        let last = || self.kernel.last_attributes(inode);
-        let attributes = match last() {
-            Some(last) => last,
-            None => match self.vfs.attributes(inode).await {
-                Err(error) if error.kind() == ErrorKind::Stale => last().ok_or(error)?,
-                found => convert::attributes(&found?),
-            },
+        let gone = || Some((self.kernel.lend(), self.kernel.last_attributes(inode)?));
+        if let Some(last) = gone() {
+            return Ok(last);
+        }
+        let found = match self.vfs.attributes(inode).await {
+            Err(error) if error.kind() == ErrorKind::Stale => return Ok(gone().ok_or(error)?),
+            found => found?,
         };
-        Ok((self.kernel.lend(), attributes))
+        Ok((self.kernel.lend(), convert::attributes(&found)))
     }
 
     pub(crate) async fn set_attributes(
@@ -35,10 +37,17 @@ impl Server {
         inode: u64,
         set: SetAttr,
     ) -> Result<(Duration, FileAttr)> {
-        let SetAttr { mut change, size, handle, drop_privileges } = set;
-        // A change of nothing is a chown to the same owner, or the kernel's own way to ask for this.
+        let SetAttr { mut change, size, handle, drop_privileges, caller_uid } = set;
+        // A change of nothing is a chown to the same owner, or the kernel's own way to ask for this
+        // before a write. It checks nobody's right to either.
         let is_empty = change == AttributeChange::default() && size.is_none();
-        if (drop_privileges || is_empty) && !self.vfs.attributes(inode).await?.is_dir() {
+        if (drop_privileges || is_empty) && self.vfs.is_privileged(inode).await? {
+            let owner = self.vfs.attributes(inode).await?.uid;
+            let may =
+                caller_uid.is_some_and(|uid| [0, owner].contains(&uid)) || self.is_written(inode);
+            if is_empty && !may {
+                return Err(Errno::EPERM.into());
+            }
             self.vfs.drop_privileges(inode).await?;
         }
         if let Some(size) = size {
@@ -51,7 +60,8 @@ impl Server {
         if change != AttributeChange::default() || is_empty {
             self.vfs.set_attributes(inode, change).await?;
         }
-        self.attributes(inode).await
+        // The kernel would take these even if a recall had overtaken them.
+        Ok((Duration::ZERO, self.attributes(inode).await?.1))
     }
 
     pub(crate) async fn read_link(&self, inode: u64) -> Result<Vec<u8>> {

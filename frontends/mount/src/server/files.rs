@@ -3,6 +3,10 @@
 //! Reads go through the kernel's pages, and so do the writes of a handle that can be mapped. Those
 //! of one that only writes, or appends, go round them: that saves a copy, and the kernel would cut
 //! an append in two at a page's end, where another node's could come between.
+//!
+//! So does any use of a file that seems to be growing, or that another node is changing. A read
+//! through the pages ends where the kernel takes the file to end, which may be out of date. And it
+//! looks at that after it has got hold of a page, whose padding may by then pass for data.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
@@ -15,7 +19,7 @@ use async_lock::Semaphore;
 use flashweave_client::vfs::{Data, Handle, LockOwner, Pen};
 use fuser::{Errno, FopenFlags};
 
-use super::Server;
+use super::{Caller, Server};
 use crate::convert::Result;
 use crate::kernel::{ALL_PAGES, Kernel};
 
@@ -25,7 +29,7 @@ const MAX_COPY_BYTES: u64 = 1 << 30;
 pub(super) struct OpenFile {
     pub(super) handle: Handle,
     pub(super) inode: Rc<OpenInode>,
-    kernel: Rc<Kernel>,
+    pub(super) kernel: Rc<Kernel>,
     access: Access,
 }
 
@@ -33,7 +37,7 @@ pub(super) struct OpenFile {
 struct Access {
     reads: bool,
     writes: bool,
-    /// Its writes go round the kernel's pages.
+    /// Its reads and writes go round the kernel's pages.
     direct: bool,
 }
 
@@ -58,7 +62,11 @@ pub(super) struct Users {
 
 /// What the kernel's threads need to answer a write or a close by themselves.
 #[derive(Default)]
-pub(crate) struct Shortcuts(RwLock<HashMap<u64, Shortcut>>);
+pub(crate) struct Shortcuts {
+    handles: RwLock<HashMap<u64, Shortcut>>,
+    /// The kernel can map a file through a handle that goes round its pages.
+    pub(crate) maps_direct: AtomicBool,
+}
 
 struct Shortcut {
     pen: Pen,
@@ -75,28 +83,32 @@ pub(crate) struct Write {
     /// It brings a mapping's dirty pages.
     pub(crate) from_pages: bool,
     pub(crate) drop_privileges: bool,
+    /// The kernel does not follow a write that goes round its pages with a sync of its own.
+    pub(crate) sync: bool,
 }
 
 impl Shortcuts {
     /// Makes a write if that is only a copy. Then tells whether [`Server::after_write`] must follow.
     pub(crate) fn try_write(&self, write: Write, data: &[u8]) -> Option<bool> {
-        let shortcuts = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let shortcuts = self.handles.read().unwrap_or_else(PoisonError::into_inner);
         let shortcut = shortcuts.get(&write.handle)?;
+
         let passes_pages = || write.passes_pages(shortcut.access, &shortcut.users);
         // A reader may come during the copy, so it is looked for after it too.
-        (!passes_pages() && shortcut.pen.try_write(write.place(), data)).then(passes_pages)
+        (!write.sync && !passes_pages() && shortcut.pen.try_write(write.place(), data))
+            .then(passes_pages)
     }
 
     /// Whether closing a descriptor has nothing to commit, and no lock to give up.
     pub(crate) fn closes_quietly(&self, handle: u64) -> bool {
-        let shortcuts = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let shortcuts = self.handles.read().unwrap_or_else(PoisonError::into_inner);
         shortcuts
             .get(&handle)
             .is_some_and(|it| !it.access.writes && !it.users.has_locked.load(SeqCst))
     }
 
     fn edit(&self, edit: impl FnOnce(&mut HashMap<u64, Shortcut>)) {
-        edit(&mut self.0.write().unwrap_or_else(PoisonError::into_inner));
+        edit(&mut self.handles.write().unwrap_or_else(PoisonError::into_inner));
     }
 }
 
@@ -112,6 +124,15 @@ impl Write {
 
     fn pages(self, len: usize) -> Range<u64> {
         self.offset..if self.append { ALL_PAGES.end } else { self.offset + len as u64 }
+    }
+}
+
+impl OpenInode {
+    /// Has the kernel hand over what was written to the file's mappings.
+    pub(super) async fn write_back(&self, kernel: &Kernel) {
+        if self.mappers.get() > 0 {
+            kernel.drop_pages(self.number, ALL_PAGES).await;
+        }
     }
 }
 
@@ -131,7 +152,7 @@ impl OpenFile {
         let add =
             |count: usize, counts: bool| count.wrapping_add_signed(more * isize::from(counts));
         self.inode.mappers.update(|count| add(count, reads && writes));
-        self.inode.direct_writers.update(|count| add(count, direct));
+        self.inode.direct_writers.update(|count| add(count, direct && writes));
         let readers = &self.inode.users.readers;
         readers.store(add(readers.load(SeqCst), reads), SeqCst);
     }
@@ -158,7 +179,12 @@ impl Server {
         let handle = self.vfs.open(number).await?;
         let mode = flags & libc::O_ACCMODE;
         let (reads, writes) = (mode != libc::O_WRONLY, mode != libc::O_RDONLY);
-        let direct = writes && (!reads || flags & libc::O_APPEND != 0);
+        let is_direct_now = |open: Rc<OpenInode>| open.direct_writers.get() > 0;
+        let grows =
+            !writes && (handle.may_grow() || self.open_inode(number).is_some_and(is_direct_now));
+        let direct = writes && (!reads || flags & libc::O_APPEND != 0)
+            || (grows || self.kernel.is_changing(number))
+                && self.shortcuts.maps_direct.load(SeqCst);
         let inode = self.open_inode(number).unwrap_or_else(|| {
             let (users, mappers, direct_writers, lockers) = Default::default();
             let releasing = Semaphore::new(1);
@@ -196,10 +222,13 @@ impl Server {
         self.inodes.borrow().get(&inode).and_then(Weak::upgrade)
     }
 
-    /// Has the kernel hand over what was written to a file's mappings.
+    pub(super) fn is_written(&self, inode: u64) -> bool {
+        self.open_inode(inode).is_some_and(|it| it.mappers.get() + it.direct_writers.get() > 0)
+    }
+
     pub(super) async fn write_back(&self, inode: u64) {
-        if self.open_inode(inode).is_some_and(|open| open.mappers.get() > 0) {
-            self.kernel.drop_pages(inode, ALL_PAGES).await;
+        if let Some(open) = self.open_inode(inode) {
+            open.write_back(&self.kernel).await;
         }
     }
 
@@ -214,25 +243,37 @@ impl Server {
         Ok(self.file(handle)?.handle.read(offset, len as usize).await?)
     }
 
-    pub(crate) async fn write(&self, write: Write, data: &[u8]) -> Result<()> {
+    pub(crate) async fn write(&self, caller: Caller, write: Write, data: &[u8]) -> Result<()> {
         let file = self.file(write.handle)?;
-        if write.drop_privileges {
-            self.vfs.drop_privileges(file.inode.number).await?;
-        }
-        if write.passes_pages(file.access, &file.inode.users) && file.inode.mappers.get() > 0 {
-            self.kernel.drop_pages(file.inode.number, write.pages(data.len())).await;
-        }
-        file.handle.write(write.place(), data).await?;
-        self.after_write(write, data.len()).await
+        let take = async {
+            if write.drop_privileges {
+                self.vfs.drop_privileges(file.inode.number).await?;
+            }
+            if write.passes_pages(file.access, &file.inode.users) && file.inode.mappers.get() > 0 {
+                self.kernel.drop_pages(file.inode.number, write.pages(data.len())).await;
+            }
+            Ok(file.handle.write(write.place(), data).await?)
+        };
+        self.attend(caller, take).await?;
+        self.after_write(caller, write, data.len()).await
     }
 
-    /// Drops the pages that a write has gone round. Not every kernel does that itself.
-    pub(crate) async fn after_write(&self, write: Write, len: usize) -> Result<()> {
+    /// Drops the pages that a write has gone round, which not every kernel does itself.
+    ///
+    /// The bytes are taken by now, so it never says EINTR: the caller would append them again.
+    pub(crate) async fn after_write(&self, caller: Caller, write: Write, len: usize) -> Result<()> {
         let file = self.file(write.handle)?;
-        if write.passes_pages(file.access, &file.inode.users) {
-            self.kernel.drop_pages(file.inode.number, write.pages(len)).await;
+        let finish = async {
+            if write.passes_pages(file.access, &file.inode.users) {
+                self.kernel.drop_pages(file.inode.number, write.pages(len)).await;
+            }
+            Ok(if write.sync { file.handle.sync().await } else { Ok(()) })
+        };
+        match self.attend(caller, finish).await {
+            Ok(synced) => Ok(synced?),
+            Err(_) if write.sync => Err(Errno::EIO.into()),
+            Err(_) => Ok(()),
         }
-        Ok(())
     }
 
     pub(crate) async fn sync(&self, handle: u64) -> Result<()> {
@@ -242,10 +283,10 @@ impl Server {
     /// A descriptor is closed.
     pub(crate) async fn flush(&self, handle: u64, owner: u64) -> Result<()> {
         let file = self.file(handle)?;
+        let unlocked = self.unlock_all(&file, LockOwner::Posix(owner));
         let synced = if file.access.writes { file.handle.sync().await } else { Ok(()) };
-        let unlocked = self.unlock_all(&file, LockOwner::Posix(owner)).await;
-        synced?;
-        unlocked
+        unlocked.await;
+        Ok(synced?)
     }
 
     /// The last descriptor and mapping have gone. Nobody waits for this, or hears of its failure.

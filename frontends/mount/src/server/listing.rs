@@ -4,7 +4,6 @@
 //! its last reply, since that is as far as a reader goes back unless it seeks.
 
 use std::ffi::{OsStr, OsString};
-use std::time::Duration;
 
 use fuser::Errno;
 
@@ -50,21 +49,17 @@ impl Server {
         let Some(after) = self.name_before(directory, handle, first).await? else { return Ok(()) };
         let entries =
             self.vfs.list(directory, &after, room / ENTRY_BYTES / if plus { 5 } else { 1 }).await?;
-        let unlent = |attributes| Entry {
-            attributes,
-            attributes_for: Duration::ZERO,
-            name_for: Duration::ZERO,
-        };
+
         for (next, name, inode) in [(1, ".", directory), (2, "..", parent)] {
             if position < next {
-                add(name.as_ref(), &unlent(convert::blank(convert::node(inode))), next);
+                add(name.as_ref(), &Entry::unlent(convert::blank(convert::node(inode))), next);
             }
         }
         let mut names = vec![after];
         for (next, found) in (DOTS + first + 1..).zip(entries) {
             let entry = match plus {
                 true => self.kernel.entry(directory, &found.name, Some(&found.metadata)),
-                false => unlent(convert::attributes(&found.metadata)),
+                false => Entry::unlent(convert::attributes(&found.metadata)),
             };
             if add(&found.name, &entry, next) {
                 break;

@@ -1,13 +1,18 @@
 //! `flock` and `fcntl`.
 
+use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use flashweave_client::vfs::{Lock, LockOwner};
 use fuser::Errno;
+use futures_channel::oneshot;
 
 use super::files::OpenFile;
 use super::{Caller, Server};
 use crate::convert::Result;
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct LockRequest {
     pub(crate) handle: u64,
@@ -65,29 +70,44 @@ impl Server {
         Ok(())
     }
 
-    pub(super) async fn unlock_all(&self, file: &OpenFile, owner: LockOwner) -> Result<()> {
-        if file.handle.has_locks(owner) {
-            self.write_back(file.inode.number).await;
-        }
-        let unlocked = file.handle.unlock(owner, Lock::WHOLE_FILE).await;
+    /// Starts to give up an owner's locks. That goes on even if nobody waits, since its process may be gone.
+    pub(super) fn unlock_all(&self, file: &Rc<OpenFile>, owner: LockOwner) -> impl Future + use<> {
+        let (file, vfs, (done, unlocked)) =
+            (file.clone(), self.vfs.clone(), oneshot::channel::<()>());
         if !file.handle.has_locks(owner) {
             file.inode.lockers.borrow_mut().retain(|(_, locker)| *locker != owner);
+            return unlocked;
         }
-        Ok(unlocked?)
+        self.vfs.detach(async move {
+            file.inode.write_back(&file.kernel).await;
+            let mut done = Some(done);
+            // Only with a time-out can the cluster's silence fail this.
+            while file.handle.unlock(owner, Lock::WHOLE_FILE).await.is_err()
+                && file.handle.has_locks(owner)
+            {
+                done.take();
+                vfs.sleep(RETRY_PAUSE).await;
+            }
+            if !file.handle.has_locks(owner) {
+                file.inode.lockers.borrow_mut().retain(|(_, locker)| *locker != owner);
+            }
+        });
+        unlocked
     }
 
     /// Gives up the locks that belong to the handle itself: `flock`'s, and `F_OFD_SETLK`'s.
-    pub(super) async fn release_locks(&self, file: &OpenFile, handle: u64) {
-        let lockers = file.inode.lockers.borrow().clone();
-        let owners = lockers.into_iter().filter(|(through, _)| *through == handle);
-        let mut turn = None;
-        for (_, owner) in owners {
-            if turn.is_none() {
-                turn = Some(file.inode.releasing.acquire().await);
-            }
-            // Only with a time-out can the cluster's silence fail this.
-            while self.unlock_all(file, owner).await.is_err() && file.handle.has_locks(owner) {
-                self.vfs.sleep(std::time::Duration::from_secs(1)).await;
+    pub(super) async fn release_locks(&self, file: &Rc<OpenFile>, handle: u64) {
+        let owners: Vec<_> = {
+            let lockers = &mut *file.inode.lockers.borrow_mut();
+            let own: Vec<_> = lockers.extract_if(.., |(through, _)| *through == handle).collect();
+            // The kernel names an owner by an address, which a later handle may already have.
+            let is_alone = |owner: &LockOwner| lockers.iter().all(|(_, other)| other != owner);
+            own.into_iter().map(|(_, owner)| owner).filter(is_alone).collect()
+        };
+        if !owners.is_empty() {
+            let _turn = file.inode.releasing.acquire().await;
+            for owner in owners {
+                self.unlock_all(file, owner).await;
             }
         }
     }

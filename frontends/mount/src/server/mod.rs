@@ -15,6 +15,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::time::Instant;
 
 use flashweave_client::vfs::{ROOT, Vfs};
 
@@ -36,6 +37,8 @@ pub(crate) struct Server {
     listings: RefCell<HashMap<u64, Cursor>>,
     /// The requests that wait, and whether each has been interrupted.
     waiting: RefCell<HashMap<u64, bool>>,
+    /// Threads that were lately found to be ending.
+    ending: RefCell<HashMap<u32, Instant>>,
     is_closed: async_lock::Mutex<bool>,
 }
 
@@ -43,8 +46,20 @@ impl Server {
     pub(crate) fn new(vfs: Rc<Vfs>, shortcuts: Arc<Shortcuts>) -> Self {
         let kernel = Kernel::new(&vfs);
         vfs.observe(kernel.clone());
-        let (last_handle, files, inodes, listings, waiting, is_closed) = Default::default();
-        Self { vfs, kernel, last_handle, files, inodes, shortcuts, listings, waiting, is_closed }
+        vfs.detach(waiting::log_outages(vfs.clone()));
+        let (last_handle, files, inodes, listings, waiting, ending, is_closed) = Default::default();
+        Self {
+            vfs,
+            kernel,
+            last_handle,
+            files,
+            inodes,
+            shortcuts,
+            listings,
+            waiting,
+            ending,
+            is_closed,
+        }
     }
 
     /// Fails unless the cluster can be mounted.
@@ -54,7 +69,11 @@ impl Server {
 
     pub(crate) async fn close(&self) -> flashweave_client::Result<()> {
         let mut is_closed = self.is_closed.lock().await;
-        if std::mem::replace(&mut *is_closed, true) { Ok(()) } else { self.vfs.close().await }
+        if std::mem::replace(&mut *is_closed, true) {
+            return Ok(());
+        }
+        self.write_all_back().await;
+        self.vfs.close().await
     }
 
     fn new_handle(&self) -> u64 {

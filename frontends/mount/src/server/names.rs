@@ -8,7 +8,7 @@ use flashweave_client::{Error, ErrorKind, Metadata};
 use fuser::{Errno, FopenFlags, RenameFlags};
 
 use super::Server;
-use crate::convert::{self, Refusal, Result};
+use crate::convert::{Refusal, Result};
 use crate::kernel::Entry;
 
 /// A directory, and a name in it.
@@ -16,9 +16,10 @@ type Name<'a> = (u64, &'a OsStr);
 
 impl Server {
     pub(crate) async fn lookup(&self, (directory, name): Name<'_>) -> Result<Entry> {
-        let found = self.vfs.lookup(directory, name).await?;
-        found.iter().for_each(|found| self.kernel.count(found.inode));
-        Ok(self.kernel.entry(directory, name, found.as_ref()))
+        Ok(match self.vfs.lookup(directory, name).await? {
+            Some(found) => self.give((directory, name), &found),
+            None => self.kernel.entry(directory, name, None),
+        })
     }
 
     pub(crate) async fn make(&self, at: Name<'_>, new: NewNode) -> Result<Entry> {
@@ -32,7 +33,8 @@ impl Server {
         let trusted = self.kernel.trusts(at.0, at.1).is_some();
         self.write_back(inode).await;
         self.vfs.link(inode, at.0, at.1).await.map_err(|error| refuse_name(error, trusted))?;
-        self.entry_of(at, inode).await
+        // The kernel would take these attributes even if a recall had overtaken them.
+        Ok(Entry { attributes_for: Duration::ZERO, ..self.entry_of(at, inode).await? })
     }
 
     /// Opens a file that the kernel has found missing. Another node may have created it since.
@@ -79,7 +81,7 @@ impl Server {
         let file = self.open_file(inode, flags).await?;
         let mut entry = self.nameless_entry(inode).await?;
         // The kernel takes one link away, as if the file had had a name.
-        (entry.attributes.nlink, entry.attributes_for) = (1, Duration::ZERO);
+        entry.attributes.nlink = 1;
         let (handle, flags) = self.hand_out(file);
         Ok((entry, handle, flags))
     }
@@ -126,14 +128,18 @@ impl Server {
         else {
             return self.nameless_entry(inode).await;
         };
-        self.kernel.count(inode);
-        Ok(self.kernel.entry(directory, name, Some(&found)))
+        Ok(self.give((directory, name), &found))
+    }
+
+    fn give(&self, (directory, name): Name<'_>, found: &Metadata) -> Entry {
+        self.kernel.count(found.inode);
+        self.kernel.entry(directory, name, Some(found))
     }
 
     async fn nameless_entry(&self, inode: u64) -> Result<Entry> {
-        let attributes = convert::attributes(&self.vfs.attributes(inode).await?);
+        let (_, attributes) = self.attributes(inode).await?;
         self.kernel.count(inode);
-        Ok(Entry { attributes, attributes_for: self.kernel.lend(), name_for: Duration::ZERO })
+        Ok(Entry::unlent(attributes))
     }
 }
 

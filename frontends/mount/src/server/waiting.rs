@@ -3,7 +3,10 @@
 //! The kernel interrupts a request for any signal, a timer's too, and programs do not expect a file
 //! system to fail for that. So a signal ends a call only once the call is stuck.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
+
+use flashweave_client::vfs::Vfs;
 
 use fuser::Errno;
 use futures_lite::future;
@@ -17,11 +20,16 @@ const SILENCE: Duration = Duration::from_secs(3);
 /// With the metadata nodes answering, longer than the wait for a frozen client's lease.
 const STUCK: Duration = Duration::from_secs(7);
 
+const UNWINDING: Duration = Duration::from_secs(2);
+
 /// Whose request it is.
 #[derive(Clone, Copy)]
 pub(crate) struct Caller {
     pub(crate) request: u64,
     pub(crate) pid: u32,
+    /// Only a signal that asks the process to end gives it up. A read may be a page fault, which a
+    /// failure turns into SIGBUS; and programs take an interrupted `close` for one that succeeded.
+    pub(crate) must_not_fail: bool,
 }
 
 struct Waiting<'a>(&'a Server, u64);
@@ -45,10 +53,12 @@ impl Server {
             let started = Instant::now();
             for looks in 0u64.. {
                 self.vfs.sleep(LOOK_EVERY).await;
-                let is_stuck = self.vfs.silence() > SILENCE || started.elapsed() > STUCK;
-                if is_stuck
-                    && (self.is_interrupted(caller)
-                        || looks % 20 == 0 && is_being_killed(caller.pid))
+                if self.vfs.silence() < SILENCE && started.elapsed() < STUCK {
+                    continue;
+                }
+                let is_interrupted = self.is_interrupted(caller);
+                if (is_interrupted || looks % 20 == 0) && self.is_ending(caller.pid)
+                    || is_interrupted && !caller.must_not_fail
                 {
                     break;
                 }
@@ -77,18 +87,53 @@ impl Server {
         self.waiting.borrow_mut().entry(request).and_modify(|interrupted| *interrupted = true);
     }
 
+    /// A process that has just taken its signal goes on to close its files.
+    fn is_ending(&self, pid: u32) -> bool {
+        let ending = &mut *self.ending.borrow_mut();
+        ending.retain(|_, since| since.elapsed() < UNWINDING);
+        if is_asked_to_end(pid) {
+            ending.insert(pid, Instant::now());
+        }
+        ending.contains_key(&pid)
+    }
+
     fn is_interrupted(&self, caller: Caller) -> bool {
         self.waiting.borrow().get(&caller.request) == Some(&true)
     }
 }
 
-/// A process that a signal has ended closes its files with no signal pending, so no interrupt comes.
-fn is_being_killed(pid: u32) -> bool {
+/// No interrupt comes for read-ahead, nor for the files that a killed process closes.
+fn is_asked_to_end(pid: u32) -> bool {
     const PF_SIGNALED: u32 = 0x400;
-    let status = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let read = |file| {
+        let bytes = std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    };
+    let (stat, status) = (read("stat"), read("status"));
     // The flags are the seventh field after the name, which may itself hold anything.
-    let fields =
-        status.rsplit(|&byte| byte == b')').next().and_then(|rest| str::from_utf8(rest).ok());
-    let flags = fields.and_then(|fields| fields.split_whitespace().nth(6)?.parse::<u32>().ok());
+    let flags =
+        stat.rsplit(')').next().and_then(|it| it.split_whitespace().nth(6)?.parse::<u32>().ok());
+    let signals = |key| {
+        let mask = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix(key)?.trim(), 16).ok());
+        mask.unwrap_or(0)
+    };
+    let pending = (signals("SigPnd:") | signals("ShdPnd:")) & !signals("SigBlk:");
+    let ends = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGKILL, libc::SIGTERM];
     flags.is_some_and(|flags| flags & PF_SIGNALED != 0)
+        || ends.iter().any(|it| pending >> (it - 1) & 1 == 1)
+}
+
+/// Calls only wait, so this is all that tells of an outage.
+pub(super) async fn log_outages(vfs: Rc<Vfs>) {
+    let mut was_out = false;
+    loop {
+        vfs.sleep(SILENCE / 3).await;
+        match (std::mem::replace(&mut was_out, vfs.silence() > SILENCE), was_out) {
+            (false, true) => tracing::warn!("no metadata quorum answers; calls wait for one"),
+            (true, false) => tracing::info!("the metadata nodes answer again"),
+            _ => {}
+        }
+    }
 }

@@ -56,8 +56,12 @@ impl Server {
             return Err(if value.is_some() { Errno::EOPNOTSUPP } else { Errno::ENODATA }.into());
         }
         if let Some(field) = name.as_bytes().strip_prefix(LAYOUT) {
-            let change =
-                value.and_then(|value| layout_change(field, &value)).ok_or(Errno::EINVAL)?;
+            let Some(change) = value.and_then(|value| layout_change(field, &value)) else {
+                tracing::warn!(
+                    "cannot set {name:?}: a layout has stripe_count, copies, pool, and chunk_size such as 2MiB"
+                );
+                return Err(Errno::EINVAL.into());
+            };
             return Ok(self.vfs.set_layout(inode, change).await?);
         }
         let mode = match flags {

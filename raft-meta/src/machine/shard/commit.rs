@@ -2,11 +2,11 @@
 
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::file_outcome::Outcome;
-use flashweave_proto::limits::{MAX_FILE_BYTES, MAX_INLINE_BYTES};
+use flashweave_proto::limits::{MAX_FILE_BYTES, MAX_INLINE_BYTES, POSIX_LEVEL};
 use flashweave_proto::piece::Content;
 use flashweave_proto::{
-    Code, Commit, Committed, Extent, FileChange, FileKind, FileOutcome, Inode, Piece, SessionId,
-    Truncate,
+    Code, Commit, Committed, Extent, FileChange, FileKind, FileOutcome, Inode, InodeId, Piece,
+    SessionId, Truncate,
 };
 
 use super::{extents, inodes, locks, path, segments, tree};
@@ -45,9 +45,7 @@ fn change_file(
     session: Option<SessionId>,
     file: FileChange,
 ) -> Result<Inode, Fault> {
-    if let Some(holder) = file.locked_by {
-        locks::check_holder(change, holder)?;
-    }
+    locks::check_holder(change, file.locked_by)?;
     let mut inode = match file.subject.ok_or(Code::Invalid)? {
         Subject::Inode(id) => path::inode(change, id)?,
         Subject::Create(create) => tree::create(change, session, create)?,
@@ -58,6 +56,7 @@ fn change_file(
         for piece in file.pieces {
             write(change, &mut inode, base, piece)?;
         }
+        inode.appended = (file.append && change.level >= POSIX_LEVEL).then_some(true);
         inodes::touch(change, &mut inode)?;
     }
     if let Some(at) = file.publish {
@@ -103,8 +102,8 @@ fn write(change: &mut Change<'_>, inode: &mut Inode, base: u64, piece: Piece) ->
 
 /// Sets the size; or, if that would drop too many extents at once, goes a part of the way down.
 pub(super) fn truncate(change: &mut Change<'_>, truncate: Truncate) -> Result<Inode, Fault> {
-    let mut inode = path::inode(change, truncate.inode)?;
-    check_is_file(&inode)?;
+    locks::check_holder(change, truncate.locked_by)?;
+    let mut inode = file(change, truncate.inode)?;
     inode.size = extents::cut(change, &mut inode, end_of(0, truncate.size)?)?;
     inode.inline.truncate(inode.size as usize);
     inodes::touch(change, &mut inode)?;
@@ -116,7 +115,13 @@ pub(super) fn end_of(start: u64, len: u64) -> Result<u64, Fault> {
     Ok(start.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Code::TooLarge)?)
 }
 
-pub(super) fn check_is_file(inode: &Inode) -> Result<(), Fault> {
+pub(super) fn file(change: &Change<'_>, id: InodeId) -> Result<Inode, Fault> {
+    let inode = path::inode(change, id)?;
+    check_is_file(&inode)?;
+    Ok(inode)
+}
+
+fn check_is_file(inode: &Inode) -> Result<(), Fault> {
     match inode.kind() {
         FileKind::File => Ok(()),
         FileKind::Directory => Err(Code::IsDirectory.into()),

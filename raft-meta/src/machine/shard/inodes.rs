@@ -37,7 +37,7 @@ pub(super) fn count(change: &mut Change<'_>, more: i64) -> Result<(), Error> {
     change.put(&keys::inode_count(), &Counter { value })
 }
 
-/// A store of the first format has no count, until the first inode comes or goes.
+/// A store of the first format has no count, until the first inode or holder comes.
 fn counted(records: &impl Records) -> Result<u64, Error> {
     match records.get(&keys::inode_count())? {
         Some(count) => Ok(count.value),
@@ -97,6 +97,20 @@ impl View {
     /// How many inodes there are.
     pub fn inode_count(&self) -> Result<u64, Error> {
         counted(self)
+    }
+
+    /// How many bytes the first orphans that are `wanted` have in a pool.
+    pub fn orphan_bytes(&self, pool: &str, wanted: impl Fn(InodeId) -> bool) -> Result<u64, Error> {
+        const ORPHANS: usize = 4096;
+        self.orphans(ORPHANS, wanted)?.into_iter().try_fold(0, |sum: u64, id| {
+            let inode = self.require(&keys::inode(id))?;
+            let bytes = if inode.layout.pool == pool {
+                inode.extent_bytes.unwrap_or(inode.size)
+            } else {
+                0
+            };
+            Ok(sum.saturating_add(bytes))
+        })
     }
 
     /// The first orphans, at most `limit`, that are `wanted`.

@@ -5,6 +5,7 @@ use flashweave_proto::{
     Code, Done, Holder, HolderId, InodeId, Lock, LockMode, Locks, SessionId, SetLock,
 };
 
+use super::inodes;
 use crate::error::refuse;
 use crate::machine::next;
 use crate::store::keys::{self, Sequence};
@@ -15,6 +16,8 @@ pub(super) fn open_holder(
     change: &mut Change<'_>,
     session: Option<SessionId>,
 ) -> Result<HolderId, Fault> {
+    // A mount will ask for the count.
+    inodes::count(change, 0)?;
     let id = next(change, Sequence::Holder)?;
     change.put(&keys::holder(id), &Holder { session: session.ok_or(Code::SessionExpired)? })?;
     Ok(id)
@@ -30,13 +33,16 @@ pub(super) fn end_holder(change: &mut Change<'_>, holder: HolderId) -> Result<()
     change.delete(&keys::holder(holder))
 }
 
-pub(super) fn check_holder(change: &Change<'_>, holder: HolderId) -> Result<(), Fault> {
-    change.get(&keys::holder(holder))?.ok_or(Code::HolderExpired)?;
+/// Refuses what was asked for under a holder's locks, once those are gone.
+pub(super) fn check_holder(change: &Change<'_>, holder: Option<HolderId>) -> Result<(), Fault> {
+    if let Some(holder) = holder {
+        change.get(&keys::holder(holder))?.ok_or(Code::HolderExpired)?;
+    }
     Ok(())
 }
 
 pub(super) fn set(change: &mut Change<'_>, SetLock { inode, lock }: SetLock) -> Result<(), Fault> {
-    check_holder(change, lock.holder)?;
+    check_holder(change, Some(lock.holder))?;
     if lock.start >= lock.end {
         return refuse(Code::Invalid, "a lock covers at least one byte");
     }

@@ -6,13 +6,15 @@ use std::ops::Range;
 
 use flashweave_proto::{Allocate, CloneRange, Code, Extent, Inode, InodeId, Stepped};
 
+use super::commit::{self, file};
 use super::extents::{self, STEP_EXTENTS};
-use super::{commit, inodes, path, segments};
+use super::{inodes, locks, segments};
 use crate::error::refuse;
 use crate::store::{Change, keys};
 use crate::{Error, Fault};
 
 pub(super) fn allocate(change: &mut Change<'_>, allocate: Allocate) -> Result<Stepped, Fault> {
+    locks::check_holder(change, allocate.locked_by)?;
     let mut inode = file(change, allocate.inode)?;
     let (start, mut end) = (allocate.offset, commit::end_of(allocate.offset, allocate.length)?);
     if allocate.punch {
@@ -30,7 +32,8 @@ pub(super) fn allocate(change: &mut Change<'_>, allocate: Allocate) -> Result<St
 }
 
 pub(super) fn clone(change: &mut Change<'_>, clone: CloneRange) -> Result<Stepped, Fault> {
-    let CloneRange { from, from_offset, to, to_offset, length } = clone;
+    let CloneRange { from, from_offset, to, to_offset, length, locked_by } = clone;
+    locks::check_holder(change, locked_by)?;
     let (source, mut inode) = (file(change, from)?, file(change, to)?);
     let length = length.min(source.size.saturating_sub(from_offset));
     if length == 0 {
@@ -59,12 +62,6 @@ pub(super) fn clone(change: &mut Change<'_>, clone: CloneRange) -> Result<Steppe
     inode.size = inode.size.max(to_offset + length);
     inodes::touch(change, &mut inode)?;
     Ok(Stepped { inode, bytes: length })
-}
-
-fn file(change: &Change<'_>, id: InodeId) -> Result<Inode, Fault> {
-    let inode = path::inode(change, id)?;
-    commit::check_is_file(&inode)?;
-    Ok(inode)
 }
 
 /// How many of a range's bytes one step covers.
