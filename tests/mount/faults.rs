@@ -94,7 +94,7 @@ fn while_the_cluster_is_down_calls_wait_can_be_interrupted_and_then_go_on() {
     assert_eq!(killed.wait().unwrap().signal(), Some(9));
     kill_process(Pid::from_child(&reader), Signal::INT).unwrap();
     assert_eq!(reader.wait_with_output().unwrap().stdout, b"\n");
-    assert!(lab.text("a.log").contains("no metadata quorum"));
+    wait_until("the outage is logged", || lab.text("a.log").contains("no metadata quorum"));
     assert!(patient.try_wait().unwrap().is_none());
     lab.run("up");
     assert!(patient.wait().unwrap().success() && alarmed.wait().unwrap().success());
