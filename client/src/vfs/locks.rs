@@ -1,7 +1,6 @@
 //! Locks that every client sees. Taking one brings the cache up to date, and giving one up commits.
 
 use std::ops::Range;
-
 use std::time::Duration;
 
 use flashweave_proto::{Code, Failure, HolderId, LockMode, SetLock, TestLock};
