@@ -3,10 +3,12 @@
 //! `scripts/test` fetches what they need. One that lacks something says that it was skipped.
 
 mod block;
+mod c_api;
 mod commands;
 mod daemons;
 mod engines;
 mod fallback;
+mod gpu;
 mod library;
 mod mount;
 mod outside;

@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 
 use crate::support::*;
 
-fn rdma_lab(options: &str) -> Lab {
+pub(crate) fn rdma_lab(options: &str) -> Lab {
     let lab = Lab::start(&format!("--meta 1 --rdma {RDMA_ADDRESS} {options}"));
     // An emulated machine is slow.
     lab.write("lab/cluster.toml", lab.text("lab/cluster.toml") + "timeout = '3min'\n");

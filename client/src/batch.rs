@@ -4,12 +4,13 @@ use std::cell::OnceCell;
 use std::path::Path;
 use std::rc::Rc;
 
-use flashweave_proto::{Code, CreateMode, Failure, FileKind};
+use flashweave_proto::{Code, CreateMode, Failure, FileKind, FileMap};
 use futures_util::{StreamExt, stream};
 
 use crate::engine::OpenFile;
+use crate::file::Attached;
 use crate::runtime::{Inside, location};
-use crate::{Client, Error, File, Result};
+use crate::{Client, Error, File, OpenOptions, Result};
 
 /// Reads of one batch that are in flight at once.
 const READ_DEPTH: usize = 128;
@@ -60,25 +61,29 @@ impl Client {
     /// short only where its file ends.
     pub fn read_batch(&self, requests: &mut [ReadRequest<'_>]) -> Vec<Result<usize>> {
         let paths: Vec<_> = requests.iter().map(|request| request.source.path()).collect();
+        let openings: Vec<_> =
+            requests.iter().map(|request| self.opening(request.source)).collect();
         self.each(&paths, async |inside| {
             let opener = Opener::new(inside);
-            let reads = requests.iter_mut().map(async |request| {
-                let file = match request.source {
-                    Source::Path(path) => opener.open(path).await?,
-                    Source::File(file) if file.belongs_to(&self.runtime) => {
-                        inside.opened(file.key).file
-                    }
-                    Source::File(_) => {
-                        return Err(Failure::new(
-                            Code::Invalid,
-                            "the file was opened by another client",
-                        ));
-                    }
-                };
-                file.read_at(request.offset, request.buffer).await
+            let reads = requests.iter_mut().zip(openings).map(async |(request, opening)| {
+                Ok(opener.file(opening?).await?.read_at(request.offset, request.buffer).await?)
             });
-            together(reads).await
+            together::<Result<_>>(reads).await
         })
+    }
+
+    /// Opens files for reading, together.
+    pub fn open_many(&self, paths: &[impl AsRef<Path>]) -> Vec<Result<File>> {
+        let paths: Vec<_> = paths.iter().map(AsRef::as_ref).collect();
+        let attached = self.each(&paths, async |inside| {
+            let opener = Opener::new(inside);
+            let files = together(paths.iter().map(|path| opener.open(path))).await;
+            files.into_iter().map(|file| file.map(|file| Attached::new(inside, file))).collect()
+        });
+        let file = |(attached, path)| {
+            Result::map(attached, |it| File::new(&self.runtime, it, path, OpenOptions::new()))
+        };
+        attached.into_iter().zip(paths).map(file).collect()
     }
 
     /// The whole contents of many files, fetched together.
@@ -105,17 +110,24 @@ impl Client {
         self.each(&paths, async |inside| inside.engine.write_files(files).await)
     }
 
+    pub(crate) fn opening<'a>(&self, source: Source<'a>) -> Result<Opening<'a>> {
+        match source {
+            Source::Path(path) => Ok(Opening::Path(path)),
+            Source::File(file) => file.key_in(&self.runtime).map(Opening::Key),
+        }
+    }
+
     /// Runs a job that has one outcome for each path.
-    fn each<T: Send>(
+    pub(crate) fn each<T: Send, E: Into<Error> + Send>(
         &self,
         paths: &[&Path],
-        job: impl AsyncFnOnce(&Inside) -> Vec<std::result::Result<T, Failure>> + Send,
+        job: impl AsyncFnOnce(&Inside) -> Vec<std::result::Result<T, E>> + Send,
     ) -> Vec<Result<T>> {
         match self.runtime.run(async |inside| Ok(job(inside).await)) {
             Ok(outcomes) => outcomes
                 .into_iter()
                 .zip(paths)
-                .map(|(outcome, path)| outcome.map_err(|failure| Error::from(failure).at(path)))
+                .map(|(outcome, path)| outcome.map_err(|failure| failure.into().at(path)))
                 .collect(),
             Err(error) => paths.iter().map(|path| Err(error.clone().at(path))).collect(),
         }
@@ -123,7 +135,7 @@ impl Client {
 }
 
 impl<'a> Source<'a> {
-    fn path(self) -> &'a Path {
+    pub(crate) fn path(self) -> &'a Path {
         match self {
             Self::Path(path) => path,
             Self::File(file) => &file.path,
@@ -131,32 +143,52 @@ impl<'a> Source<'a> {
     }
 }
 
+/// A source, as the engine's thread knows it.
+pub(crate) enum Opening<'a> {
+    Path(&'a Path),
+    Key(usize),
+}
+
 /// Opens a batch's files. Once there is no quorum, the rest do not each wait to find that out.
-struct Opener<'a> {
+pub(crate) struct Opener<'a> {
     inside: &'a Inside,
     outage: OnceCell<Failure>,
 }
 
 impl<'a> Opener<'a> {
-    fn new(inside: &'a Inside) -> Self {
+    pub(crate) fn new(inside: &'a Inside) -> Self {
         Self { inside, outage: OnceCell::new() }
     }
 
-    async fn open(&self, path: &Path) -> std::result::Result<Rc<OpenFile>, Failure> {
+    pub(crate) async fn file(
+        &self,
+        opening: Opening<'_>,
+    ) -> std::result::Result<Rc<OpenFile>, Failure> {
+        match opening {
+            Opening::Path(path) => self.open(path).await,
+            Opening::Key(key) => Ok(self.inside.opened(key).file),
+        }
+    }
+
+    pub(crate) async fn open(&self, path: &Path) -> std::result::Result<Rc<OpenFile>, Failure> {
+        OpenFile::new(&self.inside.engine, self.look_up(path).await?, false)
+    }
+
+    pub(crate) async fn look_up(&self, path: &Path) -> std::result::Result<FileMap, Failure> {
         if let Some(outage) = self.outage.get() {
             return Err(outage.clone());
         }
-        match OpenFile::open(&self.inside.engine, location(path), false).await {
+        match self.inside.engine.first_page(location(path)).await {
             Err(failure) if failure.code() == Code::Unavailable => {
                 Err(self.outage.get_or_init(|| failure).clone())
             }
-            opened => opened,
+            found => found,
         }
     }
 }
 
 /// The outcomes, in order.
-async fn together<T>(reads: impl Iterator<Item = impl Future<Output = T>>) -> Vec<T> {
+pub(crate) async fn together<T>(reads: impl Iterator<Item = impl Future<Output = T>>) -> Vec<T> {
     let numbered = reads.enumerate().map(async |(index, read)| (index, read.await));
     let mut outcomes: Vec<_> = stream::iter(numbered).buffer_unordered(READ_DEPTH).collect().await;
     outcomes.sort_unstable_by_key(|(index, _)| *index);

@@ -18,7 +18,7 @@ const DIRECTORY_MODE: u32 = 0o755;
 /// A connection to a cluster. Clones share it, and it ends when they and their files are dropped.
 ///
 /// Paths start at the root, with or without a slash. What one client has closed or synced, any
-/// client's next open sees.
+/// client's next open sees. In a forked child it connects afresh.
 #[derive(Clone)]
 pub struct Client {
     pub(crate) runtime: Arc<Runtime>,
@@ -161,9 +161,28 @@ impl Client {
 
     /// Renames in one step, in place of any file or empty directory that has the new name.
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-        let to = location(to.as_ref());
-        self.at(from.as_ref(), async |engine, from| {
-            engine.change(Rename { from, to, ..Rename::default() }).await.map(drop)
+        self.rename_with(from.as_ref(), to.as_ref(), Rename::default())
+    }
+
+    /// Renames in one step, and fails if the new name is taken.
+    pub fn rename_new(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        self.rename_with(
+            from.as_ref(),
+            to.as_ref(),
+            Rename { no_replace: true, ..Rename::default() },
+        )
+    }
+
+    /// Swaps what two names stand for, in one step.
+    pub fn exchange(&self, one: impl AsRef<Path>, other: impl AsRef<Path>) -> Result<()> {
+        let how = Rename { exchange: Some(true), ..Rename::default() };
+        self.rename_with(one.as_ref(), other.as_ref(), how)
+    }
+
+    fn rename_with(&self, from: &Path, to: &Path, how: Rename) -> Result<()> {
+        let to = location(to);
+        self.at(from, async |engine, from| {
+            engine.change(Rename { from, to, ..how }).await.map(drop)
         })
     }
 

@@ -53,6 +53,8 @@ pub enum ErrorKind {
     Unsupported,
     /// Another client has deleted the inode that the call names.
     Stale,
+    /// The caller stopped waiting: see [`interruptible`](crate::interruptible).
+    Interrupted,
     /// Anything else.
     Other,
 }
@@ -110,6 +112,8 @@ impl Error {
             ErrorKind::NotPermitted => Errno::PERM,
             ErrorKind::Unsupported => Errno::OPNOTSUPP,
             ErrorKind::Stale => Errno::STALE,
+            // Not EINTR, after which callers try again.
+            ErrorKind::Interrupted => Errno::CANCELED,
             ErrorKind::Damaged | ErrorKind::Unreachable | ErrorKind::Other => Errno::IO,
         };
         errno.raw_os_error()
@@ -154,11 +158,12 @@ impl From<Failure> for Error {
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        let kind = if error.errno() == Errno::IO.raw_os_error() {
-            io::ErrorKind::Other
-        } else {
-            Self::from_raw_os_error(error.errno()).kind()
-        };
+        let kind =
+            if [Errno::IO, Errno::CANCELED].contains(&Errno::from_raw_os_error(error.errno())) {
+                io::ErrorKind::Other
+            } else {
+                Self::from_raw_os_error(error.errno()).kind()
+            };
         Self::new(kind, error)
     }
 }

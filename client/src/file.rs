@@ -6,10 +6,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use flashweave_proto::limits::{MAX_BLOB_BYTES, MAX_FILE_BYTES};
-use flashweave_proto::{Code, CreateMode, Failure, FileKind};
+use flashweave_proto::{Code, CreateMode, Failure, FileKind, InodeId};
+use flashweave_reactor::PerProcess;
 
 use crate::engine::{Intake, OpenFile, ReadAhead, Window};
-use crate::runtime::{Opened, Runtime, location};
+use crate::runtime::{Inside, Opened, Runtime, location};
 use crate::{Error, ErrorKind, Metadata, OpenOptions, Result};
 
 /// A read of this size has enough in flight by itself, and goes straight into the caller's buffer.
@@ -20,15 +21,34 @@ const DIRECT_READ_BYTES: usize = 2 * MAX_BLOB_BYTES;
 /// Written data is durable, and visible to other clients, after [`File::sync`] or [`File::close`],
 /// and otherwise within about five seconds. Dropping a file also commits, but cannot report an error.
 /// After a failed commit, every later write, sync and close fails too, so the file gets no gaps.
+///
+/// In a forked child, a file that is open only for reading goes on from the same position. One that
+/// is open for writing stays the parent's: closing it does nothing, and all else fails.
 pub struct File {
     runtime: Arc<Runtime>,
-    pub(crate) key: usize,
+    inode: InodeId,
+    attached: PerProcess<Attached>,
     pub(crate) path: PathBuf,
     options: OpenOptions,
-    intake: Arc<Intake>,
     position: u64,
-    window: Option<Window>,
     closed: bool,
+}
+
+/// A file's place in this process's engine.
+pub(crate) struct Attached {
+    inode: InodeId,
+    key: usize,
+    intake: Arc<Intake>,
+    window: Option<Window>,
+}
+
+impl Attached {
+    pub(crate) fn new(inside: &Inside, file: Rc<OpenFile>) -> Self {
+        let (inode, intake) = (file.known.borrow().inode.id, file.intake().clone());
+        let read_ahead = Rc::new(ReadAhead::new(&file));
+        let key = inside.files.borrow_mut().insert(Opened { file, read_ahead });
+        Self { inode, key, intake, window: None }
+    }
 }
 
 impl File {
@@ -46,7 +66,7 @@ impl File {
             return Err(invalid("creating or truncating a file needs write or append"));
         }
         let create = how.map(|how| runtime.creation(path, how, FileKind::File, options.mode));
-        let (key, intake) = runtime.run(async |inside| {
+        let own = runtime.run(async |inside| {
             let file = match create {
                 Some(create) => OpenFile::create(&inside.engine, create, options.append).await?,
                 None => OpenFile::open(&inside.engine, location(path), options.append).await?,
@@ -54,25 +74,37 @@ impl File {
             if options.truncate && file.size() > 0 {
                 file.set_size(0).await?;
             }
-            let intake = file.intake().clone();
-            Ok((
-                inside
-                    .files
-                    .borrow_mut()
-                    .insert(Opened { read_ahead: Rc::new(ReadAhead::new(&file)), file }),
-                intake,
-            ))
+            Ok(Attached::new(inside, file))
         })?;
-        Ok(Self {
-            runtime: runtime.clone(),
-            key,
-            path: path.to_owned(),
-            options,
-            intake,
-            position: 0,
-            window: None,
-            closed: false,
-        })
+        Ok(Self::new(runtime, own, path, options))
+    }
+
+    pub(crate) fn new(
+        runtime: &Arc<Runtime>,
+        own: Attached,
+        path: &Path,
+        options: OpenOptions,
+    ) -> Self {
+        let (inode, attached) = (own.inode, PerProcess::new());
+        attached.get_or_init(|| own);
+        let (runtime, path) = (runtime.clone(), path.to_owned());
+        Self { runtime, inode, attached, path, options, position: 0, closed: false }
+    }
+
+    /// Its number, as in [`Metadata::inode`].
+    pub fn inode(&self) -> u64 {
+        self.inode.value
+    }
+
+    /// Its size as this handle last saw it, with its own writes. It asks no other node.
+    pub fn size(&self) -> Result<u64> {
+        self.run(async |opened| Ok(opened.file.size()))
+    }
+
+    /// What has been read ahead from the position on, and so can be read without waiting.
+    pub fn buffer(&self) -> &[u8] {
+        let ahead = self.attached.get().and_then(|own| Some((own.window.as_ref()?, &own.intake)));
+        ahead.map_or(&[], |(window, intake)| window.from(self.position, intake))
     }
 
     /// Reads at an offset, straight into `buffer`. It is filled unless the file ends first.
@@ -83,13 +115,14 @@ impl File {
     /// Writes all of `data` at an offset; or, if the file was opened to append, at its end.
     pub fn write_at(&self, mut data: &[u8], mut offset: u64) -> Result<()> {
         self.check_writable()?;
+        let intake = &self.attached()?.intake;
         if offset.checked_add(data.len() as u64).is_none_or(|end| end > MAX_FILE_BYTES) {
             return Err(Error::from(Failure::from(Code::TooLarge)).at(&self.path));
         }
         // The copy is made on the caller's thread, so most writes do not involve the engine at all.
         let mut has_new_room = false;
         loop {
-            let taken = self.intake.absorb(offset, data);
+            let taken = intake.absorb(offset, data);
             (data, offset) = (&data[taken..], offset + taken as u64);
             if data.is_empty() {
                 return Ok(());
@@ -121,17 +154,38 @@ impl File {
 
     /// Syncs and closes. A file that was opened to [`replace`](OpenOptions::replace) takes its name now.
     pub fn close(mut self) -> Result<()> {
+        let Some(&Attached { key, .. }) = self.attached.get() else { return Ok(()) };
         self.closed = true;
         let publish = self.options.replace.then(|| location(&self.path));
-        self.run(async |opened| opened.file.commit(publish).await)
+        self.runtime
+            .start_regardless(async |inside| inside.opened(key).file.commit(publish).await)
+            .map_err(|error| error.at(&self.path))
     }
 
-    pub(crate) fn belongs_to(&self, runtime: &Arc<Runtime>) -> bool {
-        Arc::ptr_eq(&self.runtime, runtime)
+    /// Its key among the open files of `runtime`'s engine.
+    pub(crate) fn key_in(&self, runtime: &Arc<Runtime>) -> Result<usize> {
+        if !Arc::ptr_eq(&self.runtime, runtime) {
+            return Err(invalid("the file was opened by another client").at(&self.path));
+        }
+        Ok(self.attached()?.key)
+    }
+
+    /// In a forked child, this opens the file again.
+    fn attached(&self) -> Result<&Attached> {
+        let again = || {
+            if self.options.writes() {
+                let why = "it was opened for writing before this process was forked; open it again";
+                return Err(Error::new(ErrorKind::BadFile, why));
+            }
+            self.runtime.run(async |inside| {
+                let file = OpenFile::open(&inside.engine, self.inode.into(), false).await?;
+                Ok(Attached::new(inside, file))
+            })
+        };
+        self.attached.get_or_try_init(again).map_err(|error| error.at(&self.path))
     }
 
     fn check_writable(&self) -> Result<()> {
-        self.runtime.check_process()?;
         if self.options.writes() {
             Ok(())
         } else {
@@ -143,36 +197,39 @@ impl File {
         &self,
         job: impl AsyncFnOnce(Opened) -> std::result::Result<T, Failure> + Send,
     ) -> Result<T> {
+        let key = self.attached()?.key;
         self.runtime
-            .run(async |inside| job(inside.opened(self.key)).await)
+            .run(async |inside| job(inside.opened(key)).await)
             .map_err(|error| error.at(&self.path))
     }
 
-    /// What has been read ahead from the position on.
-    fn buffered(&self) -> &[u8] {
-        self.window.as_ref().map_or(&[], |window| window.from(self.position, &self.intake))
-    }
-
     fn fill(&mut self, wanted: usize) -> Result<&[u8]> {
-        if self.buffered().is_empty() {
-            self.window = None;
-            self.window =
+        if self.buffer().is_empty() {
+            self.set_window(None);
+            let window =
                 self.run(async |opened| opened.read_ahead.window(self.position, wanted).await)?;
+            self.set_window(window);
         }
         // Only `&mut self` got here, so no write can have come between.
-        Ok(self.window.as_ref().map_or(&[], |window| window.unchecked_from(self.position)))
+        let window = self.attached()?.window.as_ref();
+        Ok(window.map_or(&[], |window| window.unchecked_from(self.position)))
+    }
+
+    fn set_window(&mut self, window: Option<Window>) {
+        if let Some(attached) = self.attached.get_mut() {
+            attached.window = window;
+        }
     }
 }
 
 impl Read for File {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = if buffer.is_empty()
-            || buffer.len() >= DIRECT_READ_BYTES && self.buffered().is_empty()
-        {
-            self.read_at(buffer, self.position)?
-        } else {
-            self.fill(buffer.len())?.read(buffer)?
-        };
+        let len =
+            if buffer.is_empty() || buffer.len() >= DIRECT_READ_BYTES && self.buffer().is_empty() {
+                self.read_at(buffer, self.position)?
+            } else {
+                self.fill(buffer.len())?.read(buffer)?
+            };
         self.consume(len);
         Ok(len)
     }
@@ -206,9 +263,7 @@ impl Seek for File {
         let position = match to {
             SeekFrom::Start(position) => Some(position),
             SeekFrom::Current(distance) => self.position.checked_add_signed(distance),
-            SeekFrom::End(distance) => {
-                self.run(async |opened| Ok(opened.file.size()))?.checked_add_signed(distance)
-            }
+            SeekFrom::End(distance) => self.size()?.checked_add_signed(distance),
         };
         let position = position.filter(|&position| position <= MAX_FILE_BYTES);
         self.position = position.ok_or_else(|| {
@@ -220,12 +275,13 @@ impl Seek for File {
 
 impl Drop for File {
     fn drop(&mut self) {
+        let Some(&Attached { key, .. }) = self.attached.get() else { return };
         let must_commit = !self.closed && !self.options.replace;
-        let outcome = self.runtime.run(async |inside| {
-            let opened = inside.files.borrow_mut().remove(self.key);
+        let outcome = self.runtime.start_regardless(async |inside| {
+            let opened = inside.files.borrow_mut().remove(key);
             if must_commit { opened.file.sync().await } else { Ok(()) }
         });
-        if let (Err(error), true) = (outcome, self.options.writes()) {
+        if let (Err(error), true) = (outcome, must_commit && self.options.writes()) {
             tracing::error!(
                 "a file was dropped with data that is not committed: {}",
                 error.at(&self.path)

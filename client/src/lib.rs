@@ -18,6 +18,7 @@
 //!
 //! [`Client`] and [`File`] block, and may be shared between threads. The work is done by [`engine`],
 //! on one reactor thread for each client. [`admin`] has status, layouts and block namespaces.
+//! A [`Listing`] lets a data loader read files without asking for them. [`gpu`] reads into GPU memory.
 //! [`vfs`] is what a mount is built on: calls by inode, with caches and locks.
 #![forbid(unsafe_code)]
 
@@ -28,6 +29,10 @@ mod config;
 pub mod engine;
 mod error;
 mod file;
+pub mod gpu;
+mod interrupt;
+mod listing;
+mod located;
 mod metadata;
 mod options;
 mod runtime;
@@ -39,6 +44,9 @@ pub use client::{Client, ReadDir};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
 pub use file::File;
-pub use metadata::{DirEntry, FileType, Layout, Metadata};
+pub use interrupt::interruptible;
+pub use listing::{ListedDirectory, Listing};
+pub use located::{Contents, Located};
+pub use metadata::{DirEntry, FileType, Layout, Metadata, to_nanos};
 pub use options::OpenOptions;
 pub use transport::{RegisteredBuffer, Traffic, Transport};

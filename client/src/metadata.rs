@@ -46,6 +46,23 @@ macro_rules! same_kinds {
 
 same_kinds!(File, Directory, Symlink, Fifo, Socket, CharacterDevice, BlockDevice);
 
+impl FileType {
+    /// The bits that stand for it in `st_mode`.
+    pub fn mode_bits(self) -> u32 {
+        use rustix::fs::FileType as Local;
+        let local = match self {
+            Self::File => Local::RegularFile,
+            Self::Directory => Local::Directory,
+            Self::Symlink => Local::Symlink,
+            Self::Fifo => Local::Fifo,
+            Self::Socket => Local::Socket,
+            Self::CharacterDevice => Local::CharacterDevice,
+            Self::BlockDevice => Local::BlockDevice,
+        };
+        local.as_raw_mode()
+    }
+}
+
 /// How a file's data is spread and protected. A directory's is what its new files and directories get.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -159,8 +176,8 @@ fn from_nanos(nanos: i64) -> SystemTime {
     if nanos < 0 { SystemTime::UNIX_EPOCH - distance } else { SystemTime::UNIX_EPOCH + distance }
 }
 
-/// `None` outside the years 1678 to 2262.
-pub(crate) fn to_nanos(time: SystemTime) -> Option<i64> {
+/// Nanoseconds since 1970; or `None` outside the years 1678 to 2262, where no file's time is.
+pub fn to_nanos(time: SystemTime) -> Option<i64> {
     match time.duration_since(SystemTime::UNIX_EPOCH) {
         Ok(after) => i64::try_from(after.as_nanos()).ok(),
         Err(before) => i64::try_from(before.duration().as_nanos()).ok().map(|nanos| -nanos),

@@ -7,12 +7,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_proto::{Code, Create, CreateMode, Failure, FileKind, Location};
-use flashweave_reactor::{Remote, Spin};
+use flashweave_reactor::{PerProcess, Remote, Spin};
 use flashweave_segment::Transports;
 use slab::Slab;
 
 use crate::engine::{Engine, OpenFile, ReadAhead};
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result, interrupt};
 
 /// About one read of a fast drive. Sleeping and waking would cost as much again.
 const SPIN: Spin = Spin::For(Duration::from_micros(50));
@@ -37,9 +37,10 @@ impl Inside {
 }
 
 pub(crate) struct Runtime {
-    /// Absent only while it is being dropped.
-    remote: Option<Remote<Inside>>,
-    pid: u32,
+    config: Config,
+    /// A forked child starts an engine of its own.
+    remote: PerProcess<Remote<Inside>>,
+    pub(crate) gpus: PerProcess<crate::gpu::Idle>,
     owner: (u32, u32),
 }
 
@@ -75,24 +76,41 @@ pub(crate) fn start_engine<S: 'static>(
 
 impl Runtime {
     pub(crate) fn start(config: Config) -> Result<Self> {
-        let remote = start_engine(config, |engine, fallback| Inside {
-            engine,
-            files: RefCell::default(),
-            fallback,
-        })?;
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        Ok(Self { remote: Some(remote), pid: std::process::id(), owner })
+        let runtime = Self { config, remote: PerProcess::new(), gpus: PerProcess::new(), owner };
+        runtime.remote()?;
+        Ok(runtime)
+    }
+
+    fn remote(&self) -> Result<&Remote<Inside>> {
+        self.remote.get_or_try_init(|| {
+            start_engine(self.config.clone(), |engine, fallback| Inside {
+                engine,
+                files: RefCell::default(),
+                fallback,
+            })
+        })
     }
 
     pub(crate) fn run<'a, T: Send + 'a>(
         &self,
         job: impl AsyncFnOnce(&Inside) -> std::result::Result<T, Failure> + Send + 'a,
     ) -> Result<T> {
-        self.check_process()?;
-        let output = self.remote.as_ref().and_then(|remote| remote.run(job));
-        Ok(output.unwrap_or_else(|| {
-            Err(Failure::new(Code::Internal, "the client's thread has stopped"))
-        })?)
+        // Asked first too, or a long series of quick calls would never end.
+        interrupt::patience().ok_or_else(interrupted)?;
+        self.start_regardless(job)
+    }
+
+    /// As `run`, but even after an interruption the job runs up to its first wait.
+    pub(crate) fn start_regardless<'a, T: Send + 'a>(
+        &self,
+        job: impl AsyncFnOnce(&Inside) -> std::result::Result<T, Failure> + Send + 'a,
+    ) -> Result<T> {
+        match self.remote()?.run_while(job, interrupt::patience) {
+            Some(outcome) => Ok(outcome?),
+            None if interrupt::patience().is_none() => Err(interrupted()),
+            None => Err(Failure::new(Code::Internal, "the client's thread has stopped").into()),
+        }
     }
 
     /// The creation of something that this process owns.
@@ -114,33 +132,21 @@ impl Runtime {
             ..Create::default()
         }
     }
-
-    pub(crate) fn check_process(&self) -> Result<()> {
-        if self.was_forked() {
-            return Err(Error::new(
-                ErrorKind::Other,
-                "a client cannot be used after fork; connect again in the child",
-            ));
-        }
-        Ok(())
-    }
-
-    fn was_forked(&self) -> bool {
-        std::process::id() != self.pid
-    }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        drop(self.run(async |inside| {
-            inside.engine.close().await;
-            Ok(())
-        }));
-        // A forked child has no such thread to wait for.
-        if self.was_forked() {
-            std::mem::forget(self.remote.take());
+        if self.remote.get().is_some() {
+            drop(self.run(async |inside| {
+                inside.engine.close().await;
+                Ok(())
+            }));
         }
     }
+}
+
+fn interrupted() -> Error {
+    Error::new(ErrorKind::Interrupted, "the call was interrupted")
 }
 
 /// Every path starts at the root, with or without a slash.

@@ -19,5 +19,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         config.type_attribute(format!("flashweave.{name}"), "#[derive(PartialOrd, Ord)]");
     }
     config.bytes([".flashweave.RaftEntry.data", ".flashweave.RaftMessage.context"]);
-    Ok(config.compile_fds(protox::compile(["log.proto", "rpc.proto"], ["schema"])?)?)
+    Ok(config
+        .compile_fds(protox::compile(["listing.proto", "log.proto", "rpc.proto"], ["schema"])?)?)
 }

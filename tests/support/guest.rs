@@ -61,6 +61,7 @@ pub(crate) fn in_rdma_guest(options: &[&str]) -> bool {
     if let Some(mut guest) = Guest::new(&lab, options, "rerun.sh") {
         std::fs::hard_link(binary(), lab.path("flashweave")).unwrap();
         std::fs::hard_link(std::env::current_exe().unwrap(), lab.path("tests")).unwrap();
+        super::build_gpu_driver(&lab);
         let said = succeeds(guest.command.arg(std::thread::current().name().unwrap()));
         assert!(said.contains("1 passed"), "{said}");
     }

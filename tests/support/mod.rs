@@ -30,6 +30,29 @@ pub(crate) fn has_spdk() -> bool {
     found
 }
 
+/// Puts the stand-in for NVIDIA's driver into the lab's folder.
+pub(crate) fn build_gpu_driver(lab: &Lab) {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/gpu/driver.c");
+    let options = ["-O2", "-Wall", "-Werror", "-shared", "-fPIC", source, "-o"];
+    succeeds(Command::new("cc").args(options).arg(lab.path("libcuda.so")));
+}
+
+/// Only for a test that has its process to itself.
+#[expect(unsafe_code, reason = "there is no safe fork")]
+pub(crate) fn in_forked_child(check: impl FnOnce()) {
+    let mut status = -1;
+    // SAFETY: the child ends without returning, and the only other threads are clients'.
+    unsafe {
+        match libc::fork() {
+            0 => libc::_exit(
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).is_err().into(),
+            ),
+            child => libc::waitpid(child, &mut status, 0),
+        }
+    };
+    assert_eq!(status, 0, "the child failed");
+}
+
 /// A loop device, detached when dropped.
 pub(crate) struct LoopDevice(pub(crate) String);
 

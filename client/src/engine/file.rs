@@ -10,7 +10,7 @@ use flashweave_proto::file_change::Subject;
 use flashweave_proto::limits::MAX_BLOB_BYTES;
 use flashweave_proto::{
     Code, Create, Discard, Failure, FileChange, FileKind, FileMap, HolderId, Inode, Location,
-    Lookup, Truncate,
+    Truncate,
 };
 use flashweave_reactor::Pool;
 use futures_channel::oneshot;
@@ -58,11 +58,7 @@ pub struct OpenFile {
 impl OpenFile {
     /// Opens a file that exists.
     pub async fn open(engine: &Rc<Engine>, at: Location, append: bool) -> Result<Rc<Self>> {
-        Self::new(
-            engine,
-            engine.query(Lookup { at, follow: true, map_from: Some(0) }).await?,
-            append,
-        )
+        Self::new(engine, engine.first_page(at).await?, append)
     }
 
     /// Creates a file, stages one, or opens one that may exist.

@@ -9,6 +9,7 @@
 
 mod budget;
 mod commit;
+mod deliver;
 mod file;
 mod held;
 mod intake;
@@ -29,14 +30,15 @@ use std::time::{Duration, Instant};
 
 use flashweave_nvme::Transport;
 use flashweave_proto::{
-    BlockNamespace, ClusterMap, Code, Failure, GetClusterMap, GroupId, Inode, Layout, Location,
-    Lookup, Rpc, Segment, Target,
+    BlockNamespace, ClusterMap, Code, Failure, FileMap, GetClusterMap, GroupId, Inode, Layout,
+    Location, Lookup, Rpc, Segment, Target,
 };
 use flashweave_reactor::{Handle, Turnstile};
 use flashweave_rpc::{Quorum, Session};
 use flashweave_segment::{Buffers, Host, Preference, Reader, Traffic, Transports};
 
 pub(crate) use self::budget::{Budget, Permit};
+pub(crate) use self::deliver::Delivery;
 pub use self::file::OpenFile;
 pub(crate) use self::held::Hearer;
 pub use self::intake::Intake;
@@ -184,6 +186,11 @@ impl Engine {
     /// The inode that a path leads to.
     pub async fn inode(&self, at: Location, follow: bool) -> Result<Inode> {
         Ok(self.query(Lookup { at, follow, map_from: None }).await?.inode)
+    }
+
+    /// What a path leads to, with the first page of its map.
+    pub(crate) async fn first_page(&self, at: Location) -> Result<FileMap> {
+        self.query(Lookup { at, follow: true, map_from: Some(0) }).await
     }
 
     /// The registry, as of this call or later.

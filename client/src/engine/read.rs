@@ -1,15 +1,18 @@
 //! Reading: from a range of a file, through its map, to blobs.
 
+use std::ops::Range;
 use std::rc::Rc;
 
-use flashweave_proto::{Code, Failure, FileMap, Inode, Lookup};
+use flashweave_proto::{
+    BlobPlace, ClusterMap, Code, Failure, FileMap, Inode, Lookup, MappedExtent, Mirrored, Segment,
+};
 use flashweave_segment::{Blob, ReadError};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{OpenFile, Result, Retries};
+use super::{Engine, OpenFile, Result, Retries};
 
 /// Blobs of one read that are in flight at once.
-const BLOB_DEPTH: usize = 32;
+pub(super) const BLOB_DEPTH: usize = 32;
 /// A bit that flips in the network looks like damage, but does not do it again.
 const DAMAGE_ATTEMPTS: u32 = 3;
 
@@ -73,7 +76,7 @@ impl OpenFile {
         }
     }
 
-    async fn page(&self, offset: u64) -> Result<Rc<FileMap>> {
+    pub(super) async fn page(&self, offset: u64) -> Result<Rc<FileMap>> {
         let cached = self.known.borrow().page_at(offset);
         match cached {
             Some(page) => Ok(page),
@@ -88,7 +91,8 @@ impl OpenFile {
         loop {
             let len =
                 buffer.len().min(page.end.min(page.inode.size).saturating_sub(offset) as usize);
-            let Err(error) = self.read_mapped(&page, offset, &mut buffer[..len]).await? else {
+            let Err(error) = self.engine.read_mapped(&page, offset, &mut buffer[..len]).await?
+            else {
                 return Ok(len);
             };
             let fresh = Box::pin(self.fetch_page(page.start)).await?;
@@ -143,55 +147,79 @@ impl OpenFile {
         }
         Ok(page)
     }
+}
 
+impl Engine {
     /// Fills `buffer`, which lies within the page. The inner error is the drives'.
-    async fn read_mapped(
+    pub(crate) async fn read_mapped(
         &self,
         page: &FileMap,
         offset: u64,
         mut buffer: &mut [u8],
     ) -> Result<std::result::Result<(), ReadError>> {
-        let end = offset + buffer.len() as u64;
-        let first = page
-            .extents
-            .partition_point(|mapped| mapped.offset + u64::from(mapped.extent.length) <= offset);
         let (mut parts, mut at) = (Vec::new(), offset);
-        for mapped in
-            page.extents[first..].iter().take_while(|mapped| mapped.offset.max(offset) < end)
-        {
-            let (start, stop) = (
-                mapped.offset.max(offset),
-                end.min(mapped.offset + u64::from(mapped.extent.length)),
-            );
-            let segment = page
-                .segments
-                .binary_search_by_key(&mapped.place.segment, |segment| segment.id)
-                .map_err(|_| Code::Internal)?;
-            let blob_offset = mapped.extent.blob_offset as usize + (start - mapped.offset) as usize;
-            let (gap, part) = buffer
-                .split_off_mut(..(stop - at) as usize)
-                .and_then(|both| both.split_at_mut_checked(start.checked_sub(at)? as usize))
+        for part in parts_of(page, offset..offset + buffer.len() as u64) {
+            let part = part?;
+            let (gap, to) = buffer
+                .split_off_mut(..(part.range.end - at) as usize)
+                .and_then(|both| {
+                    both.split_at_mut_checked(part.range.start.checked_sub(at)? as usize)
+                })
                 .ok_or(Code::Internal)?;
             fill_gap(&page.inode, at, gap);
-            parts.push((
-                &page.segments[segment],
-                page.segments[segment].mirrored()?,
-                mapped.place,
-                blob_offset,
-                part,
-            ));
-            at = stop;
+            at = part.range.end;
+            parts.push((part, to));
         }
         fill_gap(&page.inode, at, buffer);
         if parts.is_empty() {
             return Ok(Ok(()));
         }
-        let map = &*self.engine.map_with(parts.iter().map(|(segment, ..)| *segment)).await?;
-        let reads = parts.into_iter().map(|(_, geometry, place, blob_offset, part)| {
-            self.engine.reader.read(Blob { map, geometry, place }, blob_offset, part)
-        });
+        let map = &*self.map_with(parts.iter().map(|(part, _)| part.segment)).await?;
+        let reads = parts
+            .into_iter()
+            .map(|(part, to)| self.reader.read(part.blob(map), part.blob_offset, to));
         Ok(stream::iter(reads).buffer_unordered(BLOB_DEPTH).try_collect().await)
     }
+}
+
+/// A range of a file that lies in one blob.
+pub(super) struct Part<'a> {
+    pub(super) range: Range<u64>,
+    pub(super) segment: &'a Segment,
+    geometry: &'a Mirrored,
+    pub(super) place: BlobPlace,
+    /// Where in the blob it starts.
+    pub(super) blob_offset: usize,
+}
+
+impl<'a> Part<'a> {
+    pub(super) fn blob(&self, map: &'a ClusterMap) -> Blob<'a> {
+        Blob { map, geometry: self.geometry, place: self.place }
+    }
+}
+
+/// The parts of a range that lies within the page, in order.
+pub(super) fn parts_of(
+    page: &FileMap,
+    range: Range<u64>,
+) -> impl Iterator<Item = Result<Part<'_>>> {
+    let end_of = |mapped: &MappedExtent| mapped.offset + u64::from(mapped.extent.length);
+    let Range { start, end } = range;
+    let first = page.extents.partition_point(|mapped| end_of(mapped) <= start);
+    let touched = page.extents[first..].iter().take_while(move |it| it.offset.max(start) < end);
+    touched.map(move |mapped| {
+        let range = mapped.offset.max(start)..end.min(end_of(mapped));
+        let found = page.segments.binary_search_by_key(&mapped.place.segment, |segment| segment.id);
+        let segment = &page.segments[found.map_err(|_| Code::Internal)?];
+        Ok(Part {
+            blob_offset: mapped.extent.blob_offset as usize
+                + (range.start - mapped.offset) as usize,
+            range,
+            segment,
+            geometry: segment.mirrored()?,
+            place: mapped.place,
+        })
+    })
 }
 
 /// Where no extent is, the inode's own bytes show, and beyond them zeros.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use flashweave_nvme::tcp::Fatal;
 use flashweave_nvme::{Portal, Status};
 
-/// A failure. All but [`Error::Status`] and [`Error::Unsupported`] end the connection.
+/// A failure. All but [`Error::Status`], [`Error::Unsupported`] and [`Error::Undeliverable`] end the connection.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// The controller answered the command with an error.
@@ -16,6 +16,9 @@ pub enum Error {
     /// The controller, or the request, does not fit what this host can do.
     #[error("{0}")]
     Unsupported(&'static str),
+    /// This connection cannot write to a device's memory.
+    #[error("{0}")]
+    Undeliverable(Arc<io::Error>),
     /// The peer closed the connection.
     #[error("the connection was closed")]
     Closed,

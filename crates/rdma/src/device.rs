@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::Arc;
 
-use flashweave_reactor::Region;
+use flashweave_reactor::{PerProcess, Process, Region};
 
 use crate::sys::*;
 
@@ -38,22 +38,16 @@ pub struct Loan {
     _region: Arc<Region>,
 }
 
-struct Registration(ManuallyDrop<Owned<ibv_mr>>);
+struct Registration(ManuallyDrop<Owned<ibv_mr>>, Process);
 
 impl Drop for Registration {
     fn drop(&mut self) {
         // A forked child shares the kernel's objects, and would destroy its parent's.
-        if !was_forked() {
+        if self.1.is_current() {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.0) };
         }
     }
-}
-
-/// Whether the adapters were opened by an ancestor of this process.
-fn was_forked() -> bool {
-    static OPENER: OnceLock<u32> = OnceLock::new();
-    *OPENER.get_or_init(std::process::id) != std::process::id()
 }
 
 // SAFETY: a memory region may be read and deregistered from any thread.
@@ -63,15 +57,9 @@ unsafe impl Sync for Registration {}
 
 /// The adapters of this host. There is at least one.
 pub(crate) fn all() -> io::Result<&'static [Device]> {
-    static FOUND: Mutex<&[Device]> = Mutex::new(&[]);
-    if was_forked() {
-        return Err(io::Error::other(
-            "this process was forked from one that had opened the RDMA devices",
-        ));
-    }
-    let (api, mut found) = (try_api()?, FOUND.lock().unwrap_or_else(PoisonError::into_inner));
-    if found.is_empty() {
-        let mut count = 0;
+    static FOUND: PerProcess<Vec<Device>> = PerProcess::new();
+    let open = || {
+        let (api, mut count) = (try_api()?, 0);
         // SAFETY: the list has `count` contexts. It is never freed, which keeps them open.
         let contexts = match unsafe { (api.rdma_get_devices)(&mut count).as_ref() } {
             // SAFETY: as above.
@@ -80,13 +68,10 @@ pub(crate) fn all() -> io::Result<&'static [Device]> {
         };
         // SAFETY: as above.
         let opened = contexts.iter().filter_map(|&context| unsafe { Device::open(context) });
-        *found = opened.collect::<Vec<_>>().leak();
-    }
-    if found.is_empty() {
-        Err(io::Error::other("this host has no RDMA device"))
-    } else {
-        Ok(*found)
-    }
+        let found = Some(opened.collect::<Vec<_>>()).filter(|found| !found.is_empty());
+        found.ok_or_else(|| io::Error::other("this host has no RDMA device"))
+    };
+    FOUND.get_or_try_init(open).map(Vec::as_slice)
 }
 
 impl Device {
@@ -132,8 +117,9 @@ impl Device {
             }
         };
         let key = self.pd.addr() | usize::from(for_peers);
-        let Registration(mr) =
-            region.attached(key, || register().map(ManuallyDrop::new).map(Registration))?;
+        let Registration(mr, _) = region.attached(key, || {
+            Ok(Registration(ManuallyDrop::new(register()?), Process::current()))
+        })?;
         // SAFETY: it is registered, and nothing changes it.
         Ok(unsafe { *mr.as_ptr() })
     }

@@ -146,6 +146,16 @@ impl Endpoint {
         region.map(|region| self.port.device.lend(region, bytes.as_ptr())).transpose()
     }
 
+    /// Opens `len` bytes at `start` of a device's memory to the peer's writes.
+    pub fn expose(
+        &self,
+        memory: &crate::Foreign<'_>,
+        start: usize,
+        len: usize,
+    ) -> io::Result<crate::Window> {
+        memory.window(self.port.device, start, len)
+    }
+
     /// Queues work for the next [`Endpoint::turn`].
     pub fn push(&mut self, work: Work) {
         self.work.push_back(work);

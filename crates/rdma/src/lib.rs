@@ -11,6 +11,7 @@
 mod cm;
 mod device;
 mod endpoint;
+mod foreign;
 mod listener;
 mod port;
 mod sys;
@@ -19,6 +20,7 @@ use std::io;
 
 pub use device::{Loan, Window};
 pub use endpoint::{Endpoint, Work};
+pub use foreign::{DmaBuf, Foreign, Registered};
 pub use listener::{Acceptor, Listener, Request};
 pub use port::{HEADER_BYTES, Message, Receives};
 

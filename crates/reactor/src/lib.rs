@@ -4,10 +4,11 @@
 //! the [`Socket`] and [`Disk`] traits. [`Reactor`] supplies them from Linux, on io_uring or epoll.
 //! The simulator supplies its own [`Platform`] to a [`Scheduler`], and so runs the shipped code.
 //!
-//! Its `unsafe` code is in `buffer`, `memory`, `os::child`, `os::uring`, `region` and `remote`.
+//! Its `unsafe` code is in `buffer`, `fork`, `memory`, `os::child`, `os::uring`, `region` and `remote`.
 
 mod buffer;
 mod disk;
+mod fork;
 mod handle;
 mod memory;
 mod net;
@@ -20,6 +21,7 @@ mod turnstile;
 pub use async_executor::Task;
 pub use buffer::{Buffer, Pool};
 pub use disk::{Completion, Completions, Disk, DiskOp, DiskRequest};
+pub use fork::{PerProcess, Process};
 pub use handle::{Handle, Platform, Scheduler};
 pub use memory::MemoryDisk;
 pub use net::{Listener, Socket};

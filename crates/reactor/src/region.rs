@@ -4,11 +4,19 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::{Arc, OnceLock, PoisonError, RwLock, Weak};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockWriteGuard, Weak};
 use std::{io, ptr};
 
 /// The regions that buffers are cut from, by address.
 static LISTED: RwLock<BTreeMap<usize, Weak<Region>>> = RwLock::new(BTreeMap::new());
+
+pub(crate) type Frozen = RwLockWriteGuard<'static, BTreeMap<usize, Weak<Region>>>;
+
+/// Keeps all other threads from the list.
+pub(crate) fn freeze() -> Frozen {
+    crate::fork::watch();
+    LISTED.write().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// An anonymous mapping, zero at first.
 pub struct Region {
@@ -47,8 +55,7 @@ impl Region {
     /// A region that [`Region::containing`] finds.
     pub(crate) fn map_listed(len: usize) -> io::Result<Arc<Self>> {
         let region = Arc::new(Self::map(len)?);
-        let mut listed = LISTED.write().unwrap_or_else(PoisonError::into_inner);
-        listed.insert(region.base.addr().get(), Arc::downgrade(&region));
+        freeze().insert(region.base.addr().get(), Arc::downgrade(&region));
         Ok(region)
     }
 
@@ -98,7 +105,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         self.attachments.take();
-        LISTED.write().unwrap_or_else(PoisonError::into_inner).remove(&self.base.addr().get());
+        freeze().remove(&self.base.addr().get());
         // SAFETY: the mapping is ours, and whatever points into it holds the region alive.
         unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }

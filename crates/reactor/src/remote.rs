@@ -4,7 +4,10 @@
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::mpsc;
+use std::time::Duration;
 use std::{io, mem, thread};
+
+use futures_lite::future;
 
 use crate::{Reactor, Spin};
 
@@ -15,6 +18,20 @@ type Start<'a, S> = Box<dyn FnOnce(Rc<S>) -> Work<'a> + Send + 'a>;
 struct Lent<T> {
     borrower: T,
     release: Option<mpsc::SyncSender<()>>,
+}
+
+/// The caller's end of a loan. However the caller leaves, it waits until the borrower is gone.
+struct Lender {
+    released: mpsc::Receiver<()>,
+    /// Dropping it cancels the job.
+    wanted: Option<async_channel::Sender<()>>,
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        self.wanted.take();
+        let _disconnected = self.released.recv();
+    }
 }
 
 /// A reactor on a thread of its own, which owns a value of type `S`. Dropping this stops it.
@@ -58,16 +75,35 @@ impl<S: 'static> Remote<S> {
     ///
     /// Returns `None` if the reactor's thread has panicked.
     pub fn run<'a, T: Send + 'a>(&self, job: impl AsyncFnOnce(&S) -> T + Send + 'a) -> Option<T> {
+        self.run_while(job, || Some(Duration::MAX))
+    }
+
+    /// As [`Remote::run`], but `patience` tells how long to wait before it is asked again. If it says
+    /// `None`, the job is dropped where it stands, after at least one poll, and gives `None` too.
+    pub fn run_while<'a, T: Send + 'a>(
+        &self,
+        job: impl AsyncFnOnce(&S) -> T + Send + 'a,
+        mut patience: impl FnMut() -> Option<Duration>,
+    ) -> Option<T> {
         let mut output = None;
         let slot = &mut output;
-        let start: Start<'_, S> =
-            Box::new(move |state| Box::pin(async move { *slot = Some(job(&state).await) }));
+        let (wanted, unwanted) = async_channel::bounded::<()>(1);
+        let start: Start<'_, S> = Box::new(move |state| {
+            Box::pin(async move {
+                let work = async { Some(job(&state).await) };
+                *slot = future::or(work, async { unwanted.recv().await.ok().and(None) }).await;
+            })
+        });
         // SAFETY: only the lifetime changes. `release` is dropped after the closure and the future
-        // made from it, on every path, and nothing below returns or unwinds before then.
+        // made from it, on every path, and `lender` waits for that before this returns or unwinds.
         let start = unsafe { mem::transmute::<Start<'_, S>, Start<'static, S>>(start) };
         let (release, released) = mpsc::sync_channel(0);
+        let lender = Lender { released, wanted: Some(wanted) };
         drop(self.jobs.try_send(Lent { borrower: start, release: Some(release) }));
-        let _disconnected = released.recv();
+        while patience().is_some_and(|limit| {
+            lender.released.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout)
+        }) {}
+        drop(lender);
         output
     }
 

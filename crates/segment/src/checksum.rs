@@ -16,10 +16,12 @@ pub(crate) fn page_of(data: &[u8]) -> Vec<u8> {
 
 /// How many bytes at the start of `data` match the page. `data` starts at the block at `blob_offset`.
 pub(crate) fn matching_prefix(page: &[u8], blob_offset: usize, data: &[u8]) -> usize {
-    let crcs = page.as_chunks::<CRC_BYTES>().0.iter().skip(blob_offset / BLOCK_BYTES);
-    let matching = data
-        .chunks(BLOCK_BYTES)
-        .zip(crcs)
-        .take_while(|(block, crc)| crc32_iscsi(block).to_le_bytes() == **crc);
+    let blocks = data.chunks(BLOCK_BYTES).zip(from(page, blob_offset));
+    let matching = blocks.take_while(|(block, crc)| crc32_iscsi(block) == *crc);
     matching.map(|(block, _)| block.len()).sum()
+}
+
+/// The CRCs of the block at `blob_offset`, and of those after it.
+pub(crate) fn from(page: &[u8], blob_offset: usize) -> impl Iterator<Item = u32> {
+    page.as_chunks().0.iter().skip(blob_offset / BLOCK_BYTES).map(|&crc| u32::from_le_bytes(crc))
 }

@@ -12,6 +12,8 @@ mod reader;
 mod writer;
 
 pub use buffers::{Buffers, PooledBuffer};
-pub use flashweave_fabric::host::{Host, Preference, Traffic, Transports};
+pub use flashweave_fabric::host::{
+    Foreign, Host, Landing, Preference, Registered, Traffic, Transports,
+};
 pub use reader::{Blob, ReadError, Reader};
 pub use writer::{Appender, WriteError, Writer};

@@ -18,7 +18,7 @@ use futures_util::future::join_all;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::link::Purpose;
-use super::{Data, Host, QueuePair};
+use super::{Data, Host, Landing, QueuePair};
 use crate::{Digests, Error};
 
 const ADMIN_DEPTH: u16 = 32;
@@ -188,6 +188,21 @@ impl Controller {
             self.io
                 .execute(namespace.command(io::READ, offset, len)?, Data::Receive(part, len))
                 .await
+        }))
+        .await
+    }
+
+    /// Fills a range of a device's memory with whole blocks.
+    pub async fn deliver(
+        &self,
+        namespace: Namespace,
+        offset: u64,
+        to: Landing<'_>,
+    ) -> Result<(), Error> {
+        all((0..to.len).step_by(self.max_transfer_bytes).map(async |start| {
+            let part = to.part(start..to.len.min(start + self.max_transfer_bytes));
+            let command = namespace.command(io::READ, offset + start as u64, part.len)?;
+            self.io.execute(command, Data::Deliver(part)).await
         }))
         .await
     }

@@ -10,10 +10,11 @@ mod tcp;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+pub use flashweave_rdma::{Foreign, Registered};
 use flashweave_reactor::{Handle, Pool};
 
 pub use self::controller::{Controller, Namespace, Options};
-pub use self::queue::{Data, QueuePair};
+pub use self::queue::{Data, Landing, QueuePair};
 use self::route::Routes;
 pub use self::route::{Preference, Transports};
 

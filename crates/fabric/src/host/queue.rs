@@ -1,10 +1,12 @@
 //! A host's queue pair, on either transport.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use flashweave_nvme::{Command, Portal, Transport};
 
 use super::link::Purpose;
-use super::{Host, Options, rdma, tcp};
+use super::{Foreign, Host, Options, rdma, tcp};
 use crate::Error;
 
 /// The data of a command.
@@ -15,6 +17,27 @@ pub enum Data<'a> {
     Send(Bytes),
     /// So many bytes come from the controller. Those that do not fit the buffer are dropped.
     Receive(&'a mut [u8], usize),
+    /// The controller writes to a device's memory, which only RDMA can do.
+    Deliver(Landing<'a>),
+}
+
+/// A range of a device's memory.
+#[derive(Clone, Copy)]
+pub struct Landing<'a> {
+    /// The memory.
+    pub memory: &'a Foreign<'a>,
+    /// Where in it the range starts.
+    pub start: usize,
+    /// Its size.
+    pub len: usize,
+}
+
+impl Landing<'_> {
+    /// A range within it.
+    #[must_use]
+    pub fn part(self, within: Range<usize>) -> Self {
+        Self { start: self.start + within.start, len: within.len(), ..self }
+    }
 }
 
 /// One connection to a controller. It never reconnects: once it has failed, every command fails.
@@ -68,6 +91,13 @@ impl QueuePair {
             Data::None => (Bytes::new(), &mut [][..], 0),
             Data::Send(bytes) => (bytes, &mut [][..], 0),
             Data::Receive(buffer, len) => (Bytes::new(), buffer, len),
+            Data::Deliver(landing) => {
+                let Link::Rdma(link) = &self.0 else {
+                    let why = std::io::Error::other("the target is reached over TCP");
+                    return Err(Error::Undeliverable(why.into()));
+                };
+                return Box::pin(link.deliver(command, landing)).await;
+            }
         };
         match &self.0 {
             Link::Tcp(link) => link.execute(command, to_send, buffer, to_receive).await,

@@ -18,8 +18,8 @@ use flashweave_reactor::{Buffer, Pool, Task};
 use slab::Slab;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Host;
 use super::link::{Purpose, Stall};
+use super::{Host, Landing};
 use crate::Error;
 
 /// How long a cancelled read may hold the reactor up, before its connection is closed instead.
@@ -135,10 +135,26 @@ impl Link {
         if to_send.len() + to_receive > Pool::MAX_BUFFER_BYTES {
             return Err(Error::Unsupported("a command moves at most 4 MiB over RDMA"));
         }
-        let shared = &*self.shared;
-        let permit = shared.free_slots.acquire().await;
-        let cid = shared.submit(command, to_send, buffer, to_receive)?;
+        let permit = self.shared.free_slots.acquire().await;
+        let cid = self.shared.submit(command, to_send, buffer, to_receive)?;
         permit.forget();
+        self.outcome(cid, buffer, to_receive).await
+    }
+
+    pub(super) async fn deliver(&self, command: Command, to: Landing<'_>) -> Result<u64, Error> {
+        let permit = self.shared.free_slots.acquire().await;
+        let cid = self.shared.submit_delivery(command, to)?;
+        permit.forget();
+        self.outcome(cid, &mut [], 0).await
+    }
+
+    async fn outcome(
+        &self,
+        cid: usize,
+        buffer: &mut [u8],
+        to_receive: usize,
+    ) -> Result<u64, Error> {
+        let shared = &*self.shared;
         let _held = Held { shared, cid };
         poll_fn(|cx| {
             let state = &mut *shared.state.borrow_mut();
@@ -260,11 +276,7 @@ impl Shared {
                     return Err(error);
                 }
             };
-            endpoint.push(Work::SendHeader {
-                header: zerocopy::transmute!(command),
-                len: COMMAND_BYTES,
-                invalidate: None,
-            });
+            endpoint.push(bare_capsule(command));
         }
         if !self.is_admin {
             self.host.count(|traffic| match in_capsule || slot.bounce.is_some() {
@@ -274,6 +286,19 @@ impl Shared {
         }
         state.wake_task();
         Ok(state.slots.insert(slot))
+    }
+
+    fn submit_delivery(&self, mut command: Command, to: Landing<'_>) -> Result<usize, Error> {
+        let state = &mut *self.state.borrow_mut();
+        command.cid = (state.slots.vacant_key() as u16).into();
+        let endpoint = state.endpoint()?;
+        let window = endpoint.expose(to.memory, to.start, to.len);
+        let window = window.map_err(|error| Error::Undeliverable(error.into()))?;
+        command.sgl = Sgl::keyed(window.address, to.len, window.key);
+        endpoint.push(bare_capsule(command));
+        self.host.count(|traffic| traffic.rdma_direct_bytes += to.len as u64);
+        state.wake_task();
+        Ok(state.slots.insert(Slot { borrows: true, ..Slot::default() }))
     }
 
     /// Opens a command's data to the controller.
@@ -344,6 +369,10 @@ impl Shared {
             self.free_slots.add_permits(1);
         }
     }
+}
+
+fn bare_capsule(command: Command) -> Work {
+    Work::SendHeader { header: zerocopy::transmute!(command), len: COMMAND_BYTES, invalidate: None }
 }
 
 impl State {

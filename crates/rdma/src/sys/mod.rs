@@ -1,37 +1,42 @@
 //! The calls of `libibverbs` and `librdmacm` that we make.
 
+mod library;
 mod types;
 
+use flashweave_reactor::PerProcess;
+use libc::sockaddr;
+use libloading::Library;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
-
-use libc::sockaddr;
-use libloading::Library;
 
 pub(crate) use self::types::*;
 
+type RegisterDmaBuf =
+    unsafe extern "C" fn(*mut c_void, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+
 macro_rules! api {
-    ($($file:literal { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
+    ($($library:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
         pub(crate) struct Api {
             $($(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
+            /// It came with rdma-core 34.
+            pub(crate) ibv_reg_dmabuf_mr: Option<RegisterDmaBuf>,
         }
 
-        fn load() -> Result<Api, libloading::Error> {
-            $(
-                // SAFETY: rdma-core's initialisers have no preconditions. It is never unloaded.
-                let library = Box::leak(Box::new(unsafe { Library::new($file) }?));
-                // SAFETY: each has the type that rdma-core's headers give it, under a stable ABI.
-                $(let $name = *unsafe { library.get(stringify!($name).as_bytes()) }?;)*
-            )*
-            Ok(Api { $($($name,)*)* })
+        fn bind($($library: &'static Library),*) -> Result<Api, libloading::Error> {
+            // SAFETY: each has the type that rdma-core's headers give it, under a stable ABI.
+            unsafe {
+                Ok(Api {
+                    $($($name: *$library.get(stringify!($name).as_bytes())?,)*)*
+                    ibv_reg_dmabuf_mr: [$($library),*][0].get(b"ibv_reg_dmabuf_mr").ok().map(|call| *call),
+                })
+            }
         }
     };
 }
 
 api! {
-    "libibverbs.so.1" {
+    verbs {
         fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         fn ibv_alloc_pd(*mut ibv_context) -> *mut c_void;
         fn ibv_reg_mr(*mut c_void, *mut c_void, usize, c_int) -> *mut ibv_mr;
@@ -48,7 +53,7 @@ api! {
         fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
         fn ibv_wc_status_str(c_uint) -> *const c_char;
     }
-    "librdmacm.so.1" {
+    cm {
         fn rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
         fn rdma_create_event_channel() -> *mut rdma_event_channel;
         fn rdma_destroy_event_channel(*mut rdma_event_channel);
@@ -71,9 +76,12 @@ api! {
     }
 }
 
-static API: OnceLock<Result<Api, String>> = OnceLock::new();
+static API: PerProcess<Result<Api, String>> = PerProcess::new();
 
 pub(crate) fn try_api() -> io::Result<&'static Api> {
+    let load = || -> Result<_, Box<dyn std::error::Error>> {
+        Ok(bind(library::verbs()?, library::connection_manager()?)?)
+    };
     let loaded = API.get_or_init(|| load().map_err(|error| error.to_string()));
     loaded
         .as_ref()

@@ -19,6 +19,7 @@ use slab::Slab;
 use super::Poller;
 use super::token::Token;
 use super::uring::Ring;
+use crate::fork::Withheld;
 
 const EPOLL_BATCH: usize = 256;
 
@@ -86,6 +87,7 @@ pub(super) struct Source {
     pub(super) write: Readiness,
     /// The peer has closed, so no further edge will come.
     pub(super) hung_up: bool,
+    _withheld: Withheld,
 }
 
 enum Backend {
@@ -94,6 +96,7 @@ enum Backend {
 }
 
 pub(super) struct Driver {
+    _withheld: Withheld,
     backend: Backend,
     sources: RefCell<Slab<Source>>,
     pollers: RefCell<Vec<Weak<dyn Poller>>>,
@@ -114,7 +117,12 @@ impl Driver {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let doorbell = Arc::new(Doorbell { fd, armed: AtomicBool::new(false) });
         let (sources, pollers, serial) = Default::default();
-        let driver = Self { backend, sources, pollers, serial, doorbell };
+        // A ring keeps the sockets that it polls open.
+        let _withheld = match &backend {
+            Backend::Uring(ring) => Withheld::new(&ring.borrow().fd()),
+            Backend::Epoll { fd, .. } => Withheld::new(fd),
+        };
+        let driver = Self { _withheld, backend, sources, pollers, serial, doorbell };
         driver.register(driver.doorbell.fd.as_fd())?;
         Ok(driver)
     }
@@ -162,7 +170,8 @@ impl Driver {
             }
         }
         let (read, write) = Default::default();
-        entry.insert(Source { fd: fd.as_raw_fd(), token, read, write, hung_up: false });
+        let _withheld = Withheld::new(&fd);
+        entry.insert(Source { fd: fd.as_raw_fd(), token, read, write, hung_up: false, _withheld });
         Ok(token)
     }
 

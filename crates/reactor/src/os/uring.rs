@@ -38,6 +38,7 @@ impl Ring {
     pub(super) fn new() -> io::Result<Self> {
         // Deferred task work (Linux 6.1) runs completions in batches, when we ask, on our thread.
         let ring = IoUring::builder()
+            .dontfork()
             .setup_cqsize(COMPLETION_ENTRIES)
             .setup_submit_all()
             .setup_single_issuer()
@@ -47,6 +48,10 @@ impl Ring {
         // A seccomp profile may allow the set-up and refuse the rest.
         ring.submit()?;
         Ok(Self { ring, in_flight: Slab::new(), backlog: Vec::new() })
+    }
+
+    pub(super) fn fd(&self) -> RawFd {
+        self.ring.as_raw_fd()
     }
 
     pub(super) fn has_submissions(&mut self) -> bool {

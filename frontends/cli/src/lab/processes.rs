@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use rustix::process::{Signal, kill_process};
 
 use super::folder::{Lab, Node};
 use crate::daemon::{Liveness, liveness};
-use crate::interrupt;
+use crate::{interrupt, program};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(20);
@@ -94,7 +94,7 @@ impl<'a> Processes<'a> {
         self.lab.check_may_start(node)?;
         let log = File::options().append(true).create(true).open(node.folder.join("log"))?;
         let log_len = log.metadata()?.len();
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = program::command()?;
         command
             .arg(node.daemon)
             .arg("--config")

@@ -4,11 +4,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
+
+use crate::program;
 
 /// Set in the process that stays.
 const STARTED: &str = "FLASHWEAVE_MOUNT_STARTED";
@@ -26,10 +27,8 @@ pub(super) fn start(log: Option<PathBuf>) -> Result<()> {
             default_log().and_then(|path| append(&path).ok()).map_or(Stdio::null(), Stdio::from)
         }
     };
-    let mut arguments = std::env::args_os();
-    let mut child = Command::new(std::env::current_exe()?)
-        .arg0(arguments.next().unwrap_or_default())
-        .args(arguments)
+    let mut child = program::command()?
+        .args(program::arguments())
         .env(STARTED, "1")
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

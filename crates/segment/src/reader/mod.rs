@@ -1,16 +1,18 @@
 //! Reading: ask the least busy copy, check every block, and go to the next copy for what fails.
 
+mod deliver;
+
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crc_fast::crc32_iscsi;
-use flashweave_fabric::host::Host;
+use flashweave_fabric::host::{Controller, Host, Namespace};
 use flashweave_fabric::{Digests, Error};
 use flashweave_nvme::{Portal, Status};
 use flashweave_proto::limits::{BLOCK_BYTES, MAX_SMALL_BLOB_BYTES};
-use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Mirrored, SegmentId, Span};
+use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Mirrored, SegmentId, Span, Strip};
 use flashweave_reactor::Handle;
 use futures_util::FutureExt;
 use futures_util::future::{try_join, try_join_all, try_join3};
@@ -59,11 +61,12 @@ struct DriveLoad {
     failed_at: Option<Instant>,
 }
 
-/// Blobs never change and segments' numbers are never used again, so nothing here goes stale.
+/// Blobs never change and segments' numbers are never used again, so nothing here goes stale. The key
+/// has the page's CRC too, since a saved listing may be of another cluster.
 #[derive(Default)]
 struct PageCache {
-    pages: BTreeMap<(SegmentId, u64), Rc<[u8]>>,
-    oldest_first: VecDeque<(SegmentId, u64)>,
+    pages: BTreeMap<(SegmentId, u64, u32), Rc<[u8]>>,
+    oldest_first: VecDeque<(SegmentId, u64, u32)>,
 }
 
 impl Reader {
@@ -92,8 +95,7 @@ impl Reader {
         map: &ClusterMap,
         drive: DriveId,
     ) -> Result<(Portal, Option<String>), Error> {
-        let (controller, _) =
-            self.connections.to_drive(map, drive, || map.cluster.reader_nqn()).await?;
+        let (controller, _) = self.connect(map, drive).await?;
         Ok((controller.portal(), controller.fallback().map(str::to_owned)))
     }
 
@@ -179,7 +181,7 @@ impl Reader {
     }
 
     async fn page(&self, blob: Blob<'_>) -> Result<Rc<[u8]>, ReadError> {
-        let key = (blob.place.segment, blob.place.offset);
+        let key = (blob.place.segment, blob.place.offset, blob.place.crc);
         if let Some(page) = self.pages.borrow().pages.get(&key) {
             return Ok(page.clone());
         }
@@ -206,16 +208,7 @@ impl Reader {
         to: &mut [u8],
         check: impl AsyncFn(usize, &[u8]) -> Result<usize, ReadError>,
     ) -> Result<(), ReadError> {
-        let mut copies = blob.geometry.columns[span.column].copies.clone();
-        let now = self.handle.now();
-        copies.sort_by_cached_key(|strip| {
-            let load = self.drives.borrow().get(&strip.drive).copied().unwrap_or_default();
-            (
-                load.failed_at.filter(|&failed| now - failed < SUSPICION),
-                load.busy_bytes,
-                self.handle.random(),
-            )
-        });
+        let copies = self.copies_by_preference(blob, &span);
         let mut error = ReadError { unreachable: false, findings: Vec::new() };
         let mut done = 0;
         for strip in copies.iter().cycle() {
@@ -238,26 +231,34 @@ impl Reader {
                         failure.to_string()
                     }
                 };
-            error.findings.push(format!("{}: {finding}", blob.map.drive_name(strip.drive)));
-            let failed_before = self
-                .drives
-                .borrow_mut()
-                .entry(strip.drive)
-                .or_default()
-                .failed_at
-                .replace(self.handle.now());
-            if failed_before.is_none() {
-                tracing::info!(
-                    "a read of segment {} failed on {}: {finding}",
-                    blob.place.segment,
-                    blob.map.drive_name(strip.drive)
-                );
-            }
+            self.blame(blob, strip.drive, &finding, &mut error);
             if error.findings.len() == copies.len() {
                 break;
             }
         }
         Err(error)
+    }
+
+    fn copies_by_preference(&self, blob: Blob<'_>, span: &Span) -> Vec<Strip> {
+        let mut copies = blob.geometry.columns[span.column].copies.clone();
+        let now = self.handle.now();
+        copies.sort_by_cached_key(|strip| {
+            let load = self.drives.borrow().get(&strip.drive).copied().unwrap_or_default();
+            (
+                load.failed_at.filter(|&failed| now - failed < SUSPICION),
+                load.busy_bytes,
+                self.handle.random(),
+            )
+        });
+        copies
+    }
+
+    fn blame(&self, blob: Blob<'_>, drive: DriveId, finding: &str, error: &mut ReadError) {
+        let (name, now) = (blob.map.drive_name(drive), self.handle.now());
+        error.findings.push(format!("{name}: {finding}"));
+        if self.drives.borrow_mut().entry(drive).or_default().failed_at.replace(now).is_none() {
+            tracing::info!("a read of segment {} failed on {name}: {finding}", blob.place.segment);
+        }
     }
 
     async fn read_drive(
@@ -267,11 +268,22 @@ impl Reader {
         offset: u64,
         to: &mut [u8],
     ) -> Result<(), Error> {
-        self.drives.borrow_mut().entry(drive).or_default().busy_bytes += to.len();
-        let _busy = Busy { reader: self, drive, bytes: to.len() };
-        let (controller, namespace) =
-            self.connections.to_drive(map, drive, || map.cluster.reader_nqn()).await?;
+        let _busy = self.occupy(drive, to.len());
+        let (controller, namespace) = self.connect(map, drive).await?;
         controller.read(namespace, offset, to).await
+    }
+
+    async fn connect(
+        &self,
+        map: &ClusterMap,
+        drive: DriveId,
+    ) -> Result<(Rc<Controller>, Namespace), Error> {
+        self.connections.to_drive(map, drive, || map.cluster.reader_nqn()).await
+    }
+
+    fn occupy(&self, drive: DriveId, bytes: usize) -> Busy<'_> {
+        self.drives.borrow_mut().entry(drive).or_default().busy_bytes += bytes;
+        Busy { reader: self, drive, bytes }
     }
 }
 

@@ -1,0 +1,130 @@
+//! The `flashweave` command: arguments and output. Each subcommand's module holds its own.
+//!
+//! It is a library so that the Python package can carry the command too.
+#![forbid(unsafe_code)]
+
+mod bench;
+mod connect;
+mod copy;
+mod daemon;
+mod demo;
+mod files;
+mod gpu_check;
+mod interrupt;
+mod lab;
+mod layout;
+mod mount;
+mod namespace;
+mod output;
+mod place;
+mod program;
+mod side;
+mod status;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::connect::Connection;
+
+/// Shared flash storage for GPU training clusters
+#[derive(Parser)]
+#[command(name = "flashweave", version, max_term_width = 100)]
+#[command(after_help = "Example:
+  flashweave up --dir lab
+  export FLASHWEAVE_CLUSTER=lab/cluster.toml
+  flashweave cp -r dataset fw:/dataset")]
+struct Cli {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Demo),
+    Up(lab::Up),
+    Down(lab::Down),
+    Status(status::ShowStatus),
+    Cp(copy::Cp),
+    Ls(files::Ls),
+    Stat(files::Stat),
+    Cat(files::Cat),
+    Mkdir(files::Mkdir),
+    Mv(files::Mv),
+    Rm(files::Rm),
+    Du(files::Du),
+    Mount(mount::Mount),
+    Unmount(mount::Unmount),
+    #[command(subcommand)]
+    Layout(layout::LayoutCommand),
+    #[command(subcommand)]
+    Namespace(namespace::NamespaceCommand),
+    Bench(bench::Bench),
+    GpuCheck(gpu_check::GpuCheck),
+    /// Run a storage node
+    #[command(after_help = "Example:\n  flashweave targetd --config /etc/flashweave/targetd.toml")]
+    Targetd(daemon::Daemon),
+    /// Run a metadata node
+    #[command(after_help = "Example:\n  flashweave fsd --config /etc/flashweave/fsd.toml")]
+    Fsd(daemon::Daemon),
+}
+
+/// Runs the command, once in a process, and returns its exit code. `launcher` is the command line that
+/// starts it again, if this process's executable does not.
+pub fn main(arguments: Vec<OsString>, launcher: Option<Vec<OsString>>) -> u8 {
+    let arguments = mount::translate(arguments);
+    program::remember(&arguments, launcher);
+    let Cli { connection, command } = Cli::parse_from(arguments);
+    output::start_logging(match &command {
+        Command::Targetd(_) | Command::Fsd(_) => true,
+        Command::Mount(mount) => mount.serves(),
+        _ => false,
+    });
+    let outcome = run(&connection, command);
+    drop(io::stdout().flush());
+    interrupt::die_if_interrupted();
+    match outcome {
+        Ok(()) => 0,
+        // As a shell reports a process that SIGPIPE has ended.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            141
+        }
+        Err(error) => {
+            output::complain(&error);
+            1
+        }
+    }
+}
+
+fn run(connection: &Connection, command: Command) -> Result<()> {
+    match command {
+        Command::Demo(demo) => demo.run(),
+        Command::Up(up) => up.run(),
+        Command::Down(down) => down.run(),
+        Command::Status(status) => status.run(&connection.client()?),
+        Command::Cp(cp) => cp.run(connection),
+        Command::Ls(ls) => ls.run(&connection.client()?),
+        Command::Stat(stat) => stat.run(&connection.client()?),
+        Command::Cat(cat) => cat.run(&connection.client()?),
+        Command::Mkdir(mkdir) => mkdir.run(&connection.client()?),
+        Command::Mv(mv) => mv.run(&connection.client()?),
+        Command::Rm(rm) => rm.run(&connection.client()?),
+        Command::Du(du) => du.run(&connection.client()?),
+        Command::Mount(mount) => mount.run(connection),
+        Command::Unmount(unmount) => unmount.run(),
+        Command::Layout(layout) => layout.run(connection),
+        Command::Namespace(namespace) => namespace.run(&connection.client()?),
+        Command::Bench(bench) => bench.run(connection),
+        Command::GpuCheck(check) => check.run(&connection.client()?),
+        Command::Targetd(daemon) => daemon.run_targetd(),
+        Command::Fsd(daemon) => daemon.run_fsd(),
+    }
+}

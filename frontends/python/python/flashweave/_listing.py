@@ -1,0 +1,118 @@
+"""The files of a tree, listed once and shared."""
+
+import multiprocessing.context
+import multiprocessing.reduction
+import operator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from . import _native
+from ._paths import Path
+
+if TYPE_CHECKING:
+    from ._client import Client
+
+T = TypeVar("T")
+PART_BYTES = 4 << 20
+
+
+class Listing(Sequence[str]):
+    """The paths of a tree's files, with where their bytes lie, from `Client.list_files`.
+
+    Reading a small file through it costs no metadata request. It lies in shared memory, so workers
+    that are forked or spawned add no copy. It does not follow changes: a file that has been replaced
+    gives its old bytes while the drives still have them, and then its new ones.
+    """
+
+    def __init__(self, client: "Client", native: _native.Listing) -> None:
+        self._client, self._native = client, native
+
+    def __repr__(self) -> str:
+        return f"<flashweave.Listing of {len(self):,} files in {self.root!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if multiprocessing.context.get_spawning_popen() is None:
+            return _from_parts, (self._client, list(self._parts()))
+        return _from_parent, (self._client, multiprocessing.reduction.DupFd(self._native.fileno()))
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    @overload
+    def __getitem__(self, number: int) -> str: ...
+    @overload
+    def __getitem__(self, number: slice) -> list[str]: ...
+    def __getitem__(self, number: int | slice) -> str | list[str]:
+        if isinstance(number, slice):
+            return [self[it] for it in range(len(self))[number]]
+        return self._native.path_and_size(within(number, len(self)))[0]
+
+    @property
+    def root(self) -> str:
+        return self._native.root()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+        return os.fstat(self._native.fileno()).st_size
+
+    def size(self, number: int) -> int:
+        """A file's size when it was listed."""
+        return self._native.path_and_size(within(number, len(self)))[1]
+
+    def directories(self) -> dict[str, range]:
+        """By each directory's path from the root, the numbers of the files directly in it."""
+        return {path: range(start, end) for path, start, end in self._native.directories()}
+
+    def read_many(self, numbers: Iterable[int]) -> list[bytes]:
+        """The contents of the files with these numbers, fetched together."""
+        count = len(self)
+        wanted = [within(number, count) for number in numbers]
+        return or_raise(_native.read_listed(self._client._connection, self._native, wanted))
+
+    def save(self, path: Path) -> None:
+        """Stores it in the cluster, for `Client.load_listing`."""
+        with self._client.open(path, "wb", atomic=True) as file:
+            file.writelines(self._parts())
+
+    def _parts(self) -> Iterator[bytes]:
+        fd = self._native.fileno()
+        return (os.pread(fd, PART_BYTES, at) for at in range(0, self.nbytes, PART_BYTES))
+
+
+def within(number: int, count: int) -> int:
+    """An index, which may count from the end."""
+    number = operator.index(number)
+    if not -count <= number < count:
+        raise IndexError(f"there are {count:,} items, and so no item {number}")
+    return number % count
+
+
+def or_raise(outcomes: Iterable[T | Exception]) -> list[T]:
+    """Raises the first failure, with a note of how many more there are."""
+    values: list[T] = []
+    failures: list[Exception] = []
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            failures.append(outcome)
+        else:
+            values.append(outcome)
+    if len(failures) > 1:
+        failures[0].add_note(f"{len(failures) - 1:,} more files of this batch failed")
+    if failures:
+        raise failures[0]
+    return values
+
+
+def _from_parts(client: "Client", parts: Iterable[bytes]) -> Listing:
+    return Listing(client, _native.Listing.from_parts(parts))
+
+
+def _from_parent(client: "Client", descriptor: Any) -> Listing:
+    fd = descriptor.detach()
+    try:
+        # Two listings of one pickle may have been given the same descriptor.
+        return Listing(client, _native.Listing.from_fd(os.dup(fd)))
+    finally:
+        os.set_inheritable(fd, False)

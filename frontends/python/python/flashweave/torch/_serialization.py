@@ -1,0 +1,60 @@
+"""`torch.save` and `torch.load`, on a cluster."""
+
+from typing import Any
+
+import torch
+from torch.utils.serialization import config
+
+from .._client import Client, shared
+from .._file import File
+from .._native import address_of
+from .._paths import Path, absolute, split
+
+
+def save(obj: Any, path: Path, *, client: Client | Path | None = None, **options: Any) -> None:
+    """`torch.save`, to a file that appears whole and durable, or not at all."""
+    fs = shared(client)
+    fs.makedirs(split(absolute(path))[0], exist_ok=True)
+    with fs.open(path, "wb", atomic=True) as file:
+        dump(obj, file, **options)
+
+
+def load(path: Path, *, client: Client | Path | None = None, **options: Any) -> Any:
+    """`torch.load`, with its options."""
+    with shared(client).open(path) as file:
+        return torch.load(file, **options)  # type: ignore[arg-type]
+
+
+def dump(obj: Any, file: File, **options: Any) -> int | None:
+    """`torch.save` with no sync. For one tensor, it tells where in the file its bytes start."""
+    is_tensor = type(obj) is torch.Tensor and obj.layout == torch.strided
+    sink: Any = _Sink(file, (obj.data_ptr(), obj.nbytes) if is_tensor else None)
+    try:
+        # The cluster checks every byte, and torch.load never looks at the archive's own CRCs.
+        with config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+            torch.save(obj, sink, **options)
+    finally:
+        # torch.save would report it as an "unexpected pos".
+        if sink.failure is not None:
+            raise sink.failure
+    offset: int | None = sink.offset
+    return offset
+
+
+class _Sink:
+    def __init__(self, file: File, wanted: tuple[int, int] | None) -> None:
+        self._file, self._wanted = file, wanted
+        self.offset: int | None = None
+        self.failure: BaseException | None = None
+
+    def write(self, data: Any) -> None:
+        if self.failure is None:
+            try:
+                if self._wanted == (address_of(data), len(data)):
+                    self.offset = self._file.tell()
+                self._file.write(data)
+            except BaseException as failure:
+                self.failure = failure
+
+    def flush(self) -> None:
+        """It comes after every object, and a sync each time would be slow."""

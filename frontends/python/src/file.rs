@@ -1,0 +1,233 @@
+//! An open file, which Python's threads share.
+
+use std::cell::Cell;
+use std::io::{BufRead, Read, Seek, SeekFrom, Write};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, TryLockError};
+
+use flashweave_client::File as Inner;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::error::Failure;
+use crate::memory::{NewBytes, View, WritableView};
+use crate::wait::blocking;
+
+/// Up to here, a copy from what was read ahead is quicker than handing the GIL over.
+const QUICK_BYTES: usize = 256 << 10;
+
+thread_local! {
+    /// The file that this thread is in a call on. A signal's handler can come back to it.
+    static USING: Cell<usize> = const { Cell::new(0) };
+}
+
+#[pyclass(frozen, module = "flashweave._native")]
+pub(crate) struct File {
+    /// It is absent once it is closed. Nobody waits for this lock with the GIL.
+    inner: RwLock<Option<Inner>>,
+    /// The process that last had the lock.
+    user: AtomicU32,
+    #[pyo3(get)]
+    inode: u64,
+}
+
+/// A file that stays open while this lives.
+pub(crate) struct Shared<'a>(RwLockReadGuard<'a, Option<Inner>>);
+
+impl Shared<'_> {
+    pub(crate) fn file(&self) -> Result<&Inner, Failure> {
+        self.0.as_ref().ok_or_else(closed)
+    }
+}
+
+impl From<Inner> for File {
+    fn from(file: Inner) -> Self {
+        Self {
+            inode: file.inode(),
+            inner: RwLock::new(Some(file)),
+            user: std::process::id().into(),
+        }
+    }
+}
+
+impl File {
+    pub(crate) fn share(&self) -> Result<Shared<'_>, Failure> {
+        self.check_may_wait()?;
+        Ok(Shared(self.inner.read().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    /// Refuses to wait for a lock that will never be given back.
+    fn check_may_wait(&self) -> Result<(), Failure> {
+        let process = std::process::id();
+        let why = if USING.get() == self.address() {
+            "a signal's handler used a file that its thread was in a call on"
+        } else if self.user.load(Ordering::Relaxed) != process
+            && matches!(self.inner.try_write(), Err(TryLockError::WouldBlock))
+        {
+            "another thread was using this file when the process was forked; open it again"
+        } else {
+            self.user.store(process, Ordering::Relaxed);
+            return Ok(());
+        };
+        Err(PyRuntimeError::new_err(why).into())
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    fn with_slot<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Option<Inner>) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        blocking(py, || {
+            self.check_may_wait()?;
+            let mut slot = self.inner.write().unwrap_or_else(PoisonError::into_inner);
+            let outer = USING.replace(self.address());
+            let outcome = call(&mut slot);
+            USING.set(outer);
+            outcome
+        })
+    }
+
+    fn with<T: Send, E: Into<Failure>>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Inner) -> Result<T, E> + Send,
+    ) -> PyResult<T> {
+        self.with_slot(py, |slot| call(slot.as_mut().ok_or_else(closed)?).map_err(Into::into))
+    }
+
+    /// Makes a call that cannot wait, with the GIL, unless the file is in use or closed.
+    fn quickly<T>(&self, call: impl FnOnce(&mut Inner) -> Option<T>) -> Option<T> {
+        call(self.inner.try_write().ok()?.as_mut()?)
+    }
+
+    /// Takes as much of what was read ahead as `measure` says.
+    fn take<'py>(
+        &self,
+        py: Python<'py>,
+        measure: impl FnOnce(&[u8]) -> Option<usize>,
+    ) -> Option<Bound<'py, PyAny>> {
+        self.quickly(|file| {
+            let ahead = &file.buffer()[..file.buffer().len().min(QUICK_BYTES)];
+            let taken = PyBytes::new(py, ahead.get(..measure(ahead)?)?);
+            file.consume(taken.as_bytes().len());
+            Some(taken.into_any())
+        })
+    }
+}
+
+#[pymethods]
+impl File {
+    fn read<'py>(&self, py: Python<'py>, mut size: u64) -> PyResult<Bound<'py, PyAny>> {
+        if let Some(taken) = self.take(py, |_| size.try_into().ok()) {
+            return Ok(taken);
+        }
+        if size > QUICK_BYTES as u64 {
+            let left = |file: &mut Inner| {
+                Ok::<_, Failure>(file.size()?.saturating_sub(file.stream_position()?))
+            };
+            size = size.min(self.with(py, left)?);
+        }
+        let mut bytes = NewBytes::new(py, size)?;
+        let to = bytes.bytes_mut();
+        let len = self.with(py, |file| fill(file, to))?;
+        Ok(bytes.finish(len))
+    }
+
+    fn readinto(&self, buffer: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let mut view = WritableView::of(buffer)?;
+        let to = view.bytes_mut();
+        let is_at_hand = |file: &Inner, len| len > 0 && len <= file.buffer().len().min(QUICK_BYTES);
+        match self.quickly(|file| is_at_hand(file, to.len()).then(|| file.read(to).ok())?) {
+            Some(len) => Ok(len),
+            None => self.with(buffer.py(), |file| fill(file, to)),
+        }
+    }
+
+    fn readline<'py>(&self, py: Python<'py>, limit: u64) -> PyResult<Bound<'py, PyAny>> {
+        let through_newline = |ahead: &[u8]| {
+            Some(ahead.iter().position(|&byte| byte == b'\n')? + 1)
+                .filter(|&len| len as u64 <= limit)
+        };
+        if let Some(line) = self.take(py, through_newline) {
+            return Ok(line);
+        }
+        let mut line = Vec::new();
+        self.with(py, |file| file.take(limit).read_until(b'\n', &mut line))?;
+        Ok(PyBytes::new(py, &line).into_any())
+    }
+
+    fn peek<'py>(&self, py: Python<'py>, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
+        let start = |ahead: &[u8]| ahead[..ahead.len().min(limit)].to_vec();
+        let ahead =
+            match self.quickly(|file| Some(start(file.buffer())).filter(|it| !it.is_empty())) {
+                Some(ahead) => ahead,
+                None => self.with(py, |file| file.fill_buf().map(start))?,
+            };
+        Ok(PyBytes::new(py, &ahead))
+    }
+
+    fn write(&self, data: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let view = View::of(data)?;
+        let bytes = view.bytes();
+        self.with(data.py(), |file| file.write(bytes))
+    }
+
+    fn seek(&self, py: Python<'_>, offset: i64, whence: i32) -> PyResult<u64> {
+        let to = match (whence, u64::try_from(offset)) {
+            (0, Ok(offset)) => SeekFrom::Start(offset),
+            (0, Err(_)) => {
+                return Err(PyValueError::new_err(format!("negative seek position {offset}")));
+            }
+            (1, _) => SeekFrom::Current(offset),
+            (2, _) => return self.with(py, |file| file.seek(SeekFrom::End(offset))),
+            _ => {
+                return Err(PyValueError::new_err(format!(
+                    "whence is {whence}, and must be 0, 1 or 2"
+                )));
+            }
+        };
+        match self.quickly(|file| file.seek(to).ok()) {
+            Some(position) => Ok(position),
+            None => self.with(py, |file| file.seek(to)),
+        }
+    }
+
+    fn size(&self, py: Python<'_>) -> PyResult<u64> {
+        self.with(py, |file| file.size())
+    }
+
+    fn truncate(&self, py: Python<'_>, size: u64) -> PyResult<()> {
+        self.with(py, |file| file.set_len(size))
+    }
+
+    fn sync(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |file| file.sync())
+    }
+
+    /// Unless it is to be kept, a file that has no name yet is deleted.
+    fn close(&self, py: Python<'_>, keep: bool) -> PyResult<()> {
+        self.with_slot(py, |slot| Ok(slot.take().filter(|_| keep).map_or(Ok(()), Inner::close)?))
+    }
+}
+
+/// Reads until `to` is full or the file ends. After an error the position is as it was.
+fn fill(file: &mut Inner, to: &mut [u8]) -> std::io::Result<usize> {
+    let (start, mut done) = (file.stream_position()?, 0);
+    while done < to.len() {
+        match file.read(&mut to[done..]) {
+            Ok(0) => break,
+            Ok(len) => done += len,
+            Err(error) => return file.seek(SeekFrom::Start(start)).and(Err(error)),
+        }
+    }
+    Ok(done)
+}
+
+fn closed() -> Failure {
+    PyValueError::new_err("I/O operation on closed file").into()
+}
