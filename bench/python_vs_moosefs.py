@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Our Python package, beside PyTorch's own classes on MooseFS's mount with sync on.
 
-It needs root, MooseFS as the other benchmarks do, and a Python that has our release wheel, torch,
+It needs root, MooseFS, fio, and a Python that has our release wheel, torch,
 torchvision and safetensors. docs/performance.md has the method and the results.
 """
 
 import argparse
 import gc
+import json
 import os
 import random
 import shutil
@@ -30,7 +31,7 @@ import torch.distributed.checkpoint as dcp
 import torchvision
 from clusters import flashweave as our_cluster
 from clusters import moosefs, settle
-from pairs import Pairs, enter_private_network, header, in_turn
+from pairs import Pairs, enter_private_network, header, in_turn, run
 
 T = TypeVar("T")
 State = dict[str, torch.Tensor]
@@ -161,8 +162,18 @@ def checkpoints(side: Ours | Theirs, state: State) -> dict[tuple[str, str], floa
     return rates
 
 
+def bare_disk(folder: Path) -> float:
+    """The MiB/s of a checkpoint that cost nothing but its two copies' writes to new files."""
+    job = ("--name=bare", f"--directory={folder}", "--size=768m", "--numjobs=2", "--unlink=1")
+    how = ("--rw=write", "--bs=1m", "--ioengine=io_uring", "--iodepth=16", "--direct=1")
+    more = ("--end_fsync=1", "--fallocate=none", "--group_reporting", "--output-format=json")
+    found = json.loads(run("fio", *job, *how, *more))["jobs"][0]["write"]["bw_bytes"]
+    settle()
+    return float(found) / 2 / 2**20
+
+
 def fill(sides: tuple[Ours, Theirs], files: int) -> list[int]:
-    crcs = []
+    crcs: list[int] = []
     for label in range(20):
         samples = {f"{number}.bin": random.randbytes(SAMPLE_BYTES) for number in range(files // 20)}
         crcs += map(zlib.crc32, samples.values())
@@ -192,7 +203,7 @@ def main() -> None:
         sys.exit("skipped: MooseFS is not installed")
     enter_private_network()
     warnings.simplefilter("ignore")
-    # Our classes leave the archive's own CRCs out, so the peer does too.
+    # Both sides leave an archive's own CRCs out, which is the faster setting.
     torch.serialization.set_crc32_options(False)
     state = transformer(arguments.layers)
     gc.freeze()
@@ -213,6 +224,9 @@ def main() -> None:
                 for pair in range(arguments.pairs):
                     turns = (partial(phase, side) for side in sides)
                     ours, theirs = in_turn(start * arguments.pairs + pair, *turns)
+                    if save := theirs.get(("distributed checkpoint: save", "MiB/s")):
+                        case = ("the bare disk, two copies, beside that save", "MiB/s")
+                        results[case].add(bare_disk(folder), save)
                     for case in ours:
                         results[case].add(ours[case], theirs[case])
     print(header("MooseFS"))

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <flashweave.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,7 +14,13 @@
 
 int cuCtxPushCurrent_v2(intptr_t context), cuMemAlloc_v2(void **address, size_t len);
 
+static void fail_at_exit(void) {
+    if (flashweave_close(NULL) != -EINVAL || !*flashweave_last_error()) _exit(1);
+    if (fork() == 0) _exit(0);
+}
+
 int main(void) {
+    atexit(fail_at_exit);
     flashweave_client *client;
     flashweave_file *file;
     flashweave_info info;

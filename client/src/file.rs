@@ -113,8 +113,23 @@ impl File {
     }
 
     /// Writes all of `data` at an offset; or, if the file was opened to append, at its end.
-    pub fn write_at(&self, mut data: &[u8], mut offset: u64) -> Result<()> {
+    ///
+    /// After an interruption a part may have been written, so a file that was to replace another cannot
+    /// be closed any more.
+    pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
         self.check_writable()?;
+        let (key, outcome) = (self.attached()?.key, self.write_parts(data, offset));
+        if self.options.replace
+            && outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::Interrupted)
+        {
+            let torn =
+                Failure::new(Code::Invalid, "a write was interrupted, and is there only in part");
+            self.runtime.start_regardless(async |inside| Ok(inside.opened(key).file.fail(torn)))?;
+        }
+        outcome
+    }
+
+    fn write_parts(&self, mut data: &[u8], mut offset: u64) -> Result<()> {
         let intake = &self.attached()?.intake;
         if offset.checked_add(data.len() as u64).is_none_or(|end| end > MAX_FILE_BYTES) {
             return Err(Error::from(Failure::from(Code::TooLarge)).at(&self.path));
@@ -276,12 +291,14 @@ impl Seek for File {
 impl Drop for File {
     fn drop(&mut self) {
         let Some(&Attached { key, .. }) = self.attached.get() else { return };
-        let must_commit = !self.closed && !self.options.replace;
+        if self.closed || self.options.replace || !self.options.writes() {
+            return self.runtime.forget(key);
+        }
         let outcome = self.runtime.start_regardless(async |inside| {
             let opened = inside.files.borrow_mut().remove(key);
-            if must_commit { opened.file.sync().await } else { Ok(()) }
+            opened.file.sync().await
         });
-        if let (Err(error), true) = (outcome, must_commit && self.options.writes()) {
+        if let Err(error) = outcome {
             tracing::error!(
                 "a file was dropped with data that is not committed: {}",
                 error.at(&self.path)

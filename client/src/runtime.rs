@@ -113,6 +113,13 @@ impl Runtime {
         }
     }
 
+    /// Lets go of a file that has nothing to commit, without waiting.
+    pub(crate) fn forget(&self, key: usize) {
+        if let Some(remote) = self.remote.get() {
+            remote.spawn(async move |inside| drop(inside.files.borrow_mut().remove(key)));
+        }
+    }
+
     /// The creation of something that this process owns.
     pub(crate) fn creation(
         &self,
@@ -137,10 +144,14 @@ impl Runtime {
 impl Drop for Runtime {
     fn drop(&mut self) {
         if self.remote.get().is_some() {
-            drop(self.run(async |inside| {
+            let farewell = self.run(async |inside| {
+                inside.engine.commits_finished().await;
                 inside.engine.close().await;
                 Ok(())
-            }));
+            });
+            if let Err(error) = farewell {
+                tracing::warn!("a client ended early, perhaps in the middle of a commit: {error}");
+            }
         }
     }
 }

@@ -222,7 +222,7 @@ impl OpenFile {
         }
         if !self.runs.borrow().is_empty() && !self.commit_is_queued.replace(true) {
             let file = self.clone();
-            self.engine.handle.detach(async move { drop(file.commit_runs(None).await) });
+            self.engine.commits.detach(async move { drop(file.commit_runs(None).await) });
         }
     }
 
@@ -246,10 +246,12 @@ impl OpenFile {
             return self.check();
         }
         let (file, (sender, outcome)) = (self.clone(), oneshot::channel());
-        self.engine.handle.detach(async move {
+        self.engine.commits.detach(async move {
             let outcome = file.commit_runs(publish).await;
             drop(file);
-            drop(sender.send(outcome));
+            if let Err(Err(failure)) = sender.send(outcome) {
+                tracing::error!("a commit has failed, after its caller stopped waiting: {failure}");
+            }
         });
         outcome.await.map_err(|_| Code::Internal)?
     }

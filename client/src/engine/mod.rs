@@ -75,6 +75,7 @@ pub struct Engine {
     /// The open files that have been written to, or are staged.
     written: RefCell<Vec<Weak<OpenFile>>>,
     chores: Rc<Chores>,
+    commits: Rc<Chores>,
     /// Present if this client caches.
     pub(crate) hearer: OnceCell<Weak<dyn Hearer>>,
     is_closed: Cell<bool>,
@@ -96,6 +97,7 @@ impl Engine {
             handle: handle.clone(),
             registry_session: Session::new(&quorum, GroupId::REGISTRY),
             chores: Chores::new(handle, &session),
+            commits: Chores::new(handle, &session),
             quorum,
             session,
             map: RefCell::default(),

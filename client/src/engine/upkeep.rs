@@ -38,11 +38,18 @@ impl Chores {
 
     /// Starts a change, and keeps `held` until it has been made. A lease's end does the same, later.
     pub(super) fn start(self: &Rc<Self>, change: impl Rpc + 'static, held: impl Sized + 'static) {
+        let session = self.session.clone();
+        self.detach(async move {
+            drop(session.change(change).await);
+            drop(held);
+        });
+    }
+
+    pub(super) fn detach(self: &Rc<Self>, work: impl Future<Output = ()> + 'static) {
         let chores = self.clone();
         self.running.set(self.running.get() + 1);
         self.handle.detach(async move {
-            drop(chores.session.change(change).await);
-            drop(held);
+            work.await;
             chores.running.set(chores.running.get() - 1);
             chores.finished.notify(usize::MAX);
         });
@@ -94,6 +101,11 @@ impl Engine {
                 writer.iter().for_each(|writer| writer.abandon());
             }
         }
+    }
+
+    /// Waits for the commits that have begun, whose callers may have stopped waiting.
+    pub(crate) async fn commits_finished(&self) {
+        self.commits.all_finished().await;
     }
 
     /// Gives back its segments, its writer and its sessions. Its files must have been dropped.

@@ -16,6 +16,9 @@ use crate::{Client, Error, ErrorKind, Result};
 /// So much is registered at once. On some GPUs an adapter can see no more than 224 MiB.
 const ROUND_BYTES: usize = 128 << 20;
 
+/// So many pieces are registered at once. Each needs a descriptor for its dma-buf.
+const PIECES_AT_ONCE: usize = 64;
+
 /// Returns the pieces that are left for the staged path.
 pub(super) fn read<'a>(
     client: &Client,
@@ -30,6 +33,7 @@ pub(super) fn read<'a>(
         job.is_hopeless = true;
         job.fall_back(why)?;
     }
+    job.left.extend(pieces.extract_if(.., |piece| piece.within.len() < BLOCK_BYTES));
     pieces.reverse();
     while !pieces.is_empty() && !job.is_hopeless {
         let pieces = take(&mut pieces, ROUND_BYTES);
@@ -62,7 +66,11 @@ impl<'a> Job<'_, 'a> {
     /// Delivers pieces and checks them. Returns the rounds for those that must be delivered again.
     fn run(&mut self, round: &Round<'a>) -> Result<Vec<Round<'a>>> {
         let (mut unchecked, mut again, mut has_failed) = (Vec::new(), Vec::new(), false);
-        for (piece, delivery) in self.deliver(&round.pieces, &round.avoid)? {
+        let mut outcomes = Vec::new();
+        for pieces in round.pieces.chunks(PIECES_AT_ONCE) {
+            outcomes.extend(self.deliver(pieces, &round.avoid)?);
+        }
+        for (piece, delivery) in outcomes {
             match delivery {
                 Delivery::Unchecked(drive, crcs) => unchecked.push((piece, drive, crcs)),
                 Delivery::Unsuited => self.left.push(piece),

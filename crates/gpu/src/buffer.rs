@@ -47,11 +47,11 @@ impl GpuBuffer<'_> {
                 .map(|()| value)
         };
         let ends = [self.address, self.address.saturating_add(self.len.saturating_sub(1) as u64)];
-        let is_device = |&address: &u64| {
-            let kind = get(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address);
-            kind.is_ok_and(|kind| kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint)
+        let is_device = |address| match get(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(false),
+            kind => kind.map(|kind| kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint),
         };
-        if !ends.iter().all(is_device) {
+        if !(is_device(ends[0])? && is_device(ends[1])?) {
             let why =
                 format!("the {} bytes at {:#x} are not all GPU memory", self.len, self.address);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
@@ -75,9 +75,10 @@ pub struct Allocation {
 
 impl Allocation {
     pub(crate) fn new(context: Context, len: usize) -> io::Result<Self> {
-        let mut address = 0;
+        // A dma-buf is of whole pages.
+        let (mut address, size) = (0, len.max(1).next_multiple_of(rustix::param::page_size()));
         // SAFETY: the pointer is to a local.
-        context.enter(|| unsafe { call!(cuMemAlloc_v2(&mut address, len.max(1))) })?;
+        context.enter(|| unsafe { call!(cuMemAlloc_v2(&mut address, size)) })?;
         Ok(Self { context, address, len })
     }
 

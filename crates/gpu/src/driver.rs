@@ -1,6 +1,7 @@
 //! Loading the driver, its errors, and its contexts and streams.
 
 use std::ffi::{CStr, c_int};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, ptr};
 
 use cudarc::driver::sys::{self, CUresult};
@@ -20,17 +21,28 @@ pub(crate) fn checked(name: &str, result: CUresult) -> io::Result<()> {
     if result == CUresult::CUDA_SUCCESS {
         return Ok(());
     }
+    if result == CUresult::CUDA_ERROR_STUB_LIBRARY {
+        return Err(io::Error::other(
+            "libcuda.so is CUDA's stub; take its folder out of LD_LIBRARY_PATH",
+        ));
+    }
     let mut text = ptr::null();
     // SAFETY: it gives a static string, or null.
     let text = unsafe {
         let _unknown = sys::cuGetErrorString(result, &mut text);
         if text.is_null() { c"an unknown error" } else { CStr::from_ptr(text) }
     };
-    Err(io::Error::other(format!("CUDA's {name} failed: {}", text.to_string_lossy())))
+    let is_refusal = result == CUresult::CUDA_ERROR_INVALID_VALUE;
+    let kind = if is_refusal { io::ErrorKind::InvalidInput } else { io::ErrorKind::Other };
+    Err(io::Error::new(kind, format!("CUDA's {name} failed: {}", text.to_string_lossy())))
 }
 
 /// Every other call comes after this one.
 pub(crate) fn load() -> io::Result<()> {
+    static IS_LOADED: AtomicBool = AtomicBool::new(false);
+    if IS_LOADED.load(Ordering::Acquire) {
+        return Ok(());
+    }
     let mut version = 0;
     // SAFETY: the driver's initialisers have no preconditions, and the pointer is to a local.
     unsafe {
@@ -45,7 +57,7 @@ pub(crate) fn load() -> io::Result<()> {
                 "the NVIDIA driver is older than 515 (CUDA 11.7); upgrade it",
             ));
         }
-        call!(cuInit(0))
+        call!(cuInit(0)).map(|()| IS_LOADED.store(true, Ordering::Release))
     }
 }
 

@@ -104,7 +104,7 @@ impl Gpu {
                     0
                 ))
             });
-            let dma_buf = exported.ok().map(|()| DmaBuf(OwnedFd::from_raw_fd(fd), pages.start));
+            let dma_buf = exported.map(|()| DmaBuf(OwnedFd::from_raw_fd(fd), pages.start));
             Foreign::new(address, len, dma_buf)
         }
     }

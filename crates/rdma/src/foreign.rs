@@ -28,7 +28,7 @@ pub struct DmaBuf(pub OwnedFd, pub u64);
 pub struct Foreign<'a> {
     /// By protection domain. A refusal is kept too, since asking is slow.
     registrations: RefCell<Vec<(*mut c_void, Result<Registration, String>)>>,
-    dma_buf: Option<DmaBuf>,
+    dma_buf: io::Result<DmaBuf>,
     address: u64,
     len: usize,
     _borrows: PhantomData<&'a ()>,
@@ -43,7 +43,7 @@ impl Foreign<'_> {
     /// # Safety
     ///
     /// Peers may write to these bytes for as long as this lives. A dma-buf must hold them all.
-    pub unsafe fn new(address: u64, len: usize, dma_buf: Option<DmaBuf>) -> Self {
+    pub unsafe fn new(address: u64, len: usize, dma_buf: io::Result<DmaBuf>) -> Self {
         Self { registrations: RefCell::default(), dma_buf, address, len, _borrows: PhantomData }
     }
 
@@ -68,10 +68,10 @@ impl Foreign<'_> {
     fn register(&self, device: &Device) -> Result<Registration, String> {
         let (api, Self { address, len, .. }) = (api(), self);
         let by_dma_buf = match (&self.dma_buf, api.ibv_reg_dmabuf_mr) {
-            (None, _) => Err(io::Error::other("its driver exports no dma-buf")),
+            (Err(why), _) => Err(io::Error::other(format!("there is no dma-buf ({why})"))),
             (_, None) => Err(io::Error::other("this rdma-core is too old for a dma-buf")),
             // SAFETY: the promise of `new`. The registration is dropped before the dma-buf is closed.
-            (Some(DmaBuf(fd, base)), Some(register)) => unsafe {
+            (Ok(DmaBuf(fd, base)), Some(register)) => unsafe {
                 let mr =
                     register(device.pd, address - base, *len, *address, fd.as_raw_fd(), ACCESS);
                 Owned::new("register its dma-buf", mr, api.ibv_dereg_mr)

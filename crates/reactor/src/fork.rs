@@ -8,6 +8,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -17,10 +18,12 @@ use crate::region;
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 static WITHHELD: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
+type Locks = (MutexGuard<'static, BTreeSet<RawFd>>, region::Frozen);
+
 thread_local! {
     /// The crate's global locks, held across a fork so that no other thread has them in the child.
-    static HELD: Cell<Option<(MutexGuard<'static, BTreeSet<RawFd>>, region::Frozen)>> =
-        const { Cell::new(None) };
+    /// It has no destructor, since a thread may fork after its destructors have run.
+    static HELD: Cell<Option<ManuallyDrop<Locks>>> = const { Cell::new(None) };
 }
 
 /// One process in a line of forks. Unlike a process id, it costs no system call and never repeats.
@@ -155,16 +158,18 @@ pub(crate) fn watch() {
 }
 
 extern "C" fn before() {
-    HELD.set(Some((withheld(), region::freeze())));
+    HELD.set(Some(ManuallyDrop::new((withheld(), region::freeze()))));
 }
 
 extern "C" fn in_parent() {
-    HELD.take();
+    drop(HELD.take().map(ManuallyDrop::into_inner));
 }
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    let Some((mut descriptors, _regions)) = HELD.take() else { return };
+    let Some((mut descriptors, _regions)) = HELD.take().map(ManuallyDrop::into_inner) else {
+        return;
+    };
     // SAFETY: each number stays taken, by something harmless, so whoever owns it still may close it.
     unsafe {
         let nothing = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);

@@ -29,13 +29,17 @@ pub(crate) fn invalid(message: impl Into<String>) -> Failure {
 /// Why this thread's last failed call failed. The text lasts until another one fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn flashweave_last_error() -> *const c_char {
-    LAST_ERROR.with_borrow(|message| message.as_ptr())
+    LAST_ERROR
+        .try_with(|message| message.borrow().as_ptr())
+        .unwrap_or(c"the thread is exiting".as_ptr())
 }
 
 /// What a call gives, or else its negative errno.
 pub(crate) fn number<T: From<c_int>>(call: impl FnOnce() -> Result<T>) -> T {
     call().unwrap_or_else(|Failure { errno, message }| {
-        LAST_ERROR.set(CString::new(message.replace('\0', "\\0")).unwrap_or_default());
+        let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
+        // In an `atexit` handler it is gone already.
+        drop(LAST_ERROR.try_with(|last| last.replace(message)));
         T::from(-errno)
     })
 }

@@ -143,7 +143,13 @@ impl Drop for Client {
     fn drop(&mut self) {
         // Its farewell may wait for the cluster.
         let client = self.0.take();
-        Python::try_attach(|py| py.detach(|| drop(client)));
+        Python::try_attach(|py| {
+            let farewell = blocking(py, || {
+                drop(client);
+                Ok(())
+            });
+            farewell.unwrap_or_else(|error| error.write_unraisable(py, None));
+        });
     }
 }
 

@@ -1,6 +1,7 @@
 //! An open file, which Python's threads share.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::io::{BufRead, Read, Seek, SeekFrom, Write};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, TryLockError};
@@ -11,15 +12,24 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::error::Failure;
-use crate::memory::{NewBytes, View, WritableView};
+use crate::memory::{NewBytes, View, WritableView, prefer_huge_pages};
 use crate::wait::blocking;
 
 /// Up to here, a copy from what was read ahead is quicker than handing the GIL over.
 const QUICK_BYTES: usize = 256 << 10;
 
 thread_local! {
-    /// The file that this thread is in a call on. A signal's handler can come back to it.
-    static USING: Cell<usize> = const { Cell::new(0) };
+    /// The addresses of the files that this thread is in calls on. A signal's handler can come back to one.
+    static USING: RefCell<BTreeSet<usize>> = const { RefCell::new(BTreeSet::new()) };
+}
+
+/// An entry in `USING`.
+struct Use(usize);
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        let _exiting = USING.try_with(|using| using.borrow_mut().remove(&self.0));
+    }
 }
 
 #[pyclass(frozen, module = "flashweave._native")]
@@ -33,11 +43,14 @@ pub(crate) struct File {
 }
 
 /// A file that stays open while this lives.
-pub(crate) struct Shared<'a>(RwLockReadGuard<'a, Option<Inner>>);
+pub(crate) struct Shared<'a> {
+    slot: RwLockReadGuard<'a, Option<Inner>>,
+    _use: Use,
+}
 
 impl Shared<'_> {
     pub(crate) fn file(&self) -> Result<&Inner, Failure> {
-        self.0.as_ref().ok_or_else(closed)
+        self.slot.as_ref().ok_or_else(closed)
     }
 }
 
@@ -53,28 +66,27 @@ impl From<Inner> for File {
 
 impl File {
     pub(crate) fn share(&self) -> Result<Shared<'_>, Failure> {
-        self.check_may_wait()?;
-        Ok(Shared(self.inner.read().unwrap_or_else(PoisonError::into_inner)))
+        let _use = self.enter()?;
+        Ok(Shared { _use, slot: self.inner.read().unwrap_or_else(PoisonError::into_inner) })
     }
 
     /// Refuses to wait for a lock that will never be given back.
-    fn check_may_wait(&self) -> Result<(), Failure> {
-        let process = std::process::id();
-        let why = if USING.get() == self.address() {
-            "a signal's handler used a file that its thread was in a call on"
-        } else if self.user.load(Ordering::Relaxed) != process
+    fn enter(&self) -> Result<Use, Failure> {
+        let refuse = |why| Err(PyRuntimeError::new_err(why).into());
+        let (process, address) = (std::process::id(), std::ptr::from_ref(self).addr());
+        if USING.try_with(|using| using.borrow_mut().insert(address)) == Ok(false) {
+            return refuse("a signal's handler used a file that its thread was in a call on");
+        }
+        let entry = Use(address);
+        if self.user.load(Ordering::Relaxed) != process
             && matches!(self.inner.try_write(), Err(TryLockError::WouldBlock))
         {
-            "another thread was using this file when the process was forked; open it again"
-        } else {
-            self.user.store(process, Ordering::Relaxed);
-            return Ok(());
-        };
-        Err(PyRuntimeError::new_err(why).into())
-    }
-
-    fn address(&self) -> usize {
-        std::ptr::from_ref(self).addr()
+            return refuse(
+                "another thread was using this file when the process was forked; open it again",
+            );
+        }
+        self.user.store(process, Ordering::Relaxed);
+        Ok(entry)
     }
 
     fn with_slot<T: Send>(
@@ -83,12 +95,8 @@ impl File {
         call: impl FnOnce(&mut Option<Inner>) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
         blocking(py, || {
-            self.check_may_wait()?;
-            let mut slot = self.inner.write().unwrap_or_else(PoisonError::into_inner);
-            let outer = USING.replace(self.address());
-            let outcome = call(&mut slot);
-            USING.set(outer);
-            outcome
+            let _use = self.enter()?;
+            call(&mut self.inner.write().unwrap_or_else(PoisonError::into_inner))
         })
     }
 
@@ -218,6 +226,7 @@ impl File {
 /// Reads until `to` is full or the file ends. After an error the position is as it was.
 fn fill(file: &mut Inner, to: &mut [u8]) -> std::io::Result<usize> {
     let (start, mut done) = (file.stream_position()?, 0);
+    prefer_huge_pages(to);
     while done < to.len() {
         match file.read(&mut to[done..]) {
             Ok(0) => break,

@@ -1,5 +1,7 @@
 import json
 import os
+import threading
+import zipfile
 
 import pytest
 from support import COMMAND, HERE, Lab, ranks, run
@@ -44,6 +46,7 @@ def test_torch_save_works_through_a_file_object_and_atomically(fs, top):
     with pytest.raises(Exception, match="pickle|local object"):
         fw.save([tensors(3), lambda: 0], f"{top}/new/b.pt")
     assert_same(fw.load(f"{top}/new/b.pt"), tensors(2))
+    assert zipfile.ZipFile(fs.open(f"{top}/new/b.pt")).testzip() is None
 
 
 def test_safetensors_agree_with_the_library_both_ways(fs, top):
@@ -115,7 +118,7 @@ def test_a_save_that_dies_at_any_step_leaves_one_whole_checkpoint(fs, top, repla
     if replaces:
         dcp.save(tensors(0), storage_writer=fw.CheckpointWriter(path))
         fs.write(f"{path}/notes.txt", b"mine")
-    for calls in range(1, 16):
+    for calls in range(1, 22):
         before = int(loaded(fw.CheckpointReader(path))["scalar"]) if replaces else None
         writer, dying = fw.CheckpointWriter(path, client=flashweave.connect()), DyingAfter(calls)
         writer.client._native = dying
@@ -146,6 +149,37 @@ def test_leftovers_are_swept_and_overwriting_can_be_refused(fs, top):
     with pytest.raises(dcp.CheckpointException, match="overwrite=True"):
         dcp.save(tensors(2), storage_writer=fw.CheckpointWriter(f"{top}/c", overwrite=False))
     assert [f"{top}/{name}" for name in fs.listdir(top)] == [young, f"{top}/c"]
+    fs.mkdir(f"{top}/c/data-{'2' * 32}")
+    for path in fs.glob(f"{top}/c/data-*"):
+        fs._connection.set_modified(path, datetime(2020, 1, 1, tzinfo=UTC))
+    writer = fw.CheckpointWriter(f"{top}/c")
+    writer.write_data = None
+    with pytest.raises(dcp.CheckpointException):
+        dcp.save(tensors(2), storage_writer=writer)
+    assert_same(loaded(fw.CheckpointReader(f"{top}/c")), tensors(1))
+    del writer.write_data
+    dcp.save(tensors(3), storage_writer=writer)
+    assert len(fs.listdir(f"{top}/c")) == 2
+
+
+def test_saves_that_overlap_keep_the_layout_and_leave_one_whole_checkpoint(fs, top):
+    fs.mkdir(path := f"{top}/c")
+    run(COMMAND, "layout", "set", f"fw:{path}", "--copies", "1")
+    both_have_begun = threading.Barrier(2)
+
+    class Overlapping(fw.CheckpointWriter):
+        def write_data(self, plan, planner):
+            both_have_begun.wait()
+            return super().write_data(plan, planner)
+
+    writer = Overlapping(path)
+    for saving in [dcp.async_save(tensors(seed), storage_writer=writer) for seed in (1, 2)]:
+        saving.result()
+    found = loaded(reader := fw.CheckpointReader(path))
+    assert_same(found, tensors(int(found["scalar"])))
+    assert reader.report.path == "host" and reader.report.nbytes > 6_000_000
+    (data,) = fs.glob(f"{path}/*/*")
+    assert '"copies": 1' in run(COMMAND, "layout", "get", "--json", f"fw:{data}")
 
 
 def test_two_ranks_list_once_and_save_shards_that_load_in_any_shape(fs, top, tmp_path):

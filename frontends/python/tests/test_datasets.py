@@ -1,3 +1,4 @@
+import copy
 import gzip
 import io
 import itertools
@@ -70,6 +71,9 @@ def test_image_folder_has_torchvisions_attributes_and_can_be_adapted(fs, images)
         )
     ours.samples, theirs.samples = ours.samples[::3], theirs.samples[::3]
     assert same_batches(pickle.loads(pickle.dumps(ours)), theirs)
+
+    ours.samples = fw.ImageFolder(f"{root}/cat").samples
+    assert ours[0][0].equal(fw.ImageFolder(f"{root}/cat", **tensors)[0][0])
 
     class WithPaths(fw.ImageFolder):
         def __getitem__(self, index):
@@ -148,7 +152,9 @@ def test_ranks_and_workers_get_every_sample_once(make, ranks, workers):
 def test_the_seed_and_the_epoch_fix_the_order(make):
     assert list(make(shuffle=0)) == list(range(120))
     assert list(make(seed=1)) == list(make(seed=1)) != list(make(seed=2))
-    loader = torch.utils.data.DataLoader(make(), 7, num_workers=1, persistent_workers=True)
+    loader = torch.utils.data.DataLoader(
+        copy.deepcopy(make()), 7, num_workers=1, persistent_workers=True
+    )
     first = numbers(loader)
     loader.dataset.set_epoch(1)
     assert first == list(make()) and numbers(loader) == list(loader.dataset) != first
@@ -187,6 +193,28 @@ def test_a_data_set_resumes_by_itself(make):
     assert start + list(second) == list(make()) == list(second)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchdatas_loader_resumes_within_an_epoch_or_after_it(make, workers):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    first = stateful(make(), 8, num_workers=workers)
+    start = numbers(itertools.islice(batches := iter(first), 3))
+    state, rest = copy.deepcopy(first.state_dict()), numbers(batches)
+    first.dataset.set_epoch(1)
+    for epoch, wanted in enumerate([rest, numbers(first)]):
+        second = stateful(make(), 8, num_workers=workers)
+        second.load_state_dict(copy.deepcopy(state))
+        second.dataset.set_epoch(epoch)
+        assert sorted(numbers(second)) == sorted(wanted) and second.dataset.epoch == epoch
+    assert sorted(start + rest) == list(range(120))
+
+
+def test_a_worker_opens_only_the_files_of_its_span(fs, top, monkeypatch):
+    fs.write_many({f"{top}/{n}": bytes(50) for n in range(40)})
+    records, opened = fw.FixedRecords(f"{top}/*", 5, rank=3, world_size=10, client=fs), []
+    monkeypatch.setattr(fs, "open", lambda path, real=fs.open: opened.append(path) or real(path))
+    assert len(list(records)) == 40 and len(opened) <= 5
+
+
 def test_shards_can_give_every_rank_the_same_count(fs, top):
     for name, count in enumerate([3, 50]):
         fs.write(f"{top}/{name}.tar", tar((f"{name}-{n}.a", b"") for n in range(count)))
@@ -201,7 +229,17 @@ def test_shards_can_give_every_rank_the_same_count(fs, top):
 def test_files_that_are_cut_short_are_errors(fs, top):
     whole = tar([("a.x", bytes(600)), ("b.x", bytes(600))], tarfile.USTAR_FORMAT)
     spoilt = whole[:1540] + b"!" + whole[1541:]
-    for data in (b"", b"text" * 999, whole[:1536], whole[:2100], spoilt, gzip.compress(whole)[:60]):
+    rotten = bytearray(gzip.compress(whole, 0))
+    rotten[700] ^= 1
+    for data in (
+        b"",
+        b"text" * 999,
+        whole[:1536],
+        whole[:2100],
+        spoilt,
+        rotten,
+        gzip.compress(whole)[:60],
+    ):
         fs.write(f"{top}/f", data)
         with pytest.raises(ValueError, match=f"{top}/f.*not a whole tar"):
             list(fw.TarShards(f"{top}/f"))

@@ -115,6 +115,20 @@ def test_an_atomic_file_appears_whole_or_not_at_all(fs, top, mode, data):
     assert fs.read(path) == b"new"
 
 
+def test_a_wrapper_cannot_publish_an_atomic_file_after_an_exception(fs, top):
+    with (
+        pytest.raises(KeyError),
+        fs.open(f"{top}/f", "wb", atomic=True) as file,
+        io.TextIOWrapper(file) as text,
+    ):
+        text.write("half")
+        raise KeyError
+    assert not fs.exists(f"{top}/f")
+    with fs.open(f"{top}/f", "wb", atomic=True) as file, io.TextIOWrapper(file) as text:
+        text.write("whole")
+    assert fs.read(f"{top}/f") == b"whole"
+
+
 def test_a_file_that_is_left_open_is_committed_at_exit(fs, top):
     source = """
         import ctypes, flashweave, sys

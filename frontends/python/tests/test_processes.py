@@ -117,13 +117,31 @@ def test_a_call_that_waits_lets_threads_run_and_answers_ctrl_c(own_lab):
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
                 call()
-    new.discard()
+    with pytest.raises(OSError, match="only in part"):
+        new.close()
     assert file.read() == data and not any(buffer)
     fs.write("/after", data)
     assert fs.read("/after") == data and not fs.exists("/new")
 
 
-def test_a_signal_handler_may_use_the_client_and_the_call_goes_on(own_lab, fs, top):
+def test_a_close_that_is_interrupted_still_commits_before_the_process_ends(own_lab):
+    source = """
+        import flashweave, os, pathlib, signal, sys
+        file = flashweave.connect(sys.argv[1]).open("/f", "wb")
+        file.write(bytes(5000))
+        target = int(pathlib.Path(sys.argv[1], "t1/pid").read_text())
+        os.kill(target, signal.SIGSTOP)
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(os.kill(target, signal.SIGCONT)))
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        file.close()
+        sys.exit("it was not interrupted")
+    """
+    python(source, own_lab.folder)
+    assert flashweave.connect(own_lab.cluster).read("/f") == bytes(5000)
+
+
+@pytest.mark.parametrize("by_range", [False, True])
+def test_a_signal_handler_may_use_the_client_and_the_call_goes_on(own_lab, fs, top, by_range):
     other = flashweave.connect(own_lab.cluster)
     other.write("/f", data := noise(1, MIB))
     file = other.open("/f")
@@ -137,7 +155,9 @@ def test_a_signal_handler_may_use_the_client_and_the_call_goes_on(own_lab, fs, t
     before = signal.signal(signal.SIGUSR1, on_signal)
     with own_lab.frozen("t1", "t2"):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
-        assert file.read() == data
+        found = bytearray(MIB)
+        other.read_into(file, found) if by_range else file.readinto(found)
+        assert found == data
     signal.signal(signal.SIGUSR1, before)
     assert fs.read(f"{top}/saved") == b"in time"
 

@@ -16,6 +16,20 @@ list_files = flashweave.Client.list_files
 flashweave.Client.list_files = lambda *given: print("listing") or list_files(*given)
 assert list(fw.ImageFolder(f"{top}/data").samples) == [(f"{top}/data/a/1.png", 0)]
 
+if dist.get_rank() == 0:
+    fs = flashweave.connect()
+    fs.write(f"{top}/0.bin", bytes(range(8)))
+    assert len(fw.FixedRecords(f"{top}/*.bin", 1)) == 4
+    fs.write(f"{top}/1.bin", bytes(range(8, 16)))
+dist.barrier()
+loaders = [
+    fw.ResumableLoader(fw.FixedRecords(f"{top}/*.bin", 1, transform=sum), None) for _ in "ab"
+]
+next(batches := iter(loaders[0]))
+dcp.save({"loader": loaders[0]}, storage_writer=fw.CheckpointWriter(f"{top}/loader"))
+dcp.load({"loader": loaders[1]}, storage_reader=fw.CheckpointReader(f"{top}/loader"))
+assert len(rest := list(batches)) == 7 and list(loaders[1]) == rest
+
 mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(60.0).reshape(6, 10)
 by_rows = distribute_tensor(whole, mesh, [Shard(0)])
 dcp.save({"w": by_rows}, storage_writer=fw.CheckpointWriter(f"{top}/c"))

@@ -60,8 +60,8 @@ def _unpickle(cluster: str, timeout: float | None, transport: str | None) -> "Cl
 class Client:
     """A connection to a cluster, from `connect`. Its calls are named as in `os`.
 
-    Threads may share it. It can be pickled, and in a forked child it connects afresh. Paths start at
-    the cluster's root, and may be written `/a`, `a`, `fw:/a` or `fw://a`.
+    Threads may share it. It can be pickled, and in a forked child it connects afresh. Paths start
+    at the cluster's root, and may be written `/a`, `a`, `fw:/a` or `fw://a`.
     """
 
     def __init__(self, settings: Settings, native: _native.Client) -> None:
@@ -208,7 +208,7 @@ class Client:
     def list_files(self, root: Path, suffixes: str | Iterable[str] | None = None) -> Listing:
         """All files below a directory; or those whose names end in a suffix, in either case.
 
-        Symlinks are followed. It costs about one request for each directory and each thousand files.
+        Symlinks are followed. It costs a request for each directory and each thousand files.
         """
         wanted = [suffixes] if isinstance(suffixes, str) else suffixes
         root = absolute(root).rstrip("/") or "/"

@@ -18,8 +18,7 @@ def stat_result(fields: "_Stat") -> os.stat_result:
     for name, value in zip(("st_atime", "st_mtime", "st_ctime"), nanoseconds, strict=True):
         times |= {name: value / 1e9, f"{name}_ns": value}
     seconds = (value // 10**9 for value in nanoseconds)
-    make = os.stat_result  # Its second argument fills the fields that have no index.
-    return make((mode, inode, 0, links, uid, gid, size, *seconds), times)  # type: ignore[call-arg]
+    return os.stat_result((mode, inode, 0, links, uid, gid, size, *seconds), times)
 
 
 def mode_of(client: _native.Client, path: str, follow: bool = True) -> int:
@@ -65,6 +64,6 @@ class DirEntry:
 
 
 def scan(client: _native.Client, path: str) -> Iterator[DirEntry]:
-    """It fails at once if there is no such directory, and fetches the entries as they are wanted."""
+    """It fails at once if there is no such directory, and fetches entries as they are wanted."""
     pages = iter(client.read_dir(path).more, [])
     return (DirEntry(client, join(path, name), name, it) for page in pages for name, it in page)

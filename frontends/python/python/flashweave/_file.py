@@ -7,7 +7,7 @@ import operator
 import os
 import weakref
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from . import _memory, _native
 
@@ -25,6 +25,7 @@ class File(io.BufferedIOBase):
     """
 
     _is_atomic = False
+    _is_in_block = False
 
     def __init__(self, client: "Client", path: str, mode: str, native: _native.File) -> None:
         self.name, self.mode = path, mode
@@ -41,9 +42,14 @@ class File(io.BufferedIOBase):
             raise TypeError("a file that is open for writing cannot be pickled; pass its path")
         return _reopen, (self._client, self.name, self._native.inode, self.tell())
 
+    def __enter__(self) -> Self:
+        self._is_in_block = True
+        return super().__enter__()
+
     def __exit__(
         self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
     ) -> None:
+        self._is_in_block = False
         if kind is None:
             self.close()
         else:
@@ -106,8 +112,10 @@ class File(io.BufferedIOBase):
             self._native.sync()
 
     def close(self) -> None:
-        """Syncs and closes. An atomic file takes its name now."""
-        self._end(keep=True)
+        """Syncs and closes. An atomic file takes its name now, or when its `with` block ends."""
+        # A wrapper closes it even as an exception passes through, which the block has yet to see.
+        if not (self._is_atomic and self._is_in_block):
+            self._end(keep=True)
 
     def discard(self) -> None:
         """Closes an atomic file without giving it its name."""
@@ -139,7 +147,7 @@ class File(io.BufferedIOBase):
 
 
 class TextFile(io.TextIOWrapper):
-    """Text over a `File`. An atomic one is not kept after an exception, or if it is never closed."""
+    """Text over a `File`. An atomic one is lost after an exception, or if it is never closed."""
 
     def __init__(self, file: File, **options: Any) -> None:
         super().__init__(file, **options)

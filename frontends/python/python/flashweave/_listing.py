@@ -21,7 +21,7 @@ class Listing(Sequence[str]):
     """The paths of a tree's files, with where their bytes lie, from `Client.list_files`.
 
     Reading a small file through it costs no metadata request. It lies in shared memory, so workers
-    that are forked or spawned add no copy. It does not follow changes: a file that has been replaced
+    that are forked or spawned add no copy. It does not follow changes: a file that was replaced
     gives its old bytes while the drives still have them, and then its new ones.
     """
 

@@ -33,6 +33,12 @@ class ReadReport(NamedTuple):
         return "staged" if self.staged_bytes else "host"
 
 
+def add(a: ReadReport, b: ReadReport) -> ReadReport:
+    counts = a.host_bytes + b.host_bytes, a.direct_bytes + b.direct_bytes
+    words = a.registration or b.registration, a.fallback or b.fallback
+    return ReadReport(*counts, a.staged_bytes + b.staged_bytes, *words)
+
+
 class Range(NamedTuple):
     path: str
     file: _native.File

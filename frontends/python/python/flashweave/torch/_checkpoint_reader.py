@@ -20,7 +20,9 @@ from .._client import Client, shared
 from .._file import File
 from .._memory import host_destination
 from .._paths import Path, absolute, join
-from ._checkpoint_writer import METADATA, CheckpointWriter
+from .._ranges import ReadReport
+from ._checkpoint_layout import METADATA
+from ._checkpoint_writer import CheckpointWriter
 from ._tensors import Batch
 
 
@@ -38,6 +40,8 @@ class CheckpointReader(StorageReader):
         self.client, self.strict, self.path = shared(client), strict, absolute(path)
         self._stored: dict[Any, Any] = {}
         self._save_id: str | None = None
+        self.report = ReadReport()
+        """Which path this rank's last load took."""
 
     @property
     def checkpoint_id(self) -> str:
@@ -51,7 +55,7 @@ class CheckpointReader(StorageReader):
         if checkpoint_id:
             self.path = absolute(checkpoint_id)
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         try:
             metadata: Metadata = pickle.loads(self.client.read(join(self.path, METADATA)))
         except FileNotFoundError:
@@ -63,7 +67,7 @@ class CheckpointReader(StorageReader):
 
     def set_up_storage_reader(self, metadata: Metadata, *args: Any, **kwargs: Any) -> None:
         self._stored = metadata.storage_data
-        self._save_id = metadata.storage_meta and metadata.storage_meta.save_id
+        self._save_id = metadata.storage_meta.save_id if metadata.storage_meta else None
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         plan.storage_data = self._save_id
@@ -95,6 +99,7 @@ class CheckpointReader(StorageReader):
                     batch, opened(info.relative_path), info, item, planner
                 )
             batch.finish()
+        self.report = batch.report
         future: Future[None] = Future()
         future.set_result(None)
         return future
@@ -120,6 +125,7 @@ def _read_item(batch: Batch, file: File, info: Any, item: ReadItem, planner: Loa
             planner.load_bytes(item, data)
             return
         to = _target(item, planner)
+        batch.allow_host_copy(to, "CheckpointWriter did not write it")
         tensor = torch.load(data, map_location="cpu", weights_only=True)
         to.copy_(_narrow(tensor, item.storage_offsets, item.lengths))
         planner.commit_tensor(item, to)

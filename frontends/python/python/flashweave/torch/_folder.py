@@ -165,7 +165,7 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
     def _fetch(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
         samples = [self.samples[index] for index in indices]
         if isinstance(self.samples, Samples):
-            contents = self._listing.read_many([self.samples.find(index)[0] for index in indices])
+            contents = self.samples.listing.read_many([self.samples.find(it)[0] for it in indices])
         else:
             contents = self.client.read_many([path for path, _ in samples])
         return [self._load(*sample, data) for sample, data in zip(samples, contents, strict=True)]

@@ -42,18 +42,23 @@ class ResumableLoader:
     def state_dict(self) -> dict[str, Any]:
         """Where the batches that have been yielded end."""
         self._forget_other_epochs()
-        return {
+        own = {
             "version": STATE_VERSION,
             "epoch": self.dataset.epoch,
             "next_worker": self._next_worker,
             # Not a list, which a distributed checkpoint would take apart and expect to find again.
             "workers": tuple(self._states.values()),
         }
+        # Of what has one key on all ranks, such a checkpoint keeps only one.
+        return {f"rank{self.dataset.rank}": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iteration go on from there, unless `set_epoch` chooses another epoch."""
-        if state.get("version") != STATE_VERSION or "next_worker" not in state:
-            raise ValueError("this is no loader's state, or a newer Flashweave's; upgrade")
+        if (key := f"rank{self.dataset.rank}") not in state:
+            raise ValueError(f"this is not the state of a loader of {key}; save one for each rank")
+        state = state[key]
+        if state["version"] != STATE_VERSION:
+            raise ValueError("a newer Flashweave saved this state; upgrade")
         self.dataset._restore(list(state["workers"]), 0, max(self._loader.num_workers, 1))
         self.dataset._restore([], 0)
         self.dataset.set_epoch(state["epoch"])

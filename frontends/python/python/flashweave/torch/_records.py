@@ -21,8 +21,9 @@ class FixedRecords(Stream):
     """Yields each record as a `bytearray`, or what `transform` makes of that.
 
     `files` is a pattern or a list. Each file may start with `header_bytes` that are skipped. The
-    shuffle is over all records of all files. Every rank gets the same number, so up to
-    `world_size - 1` records are left out of an epoch. `rank` and `world_size` are the job's by default.
+    files are shuffled and cut into one span for each worker, which shuffles all of its span and so
+    opens few files. Every rank gets the same number of records, so up to `world_size - 1` are left
+    out of an epoch. By default, the ranks are the job's.
     """
 
     def __init__(
@@ -44,12 +45,13 @@ class FixedRecords(Stream):
         self.record_bytes, self.header_bytes, self.shuffle = record_bytes, header_bytes, shuffle
         sizes = once_per_job(("sizes", self.paths), self._sizes)
         counts = itertools.starmap(self._count, zip(self.paths, sizes, strict=True))
-        self._starts = [0, *itertools.accumulate(counts)]
-        self._describe(record_bytes, header_bytes, shuffle, self._starts)
+        self._counts = list(counts)
+        self._total = sum(self._counts)
+        self._describe(record_bytes, header_bytes, shuffle, self._counts)
 
     def __len__(self) -> int:
         """How many records this rank gets in an epoch."""
-        return self._starts[-1] // self.world_size
+        return self._total // self.world_size
 
     def _sizes(self) -> list[int]:
         return [file.size() for file in self.client._connection.open_many(self.paths)]
@@ -64,19 +66,26 @@ class FixedRecords(Stream):
         return count
 
     def _samples(self, lane: Lane, epoch: int, cursor: list[int]) -> Iterator[bytearray]:
-        total = self._starts[-1]
-        order = Permutation(total, self.seed, epoch) if self.shuffle else range(total)
+        def shuffled(count: int, *seed: object) -> Permutation | range:
+            return Permutation(count, self.seed, epoch, *seed) if self.shuffle else range(count)
+
+        mine, cursor[:] = lane.share(len(self)), cursor or [0]
+        if not mine:
+            return
+        file_order, order = shuffled(len(self.paths)), shuffled(len(mine), lane.number)
+        files = [file_order[place] for place in range(len(self.paths))]
+        starts = [0, *itertools.accumulate(self._counts[file] for file in files)]
+        # The cuts move too, or with a single file a worker would always get the same records.
+        first = shuffled(self._total, "cut")[0] + lane.rank * len(self) + mine.start
         opened = functools.lru_cache(OPEN_FILES)(lambda file: self.client.open(self.paths[file]))
-        mine = lane.share(len(self))
         step = max(1, min(BATCH_RECORDS, BATCH_BYTES // self.record_bytes))
-        cursor[:] = cursor or [0]
-        while batch := mine[cursor[0] : cursor[0] + step]:
+        while batch := range(len(mine))[cursor[0] : cursor[0] + step]:
             reads = []
             for turn in batch:
-                number = order[turn * lane.ranks + lane.rank]
-                file = bisect.bisect_right(self._starts, number) - 1
-                offset = self.header_bytes + (number - self._starts[file]) * self.record_bytes
-                reads.append((opened(file), offset, bytearray(self.record_bytes)))
+                number = (first + order[turn]) % self._total
+                place = bisect.bisect_right(starts, number) - 1
+                offset = self.header_bytes + (number - starts[place]) * self.record_bytes
+                reads.append((opened(files[place]), offset, bytearray(self.record_bytes)))
             self.client.read_ranges(reads)
             for _, _, record in reads:
                 cursor[0] += 1

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from .._client import Client, shared
 from .._file import File
 from .._paths import Path, absolute, join, split
+from .._ranges import ReadReport
 from ._tensors import Batch
 
 MAX_HEADER_BYTES = 100_000_000
@@ -44,12 +45,13 @@ def load_safetensors(
     *,
     into: Mapping[str, torch.Tensor] | None = None,
     strict: bool = False,
+    report: Callable[[ReadReport], object] | None = None,
     client: Client | Path | None = None,
 ) -> dict[str, torch.Tensor]:
     """The tensors of a file, or of the files that a `….index.json` names, read together.
 
     With `into`, such as a model's `state_dict()`, just those tensors are filled, in place. With
-    `strict`, reads into a GPU fail rather than go through host memory.
+    `strict`, reads into a GPU fail rather than go through host memory. `report` is told the path.
     """
     fs, path = shared(client), absolute(path)
     with ExitStack() as files:
@@ -67,6 +69,8 @@ def load_safetensors(
         for name in sorted(into, key=lambda name: (stored[name].file.name, stored[name].offset)):
             batch.copy(*stored[name], into[name].detach())
         batch.finish()
+    if report is not None:
+        report(batch.report)
     return dict(into)
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.utils.serialization import config
 
 from .._client import Client, shared
 from .._file import File
@@ -30,9 +29,7 @@ def dump(obj: Any, file: File, **options: Any) -> int | None:
     is_tensor = type(obj) is torch.Tensor and obj.layout == torch.strided
     sink: Any = _Sink(file, (obj.data_ptr(), obj.nbytes) if is_tensor else None)
     try:
-        # The cluster checks every byte, and torch.load never looks at the archive's own CRCs.
-        with config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            torch.save(obj, sink, **options)
+        torch.save(obj, sink, **options)
     finally:
         # torch.save would report it as an "unexpected pos".
         if sink.failure is not None:

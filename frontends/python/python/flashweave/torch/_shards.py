@@ -16,11 +16,11 @@ Position = tuple[int, int, int]
 
 
 class TarShards(Stream):
-    """Yields samples as WebDataset does: `a.jpg` and `a.cls` make `{"__key__": "a", "jpg": …, "cls": …}`.
+    """As in WebDataset, `a.jpg` and `a.cls` make the sample `{"__key__": "a", "jpg": …, …}`.
 
     `files` is a pattern or a list, of tar files that may be compressed. The shards are shuffled and
-    dealt out to the ranks' workers, each of which shuffles `shuffle` samples at a time; 0 keeps all in
-    order. Ranks may get different numbers of samples, unless `samples_per_rank` fixes that by
+    dealt out to the ranks' workers, each of which shuffles `shuffle` samples at a time; 0 keeps all
+    in order. Ranks may get different numbers of samples, unless `samples_per_rank` fixes that by
     stopping early or by going round again. `rank` and `world_size` are the job's by default.
     """
 

@@ -37,7 +37,8 @@ class Lane(NamedTuple):
 
     def share(self, per_rank: int) -> range:
         """This worker's among its rank's items."""
-        return range(self.worker, per_rank, self.workers)
+        start, end = (per_rank * it // self.workers for it in (self.worker, self.worker + 1))
+        return range(start, end)
 
 
 class Stream(IterableDataset[Any], abc.ABC):
@@ -63,9 +64,14 @@ class Stream(IterableDataset[Any], abc.ABC):
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
         self._fingerprint = ""
         self._state: dict[str, Any] | None = None
-        # By worker. A resumed loader starts with worker 0, which takes the place of `_first_worker`.
+        # By worker. A resumed loader starts with worker 0, which stands in for `_first_worker`.
         self._saved: dict[int, dict[str, Any]] = {}
         self._first_worker = 0
+        self._epoch_is_new = False
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes)
+        self._epoch.share_memory_()
 
     @property
     def epoch(self) -> int:
@@ -74,6 +80,7 @@ class Stream(IterableDataset[Any], abc.ABC):
     def set_epoch(self, epoch: int) -> None:
         """Each epoch has an order of its own."""
         self._epoch.fill_(epoch)
+        self._epoch_is_new = True
 
     def state_dict(self) -> dict[str, Any]:
         """Where this process's iteration stands. With workers, ask a `ResumableLoader` instead."""
@@ -81,12 +88,15 @@ class Stream(IterableDataset[Any], abc.ABC):
         return {**state, "cursor": list(state["cursor"])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Makes the next iteration go on from there, unless `set_epoch` chooses another epoch."""
+        """Makes the next iteration go on from there, unless `set_epoch` chooses a later epoch."""
         self._restore([state], 0)
+        # torchdata's loader brings the state only when it starts, which is after `set_epoch`.
+        if not (self._epoch_is_new and self.epoch > state["epoch"]):
+            self._epoch.fill_(state["epoch"])
 
     def __iter__(self) -> Iterator[Any]:
         saved = {k: it for k, it in self._saved.items() if it["epoch"] == self.epoch}
-        lane = self._lane()
+        lane, self._epoch_is_new = self._lane(), False
         if saved:
             lane = lane._replace(worker=(lane.worker + self._first_worker) % lane.workers)
         for state in saved.values():
@@ -127,7 +137,6 @@ class Stream(IterableDataset[Any], abc.ABC):
                     "resume with those, or start an epoch afresh"
                 )
             self._check_place(state, workers or state["workers"])
-            self.set_epoch(state["epoch"])
         self._saved = {state["worker"]: state for state in states}
         self._first_worker = first_worker
 

@@ -4,12 +4,13 @@ import bz2
 import gzip
 import lzma
 import tarfile
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._file import File
 
-DECOMPRESSORS: dict[bytes, Callable[[File], Any]] = {
+DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
@@ -33,7 +34,10 @@ def samples(file: File, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
                 sample = {}
             sample |= {"__key__": key, "__url__": file.name, extension.lower(): data}
             end = after
-    except (tarfile.TarError, EOFError, gzip.BadGzipFile, lzma.LZMAError) as error:
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        # The cluster's errors have a number, and the decompressors' have none.
+        if getattr(error, "errno", None):
+            raise
         why = f"{file.name!r} is not a whole tar file ({error}); copy it again, or leave it out"
         raise ValueError(why) from error
     if sample:
@@ -63,3 +67,6 @@ def _members(stream: Any, offset: int) -> Iterator[tuple[str, bytes, int]]:
         stream.seek(archive.offset)
         if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.TarError(f"it breaks off at byte {archive.offset:,}")
+    # A compressed stream is checked at its end.
+    while not isinstance(stream, File) and stream.read(1 << 20):
+        pass

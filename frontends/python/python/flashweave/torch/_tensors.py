@@ -1,5 +1,6 @@
 """Filling tensors from files, many at a time."""
 
+import errno
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from .._client import Client
 from .._file import File
+from .._ranges import ReadReport, add
 
 BATCH_BYTES = 512 << 20
 
@@ -20,6 +22,7 @@ class Batch:
         self._steps: list[Callable[[], object]] = []
         self._addresses: set[int] = set()
         self._bytes = 0
+        self.report = ReadReport()
 
     def read(self, file: File, offset: int, to: torch.Tensor) -> None:
         """Fills a contiguous tensor with the bytes at `offset`."""
@@ -40,14 +43,23 @@ class Batch:
         to: torch.Tensor,
         select: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None:
-        """Copies to `to` what `select` takes of a stored tensor, which has `like`'s shape and type."""
+        """Copies to `to` what `select` takes of a stored tensor, of `like`'s shape and type."""
         is_plain = type(to) is torch.Tensor and to.device.type in ("cpu", "cuda")
         if is_plain and (to.shape, to.dtype) == (like.shape, like.dtype) and to.is_contiguous():
             self.read(file, offset, to)
             return
+        if not is_plain:
+            self.allow_host_copy(to, f"the tensor is a {type(to).__name__}")
         stored = torch.empty_like(like, device=to.device if is_plain else "cpu")
         self.read(file, offset, stored)
         self.then(lambda: to.copy_(select(stored) if select else stored))
+
+    def allow_host_copy(self, to: torch.Tensor, why: str) -> None:
+        """Takes note that a tensor is filled from the host's memory, unless that is refused."""
+        if to.device.type != "cpu":
+            if self._strict:
+                raise OSError(errno.EOPNOTSUPP, f"the read must bypass host memory, and {why}")
+            self.report = add(self.report, ReadReport(fallback=why))
 
     def then(self, step: Callable[[], object]) -> None:
         """Runs a step once the reads so far are done."""
@@ -57,7 +69,7 @@ class Batch:
         reads, steps = self._reads, self._steps
         self._reads, self._steps, self._addresses, self._bytes = [], [], set(), 0
         for layer in _layers(reads):
-            self._client.read_ranges(layer, strict=self._strict)
+            self.report = add(self.report, self._client.read_ranges(layer, strict=self._strict))
         with torch.no_grad():
             for step in steps:
                 step()
