@@ -257,3 +257,18 @@ fn a_failed_commit_fails_every_later_call() {
     assert!(file.write_all(b"more").is_err());
     assert_eq!(file.close().unwrap_err().errno(), libc::ENOSPC);
 }
+
+#[test]
+fn small_and_large_reads_in_turn_fetch_each_byte_about_once() {
+    let (lab, data) = (Lab::small(), random_bytes(1, 80 * MIB));
+    lab.client().write("/f", &data).unwrap();
+    let (client, mut found) = (lab.client(), Vec::new());
+    let mut file = client.open("/f").unwrap();
+    for len in [30, 4 * MIB, 30, 16 * MIB - 60].repeat(4) {
+        let mut part = vec![0; len];
+        std::io::Read::read_exact(&mut file, &mut part).unwrap();
+        found.extend(part);
+    }
+    assert!(found == data);
+    assert!(client.traffic().unwrap().tcp_bytes < 81 * MIB as u64);
+}

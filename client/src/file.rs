@@ -13,7 +13,8 @@ use crate::engine::{Intake, OpenFile, ReadAhead, Window};
 use crate::runtime::{Inside, Opened, Runtime, location};
 use crate::{Error, ErrorKind, Metadata, OpenOptions, Result};
 
-/// A read of this size has enough in flight by itself, and goes straight into the caller's buffer.
+/// A read of this size has enough in flight by itself, and goes straight into the caller's buffer,
+/// unless that would waste what is being read ahead.
 const DIRECT_READ_BYTES: usize = 2 * MAX_BLOB_BYTES;
 
 /// An open file. [`Read`] and [`BufRead`] read ahead, and writes go on behind the caller.
@@ -230,6 +231,11 @@ impl File {
         Ok(window.map_or(&[], |window| window.unchecked_from(self.position)))
     }
 
+    fn is_reading_ahead(&self) -> bool {
+        let window = self.attached.get().and_then(|attached| attached.window.as_ref());
+        !self.buffer().is_empty() || window.is_some_and(|it| it.is_followed_at(self.position))
+    }
+
     fn set_window(&mut self, window: Option<Window>) {
         if let Some(attached) = self.attached.get_mut() {
             attached.window = window;
@@ -240,7 +246,7 @@ impl File {
 impl Read for File {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len =
-            if buffer.is_empty() || buffer.len() >= DIRECT_READ_BYTES && self.buffer().is_empty() {
+            if buffer.is_empty() || buffer.len() >= DIRECT_READ_BYTES && !self.is_reading_ahead() {
                 self.read_at(buffer, self.position)?
             } else {
                 self.fill(buffer.len())?.read(buffer)?

@@ -23,9 +23,14 @@ pub struct Window {
     len: usize,
     buffer: PooledBuffer,
     generation: u64,
+    has_successors: bool,
 }
 
 impl Window {
+    /// Whether the bytes from `offset` on are on their way already.
+    pub fn is_followed_at(&self, offset: u64) -> bool {
+        self.has_successors && self.offset + self.len as u64 == offset
+    }
     /// Its bytes from `offset` on; or none, if the file has been changed through its handle since.
     pub fn from(&self, offset: u64, intake: &Intake) -> &[u8] {
         if intake.generation() == self.generation { self.unchecked_from(offset) } else { &[] }
@@ -91,7 +96,8 @@ impl ReadAhead {
             }
             first
         };
-        let window = first.await?;
+        let mut window = first.await?;
+        window.has_successors = !self.state.borrow().ahead.is_empty();
         self.state.borrow_mut().expected = Some(offset + window.len as u64);
         Ok(Some(window).filter(|window| window.len > 0))
     }
@@ -106,7 +112,7 @@ impl ReadAhead {
         self.file.engine.handle.spawn(async move {
             let mut buffer = file.engine.buffers.take(len);
             let len = file.read_at(offset, &mut buffer[..len]).await?;
-            Ok(Window { offset, len, buffer, generation })
+            Ok(Window { offset, len, buffer, generation, has_successors: false })
         })
     }
 }
