@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from clusters import flashweave, moosefs, settle
-from pairs import FLASHWEAVE, Pairs, enter_private_network, header, in_turn, run
+from pairs import FLASHWEAVE, Pairs, enter_private_network, in_turn, print_table, run
 
 WORKLOADS = Path(__file__).with_name("ai_workloads.py")
 PHASES = ["shards", "checkpoint", "epoch", "random", "metadata"]
@@ -56,9 +56,7 @@ def main() -> None:
                     ours, theirs = in_turn(start * arguments.pairs + pair, *sides)
                     for case in ours:
                         results[case].add(ours[case], theirs[case])
-    print(header("MooseFS"))
-    for (name, unit), pairs in results.items():
-        print(pairs.row(name, unit))
+    print_table("MooseFS", results)
 
 
 if __name__ == "__main__":

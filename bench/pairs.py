@@ -43,6 +43,13 @@ def header(peer: str) -> str:
     return f"| Case | Flashweave | {peer} | Ratio | Range |\n|---|---|---|---|---|"
 
 
+def print_table(peer: str, results: dict[tuple[str, str], Pairs]) -> None:
+    """`results` are by name and unit."""
+    print(header(peer))
+    for (name, unit), pairs in results.items():
+        print(pairs.row(name, unit))
+
+
 def in_turn(number: int, ours: Callable[[], T], theirs: Callable[[], T]) -> tuple[T, T]:
     """Runs both sides. Which goes first depends on the pair's number."""
     if number % 2:

@@ -31,7 +31,7 @@ import torch.distributed.checkpoint as dcp
 import torchvision
 from clusters import flashweave as our_cluster
 from clusters import moosefs, settle
-from pairs import Pairs, enter_private_network, header, in_turn, run
+from pairs import Pairs, enter_private_network, in_turn, print_table, run
 
 T = TypeVar("T")
 State = dict[str, torch.Tensor]
@@ -163,7 +163,7 @@ def checkpoints(side: Ours | Theirs, state: State) -> dict[tuple[str, str], floa
 
 
 def bare_disk(folder: Path) -> float:
-    """The MiB/s of a checkpoint that cost nothing but its two copies' writes to new files."""
+    """How fast fio writes two new files at once, in MiB/s of one of them."""
     job = ("--name=bare", f"--directory={folder}", "--size=768m", "--numjobs=2", "--unlink=1")
     how = ("--rw=write", "--bs=1m", "--ioengine=io_uring", "--iodepth=16", "--direct=1")
     more = ("--end_fsync=1", "--fallocate=none", "--group_reporting", "--output-format=json")
@@ -225,13 +225,11 @@ def main() -> None:
                     turns = (partial(phase, side) for side in sides)
                     ours, theirs = in_turn(start * arguments.pairs + pair, *turns)
                     if save := theirs.get(("distributed checkpoint: save", "MiB/s")):
-                        case = ("the bare disk, two copies, beside that save", "MiB/s")
+                        case = ("fio's two copies, beside that save", "MiB/s")
                         results[case].add(bare_disk(folder), save)
                     for case in ours:
                         results[case].add(ours[case], theirs[case])
-    print(header("MooseFS"))
-    for (name, unit), pairs in results.items():
-        print(pairs.row(name, unit))
+    print_table("MooseFS", results)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ use std::time::SystemTime;
 use flashweave_proto::{
     Create, CreateMode, FileKind, InodeId, List, Listing, Location, Remove, Rename, SetAttributes,
 };
+use flashweave_reactor::PerProcess;
 
+use crate::gpu::Idle;
 use crate::metadata::{os_string, to_nanos};
 use crate::runtime::{Runtime, location};
 use crate::{Config, DirEntry, Error, ErrorKind, File, Metadata, NewFile, OpenOptions, Result};
@@ -22,6 +24,7 @@ const DIRECTORY_MODE: u32 = 0o755;
 #[derive(Clone)]
 pub struct Client {
     pub(crate) runtime: Arc<Runtime>,
+    pub(crate) gpus: Arc<PerProcess<Idle>>,
 }
 
 impl Client {
@@ -37,7 +40,7 @@ impl Client {
 
     /// A client that opens its connections when it needs them.
     pub fn new(config: Config) -> Result<Self> {
-        Ok(Self { runtime: Arc::new(Runtime::start(config)?) })
+        Ok(Self { runtime: Arc::new(Runtime::start(config)?), gpus: Arc::default() })
     }
 
     /// The slower means that this client has fallen back on, in words.

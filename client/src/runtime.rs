@@ -40,7 +40,6 @@ pub(crate) struct Runtime {
     config: Config,
     /// A forked child starts an engine of its own.
     remote: PerProcess<Remote<Inside>>,
-    pub(crate) gpus: PerProcess<crate::gpu::Idle>,
     owner: (u32, u32),
 }
 
@@ -77,7 +76,7 @@ pub(crate) fn start_engine<S: 'static>(
 impl Runtime {
     pub(crate) fn start(config: Config) -> Result<Self> {
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let runtime = Self { config, remote: PerProcess::new(), gpus: PerProcess::new(), owner };
+        let runtime = Self { config, remote: PerProcess::new(), owner };
         runtime.remote()?;
         Ok(runtime)
     }

@@ -84,8 +84,7 @@ impl Client {
             let piece = Piece { read, within: 0..read.buffer.len() };
             by_gpu.entry(read.buffer.gpu().map_err(from_driver)?).or_default().push(piece);
         }
-        let (mut report, idle) =
-            (GpuReport::default(), &self.runtime.gpus.get_or_init(Idle::default).0);
+        let (mut report, idle) = (GpuReport::default(), &self.gpus.get_or_init(Idle::default).0);
         let idle = || idle.lock().unwrap_or_else(PoisonError::into_inner);
         for (number, pieces) in by_gpu {
             let kept = idle().extract_if(.., |kit| kit.gpu.number() == number).next();

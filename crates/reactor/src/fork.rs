@@ -149,7 +149,7 @@ fn withheld() -> MutexGuard<'static, BTreeSet<RawFd>> {
 }
 
 /// Installs the handlers. It takes no lock, which a fork could leave taken.
-pub(crate) fn watch() {
+fn watch() {
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     if !IS_WATCHING.load(Ordering::Relaxed) && !IS_WATCHING.swap(true, Ordering::Relaxed) {
         // SAFETY: the handlers are functions of this library, and the C library forgets them with it.

@@ -14,7 +14,6 @@ pub(crate) type Frozen = RwLockWriteGuard<'static, BTreeMap<usize, Weak<Region>>
 
 /// Keeps all other threads from the list.
 pub(crate) fn freeze() -> Frozen {
-    crate::fork::watch();
     LISTED.write().unwrap_or_else(PoisonError::into_inner)
 }
 

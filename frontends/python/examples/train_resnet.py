@@ -1,6 +1,6 @@
 """Trains ResNet-18 from a cluster, saves checkpoints there, and resumes from the last one.
 
-    flashweave up --dir lab && export FLASHWEAVE_CLUSTER=lab/cluster.toml
+    flashweave up --dir lab && export FLASHWEAVE_CLUSTER=$PWD/lab/cluster.toml
     torchrun --standalone --nproc-per-node 2 train_resnet.py --steps 6
 
 It needs torch and torchvision, and runs on the CPU. Where --data is missing, it makes up a small

@@ -86,7 +86,7 @@ def test_image_folder_has_torchvisions_attributes_and_can_be_adapted(fs, images)
     with pytest.raises(FileNotFoundError, match="none.*allow_empty"):
         fw.ImageFolder(root)
     fs.write(f"{root}/none/bad.png", b"not an image")
-    with pytest.raises(OSError, match="bad.png"):
+    with pytest.raises(OSError, match="image file '.*bad.png"):
         list(fw.ImageFolder(root))
 
 
@@ -104,6 +104,7 @@ def number_of(sample):
     if isinstance(sample, dict):
         assert sample["seg.png"] == noise(int(sample["cls"]), 700)
         return int(sample["cls"])
+    sample = bytes(sample.tolist())
     assert sample[4:] == noise(number := int.from_bytes(sample[:4]), 96)
     return number
 
@@ -125,7 +126,9 @@ def make(request, fs, top):
 
     def make(shuffle=16, **options):
         if request.param == "shards":
-            return fw.TarShards(f"{top}/*.tar", shuffle=shuffle, transform=number_of, **options)
+            return fw.TarShards(
+                f"{top}/{{0..4}}.tar", shuffle=shuffle, transform=number_of, **options
+            )
         return fw.FixedRecords(
             f"{top}/*.bin",
             100,
@@ -245,5 +248,8 @@ def test_files_that_are_cut_short_are_errors(fs, top):
             list(fw.TarShards(f"{top}/f"))
     with pytest.raises(ValueError, match="60 bytes.*records of 7"):
         fw.FixedRecords(f"{top}/f", 7)
+    fs.write(f"{top}/f", tar([("a.jpg", b""), ("b.jpg", b""), ("a.cls", b"")]))
+    with pytest.raises(ValueError, match="'a' are not side by side"):
+        list(fw.TarShards(f"{top}/f"))
     with pytest.raises(FileNotFoundError, match="no file in the cluster matches"):
         fw.TarShards(f"{top}/*.tar")

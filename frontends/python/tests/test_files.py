@@ -185,6 +185,8 @@ def test_mistakes_raise_the_usual_errors_and_say_what_to_do(fs, top):
     whole = memoryview(bytearray(20))
     cases = [
         (lambda: fs.open(f"{top}/none"), FileNotFoundError, "flashweave ls.*/none"),
+        (lambda: fs.open(f"{top}/no/a", "wb"), FileNotFoundError, "makedirs.*/no/a"),
+        (lambda: fs.write(f"{top}/no/a", b""), FileNotFoundError, "makedirs.*/no/a"),
         (lambda: fs.open(file, "xb"), FileExistsError, file),
         (lambda: fs.open(top), IsADirectoryError, top),
         (lambda: fs.listdir(file), NotADirectoryError, file),

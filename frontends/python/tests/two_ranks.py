@@ -23,7 +23,7 @@ if dist.get_rank() == 0:
     fs.write(f"{top}/1.bin", bytes(range(8, 16)))
 dist.barrier()
 loaders = [
-    fw.ResumableLoader(fw.FixedRecords(f"{top}/*.bin", 1, transform=sum), None) for _ in "ab"
+    fw.ResumableLoader(fw.FixedRecords(f"{top}/*.bin", 1, transform=int), None) for _ in "ab"
 ]
 next(batches := iter(loaders[0]))
 dcp.save({"loader": loaders[0]}, storage_writer=fw.CheckpointWriter(f"{top}/loader"))

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self, overload
 from . import _glob, _memory, _native, _ranges
 from ._cluster import Settings
 from ._entries import DirEntry, mode_of, scan, stat_result
-from ._file import File, TextFile, open_binary
+from ._file import File, TextFile, creating, open_binary
 from ._listing import PART_BYTES, Listing, or_raise
 from ._paths import Path, absolute, all_absolute
 from ._ranges import Range, ReadReport
@@ -154,7 +154,8 @@ class Client:
         """
         pairs = files.items() if isinstance(files, Mapping) else files
         named = [(absolute(path), _memory.source(data)) for path, data in pairs]
-        or_raise(_native.write_many(self._connection, named))
+        with creating():
+            or_raise(_native.write_many(self._connection, named))
 
     def read_into(
         self,

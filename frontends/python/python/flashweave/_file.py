@@ -1,11 +1,13 @@
 """File objects."""
 
 import atexit
+import contextlib
 import errno
 import io
 import operator
 import os
 import weakref
+from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -178,6 +180,16 @@ class TextFile(io.TextIOWrapper):
         self.close()
 
 
+@contextlib.contextmanager
+def creating() -> Iterator[None]:
+    """For a file that is being created, it is never the file that is missing."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        error.strerror = "its directory is not in the cluster; create that with makedirs"
+        raise
+
+
 def open_binary(client: "Client", path: str, mode: str, atomic: bool) -> File:
     how = "".join(letter for letter in mode if letter in "rwax")
     is_known = set(mode) <= set("rwaxbt+") and not {"b", "t"} <= set(mode)
@@ -185,7 +197,8 @@ def open_binary(client: "Client", path: str, mode: str, atomic: bool) -> File:
         raise ValueError(f"invalid mode {mode!r}; it is one of r, w, a and x, perhaps with b and +")
     if atomic and how != "w":
         raise ValueError(f"atomic=True goes with the mode 'w' or 'wb', and not with {mode!r}")
-    native = client._connection.open(path, "n" if atomic else how, "+" in mode)
+    with contextlib.nullcontext() if how == "r" else creating():
+        native = client._connection.open(path, "n" if atomic else how, "+" in mode)
     file = File(client, path, how + "b" + "+" * ("+" in mode), native)
     file._is_atomic = atomic
     if how == "a":

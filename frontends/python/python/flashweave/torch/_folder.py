@@ -171,7 +171,7 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
         return [self._load(*sample, data) for sample, data in zip(samples, contents, strict=True)]
 
     def _load(self, path: str, target: Any, data: bytes) -> tuple[Any, Any]:
-        file = io.BytesIO(data)
+        file = _Contents(data)
         file.name = path
         try:
             sample = self.loader(file)
@@ -219,6 +219,12 @@ class ImageFolder(DatasetFolder):
     @imgs.setter
     def imgs(self, samples: Sequence[tuple[str, int]]) -> None:
         self.samples = samples
+
+
+class _Contents(io.BytesIO):
+    def __repr__(self) -> str:
+        """Decoders put this in their errors."""
+        return repr(self.name)
 
 
 class _Bare:

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+
 from .._client import Client
 from .._paths import Path
 from ._once import once_per_job
@@ -18,7 +20,7 @@ OPEN_FILES = 16384
 
 
 class FixedRecords(Stream):
-    """Yields each record as a `bytearray`, or what `transform` makes of that.
+    """Yields each record as a tensor of `uint8`, or what `transform` makes of that.
 
     `files` is a pattern or a list. Each file may start with `header_bytes` that are skipped. The
     files are shuffled and cut into one span for each worker, which shuffles all of its span and so
@@ -34,7 +36,7 @@ class FixedRecords(Stream):
         header_bytes: int = 0,
         shuffle: bool = True,
         seed: int = 0,
-        transform: Callable[[bytearray], Any] | None = None,
+        transform: Callable[[torch.Tensor], Any] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         client: Client | Path | None = None,
@@ -65,7 +67,7 @@ class FixedRecords(Stream):
             )
         return count
 
-    def _samples(self, lane: Lane, epoch: int, cursor: list[int]) -> Iterator[bytearray]:
+    def _samples(self, lane: Lane, epoch: int, cursor: list[int]) -> Iterator[torch.Tensor]:
         def shuffled(count: int, *seed: object) -> Permutation | range:
             return Permutation(count, self.seed, epoch, *seed) if self.shuffle else range(count)
 
@@ -89,4 +91,4 @@ class FixedRecords(Stream):
             self.client.read_ranges(reads)
             for _, _, record in reads:
                 cursor[0] += 1
-                yield record
+                yield torch.frombuffer(record, dtype=torch.uint8)

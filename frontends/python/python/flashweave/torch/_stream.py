@@ -5,6 +5,7 @@ import errno
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -163,10 +164,13 @@ def _expand(client: Client, files: Path | Iterable[Path]) -> list[str]:
         return paths
     pattern = absolute(files)
 
-    def find() -> list[str]:
-        return [pattern] if not glob.has_magic(pattern) else client.glob(pattern)
-
-    if paths := once_per_job(("glob", pattern), find):
+    if numbers := re.search(r"\{(\d{1,7})\.\.(\d{1,7})\}", pattern):
+        before, after, width = pattern[: numbers.start()], pattern[numbers.end() :], len(numbers[1])
+        span = range(int(numbers[1]), int(numbers[2]) + 1)
+        return _expand(client, [f"{before}{number:0{width}}{after}" for number in span])
+    if not glob.has_magic(pattern):
+        return [pattern]
+    if paths := once_per_job(("glob", pattern), lambda: client.glob(pattern)):
         return paths
     why = "no file in the cluster matches; `flashweave ls` shows what is there"
     raise FileNotFoundError(errno.ENOENT, why, pattern)

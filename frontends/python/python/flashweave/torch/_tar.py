@@ -20,6 +20,7 @@ DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 def samples(file: File, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
     """From the member at `offset` on: each sample, and the offset of what follows it."""
     sample: dict[str, Any] = {}
+    earlier: dict[str, tuple[str, ...]] = {}
     end = offset
     try:
         for name, data, after in _members(_decompressed(file), offset):
@@ -30,8 +31,14 @@ def samples(file: File, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
                 continue
             key = directory + slash + stem
             if sample and (sample["__key__"] != key or extension.lower() in sample):
+                earlier[sample["__key__"]] = tuple(sample)
                 yield sample, end
                 sample = {}
+            if key in earlier and extension.lower() not in earlier[key]:
+                raise ValueError(
+                    f"in {file.name!r}, the files of the sample {key!r} are not side by side; "
+                    "pack it with `tar --sort=name`"
+                )
             sample |= {"__key__": key, "__url__": file.name, extension.lower(): data}
             end = after
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
