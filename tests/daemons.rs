@@ -31,14 +31,15 @@ fn up_restarts_only_what_is_dead_and_down_keeps_the_data() {
 }
 
 #[test]
-fn up_does_not_start_a_metadata_node_that_has_lost_its_data() {
+fn a_metadata_node_that_has_lost_its_data_fetches_it_from_the_others() {
     let lab = Lab::start("--targets 1 --drive-size 64MiB");
     lab.client().write("/f", "kept").unwrap();
     lab.run("down");
     std::fs::remove_dir_all(lab.path("lab/fsd1/data")).unwrap();
-    lab.fails("up", &["cannot start fsd1", "lost its data"]);
+    lab.run("up");
+    assert!(lab.text("lab/fsd1/log").contains("has joined group 2"));
+    lab.kill(&["fsd2"]);
     assert_eq!(lab.run("cat fw:/f"), "kept");
-    assert_eq!(lab.node("fsd1").pid, None);
 }
 
 #[test]

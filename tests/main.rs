@@ -4,11 +4,13 @@
 
 mod block;
 mod c_api;
+mod chaos;
 mod commands;
 mod daemons;
 mod engines;
 mod fallback;
 mod gpu;
+mod healing;
 mod library;
 mod mount;
 mod outside;

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use flashweave_config::{Address, Error, Invalid, Name, Size, Version, relative_to};
-use flashweave_proto::Layout;
+use flashweave_proto::limits::MAX_MEMBERS;
+use flashweave_proto::{GroupId, Layout};
+use flashweave_raft_meta::Membership;
 use serde::Deserialize;
 
 /// One metadata node.
@@ -31,7 +33,10 @@ pub struct Config {
     pub log_size: Size,
     /// A file that holds the process id, and is locked while the process lives.
     pub pid_file: Option<PathBuf>,
-    /// All metadata nodes, this one too. Every node has the same list.
+    /// It is being added to a cluster that runs, and so never founds one.
+    #[serde(default)]
+    pub join: bool,
+    /// The metadata nodes, this one too. The founders all have the same list.
     #[serde(rename = "node")]
     pub nodes: Vec<Member>,
 }
@@ -40,7 +45,7 @@ pub struct Config {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Member {
-    /// Its number in Raft, which never changes.
+    /// Its number, which never changes.
     pub id: u64,
     /// Its name.
     pub name: Name,
@@ -66,13 +71,25 @@ impl Config {
         self.nodes.iter().find(|node| node.name == self.name).expect("the node is in its own list")
     }
 
+    pub(crate) fn membership(&self, group: GroupId) -> Membership {
+        let founder = |node: &Member| flashweave_proto::Member {
+            node: node.id,
+            name: node.name.to_string(),
+            address: node.address.0.to_string(),
+            raft_id: node.id,
+            votes: true,
+        };
+        let (own, listed) = (founder(self.own()), self.nodes.iter().map(founder).collect());
+        Membership { cluster: self.cluster.to_string(), group, own, listed }
+    }
+
     fn check(&self) -> Result<(), Invalid> {
         let count = self.nodes.len();
         let distinct = |key: fn(&Member) -> String| {
             self.nodes.iter().map(key).collect::<BTreeSet<_>>().len() == count
         };
-        let fault = if ![1, 3, 5].contains(&count) {
-            format!("there must be 1, 3 or 5 [[node]] tables, not {count}")
+        let fault = if count > MAX_MEMBERS {
+            format!("there can be at most {MAX_MEMBERS} [[node]] tables, not {count}")
         } else if !distinct(|node| node.id.to_string())
             || !distinct(|node| node.name.to_string())
             || !distinct(|node| node.address.0.to_string())

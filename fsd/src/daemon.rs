@@ -1,19 +1,29 @@
 //! Starting a node.
 
+use std::cell::OnceCell;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
+use flashweave_proto::{Code, Failure, GroupId, Request};
 use flashweave_raft_meta::GroupFiles;
 use flashweave_reactor::{Handle, Listener, Reactor, Spin, outwait_predecessor};
+use flashweave_rpc::Quorum;
+use futures_channel::oneshot;
 use futures_lite::future;
 
-use crate::node::Node;
+use crate::node::{Node, Observers};
+use crate::peers::Peers;
+use crate::replica::{Replica, starting};
+use crate::watch::CALL_TIMEOUT;
 use crate::{Config, duties};
 
-const GROUP_NAMES: [&str; 2] = ["registry", "shard"];
+pub(crate) const GROUP_NAMES: [&str; 2] = ["registry", "shard"];
+/// A replica that is damaged this often in one process has a fault that a fresh copy does not cure.
+const RESTARTS: usize = 8;
 
 /// Why a node does not run.
 #[derive(Debug, thiserror::Error)]
@@ -33,11 +43,28 @@ pub enum Error {
     #[error("cannot start a reactor: {0}")]
     Reactor(io::Error),
     /// One of its replicas cannot go on.
-    #[error(transparent)]
-    Replica(#[from] flashweave_raft_meta::Error),
+    #[error("{0}{advice}", advice = if .0.is_damage() { ". See `flashweave meta restore --help`" } else { "" })]
+    Replica(flashweave_raft_meta::Error),
+    /// A backup cannot be used.
+    #[error("{0}")]
+    Backup(String),
+}
+
+impl From<flashweave_raft_meta::Error> for Error {
+    fn from(error: flashweave_raft_meta::Error) -> Self {
+        Self::Replica(error)
+    }
+}
+
+impl Error {
+    /// Whether the node should start again, and fetch a fresh replica from the others.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Replica(error) if error.is_damage())
+    }
 }
 
 /// What a node stores.
+#[derive(Clone)]
 pub struct Files {
     /// Its replica of the registry.
     pub registry: GroupFiles,
@@ -47,9 +74,25 @@ pub struct Files {
 
 /// Runs a node until it cannot go on. It is stopped by being killed, which is always safe.
 pub fn run(config: Config) -> Result<std::convert::Infallible, Error> {
-    let folder = &config.data_dir;
-    let (_lock, files) =
-        open_folder(folder).map_err(|reason| Error::Folder { path: folder.clone(), reason })?;
+    let (_lock, files) = open_folder(&config.data_dir)?;
+    for _ in 0..RESTARTS {
+        let Err(error) = run_once(config.clone(), files.clone());
+        // Nothing of the last run may still write to the files.
+        let stores = [&files.registry, &files.shard].map(|it| it.logs.iter().chain([&it.store]));
+        let is_let_go =
+            || stores.clone().into_iter().flatten().all(|it| Arc::strong_count(it) == 1);
+        if !error.is_damage()
+            || config.nodes.len() == 1
+            || outwait_predecessor(|| is_let_go().then_some(()).ok_or(()), |()| true).is_err()
+        {
+            return Err(error);
+        }
+        tracing::error!("starting again, since a replica is damaged");
+    }
+    run_once(config, files)
+}
+
+fn run_once(config: Config, files: Files) -> Result<std::convert::Infallible, Error> {
     let reactor = Reactor::new(Spin::NEVER).map_err(Error::Reactor)?;
     if let Some(reason) = reactor.fallback_reason() {
         tracing::warn!("io_uring is not available ({reason}): using epoll");
@@ -78,24 +121,77 @@ pub async fn serve(
     listener: Box<dyn Listener>,
     pid: u32,
 ) -> Error {
-    let node = match Node::open(&handle, config, files.registry, files.shard, pid) {
-        Ok(node) => Rc::new(node),
-        Err(error) => return error.into(),
+    let addresses: Vec<_> = config.nodes.iter().map(|node| node.address.0).collect();
+    let quorum = Rc::new(Quorum::new(&handle, &config.cluster, &addresses, 3 * CALL_TIMEOUT));
+    let peers = Rc::new(Peers::new(&handle, &config.cluster));
+    let [registry, shard] = [GroupId::REGISTRY, GroupId::ROOT_SHARD]
+        .map(|group| Replica::new(&handle, &config, group, &peers, &quorum));
+    let front = Rc::new(Front { registry, shard, node: OnceCell::new() });
+    let (cluster, answerer) = (config.cluster.to_string(), front.clone());
+    let answer = async move |request| answerer.answer(request).await;
+    let _server = handle.spawn(flashweave_rpc::serve(handle.clone(), listener, cluster, answer));
+
+    // Each group runs as soon as it can. Another node may need its vote before this one can join the other.
+    let observers = Observers::default();
+    let run = async |replica: &Replica, files, opened: oneshot::Sender<_>| {
+        let group = replica.open(files).await?;
+        if group.id() == GroupId::ROOT_SHARD {
+            observers.attach(&handle, &group);
+        }
+        drop(opened.send(group.clone()));
+        let joining = async {
+            replica.join().await;
+            future::pending().await
+        };
+        Err(future::or(handle.spawn(group.run()), joining).await)
     };
-    let (cluster, answerer) = (node.config.cluster.to_string(), node.clone());
-    let _tasks = [
-        handle.spawn(flashweave_rpc::serve(
-            handle.clone(),
-            listener,
-            cluster,
-            async move |request| answerer.answer(request).await,
-        )),
-        handle.spawn(duties::of_registry(node.clone())),
-        handle.spawn(duties::of_shard(node.clone())),
-    ];
-    future::or(handle.spawn(node.registry.clone().run()), handle.spawn(node.shard.clone().run()))
-        .await
-        .into()
+    let ((registry_sender, registry), (shard_sender, shard)) =
+        (oneshot::channel(), oneshot::channel());
+    let groups = future::or(
+        run(&front.registry, files.registry, registry_sender),
+        run(&front.shard, files.shard, shard_sender),
+    );
+    let duties = async {
+        if let (Ok(registry), Ok(shard)) = (registry.await, shard.await) {
+            let node =
+                Node::new(&handle, config, [registry, shard], peers, quorum, &observers, pid);
+            let node = front.node.get_or_init(|| Rc::new(node));
+            let of_registry = handle.spawn(duties::of_registry(node.clone()));
+            future::zip(of_registry, handle.spawn(duties::of_shard(node.clone()))).await;
+        }
+        future::pending().await
+    };
+    let Err(error): Result<std::convert::Infallible, _> = future::or(groups, duties).await;
+    Error::Replica(error)
+}
+
+/// What answers calls: the replicas at first, and the node once both of them run.
+struct Front {
+    registry: Replica,
+    shard: Replica,
+    node: OnceCell<Rc<Node>>,
+}
+
+impl Front {
+    async fn answer(&self, request: Request) -> Result<flashweave_proto::Reply, Failure> {
+        let replica = match request.group {
+            GroupId::REGISTRY => &self.registry,
+            GroupId::ROOT_SHARD => &self.shard,
+            other => {
+                return Err(Failure::new(Code::NotFound, format!("there is no group {other}")));
+            }
+        };
+        match replica.answer(request.call.ok_or_else(crate::service::unknown_call)?).await {
+            Ok(reply) => reply,
+            Err(call) => {
+                self.node
+                    .get()
+                    .ok_or_else(starting)?
+                    .answer(request.group, request.origin, call)
+                    .await
+            }
+        }
+    }
 }
 
 /// Whether a node has stored its replicas in this folder.
@@ -103,7 +199,12 @@ pub fn has_state(data_dir: &Path) -> bool {
     GROUP_NAMES.iter().all(|name| GroupFiles::exist(data_dir, name))
 }
 
-fn open_folder(folder: &Path) -> io::Result<(File, Files)> {
+/// Locks a node's folder, and opens its files.
+pub(crate) fn open_folder(folder: &Path) -> Result<(File, Files), Error> {
+    try_open_folder(folder).map_err(|reason| Error::Folder { path: folder.to_owned(), reason })
+}
+
+fn try_open_folder(folder: &Path) -> io::Result<(File, Files)> {
     fs::create_dir_all(folder)?;
     File::open(folder.parent().unwrap_or(folder))?.sync_all()?;
     let lock = File::open(folder)?;

@@ -3,37 +3,40 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use flashweave_proto::layout::Protection;
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
-    ClusterMap, Code, Drive, Failure, Layout, LeaseSegment, Origin, PlaceSegment, Segment,
-    expect_reply,
+    Allowance, ClusterMap, Code, Failure, Layout, LeaseSegment, Origin, PlaceSegment, Segment,
+    Service, Strip, expect_reply,
 };
-use flashweave_raft_meta::OpenSpace;
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::try_join_all;
 
 use crate::node::Node;
-use crate::placement::{Candidate, place};
-use crate::watch::serves;
+use crate::placement::place;
+use crate::survey::{Condition, Survey, Surveyed};
 
-/// The shard's duties ask every target more often than this, so only a new leader has to.
-const REPORT_AGE: Duration = Duration::from_secs(5);
 /// One lease takes at most this fraction of what a drive has left, so that it starves no other writer.
 const FAIR_DIVISOR: u64 = 4;
+/// A drive is waited for this long before anything is written with fewer copies for lack of it.
+const BLINK: Duration = Duration::from_secs(1);
 
-/// What is known of one drive of the pool.
-struct Member<'a> {
-    drive: &'a Drive,
-    domain: &'a str,
-    open: OpenSpace,
-    serves: bool,
+/// What a drive could take once grants and reclaiming have caught up.
+fn potential(drive: &Surveyed) -> u64 {
+    let space = &drive.open.space;
+    (space.quota + drive.drive.spare_clusters()).saturating_sub(space.live())
 }
 
-impl Member<'_> {
-    /// What it could take once grants and reclaiming have caught up.
-    fn potential(&self) -> u64 {
-        let space = &self.open.space;
-        space.quota - space.used + space.garbage + self.drive.spare_clusters()
-    }
+/// The layout with as many copies as can be made now, if that is no fewer than the minimum.
+fn within_reach(survey: &Survey, layout: &Layout) -> Layout {
+    let is_expected = |it: &&Surveyed| match it.condition {
+        Condition::Up => true,
+        Condition::Away => it.away_for.is_some_and(|away| away < BLINK),
+        _ => false,
+    };
+    let domains =
+        BTreeSet::from_iter(survey.pool(&layout.pool).filter(is_expected).map(|it| &it.domain));
+    let copies = (domains.len() as u32).max(survey.map.settings.min_copies()).min(layout.copies());
+    Layout { protection: Some(Protection::Copies(copies)), ..layout.clone() }
 }
 
 impl Node {
@@ -48,125 +51,112 @@ impl Node {
             None => self.shard.propose(Some(origin), self.plan(&request).await?.into()).await?,
         };
         let segment: Segment = expect_reply(reply)?;
-        let map = self.map()?;
-        let targets: BTreeSet<_> =
-            segment.strips().filter_map(|strip| Some(map.drive(strip.drive)?.target)).collect();
-        let admissions = targets.into_iter().filter_map(|id| map.target(id)).map(async |target| {
-            self.watch(target)?.admit(&map.cluster, &self.shard, target.id).await
-        });
         // The segment cannot simply be taken back: a retry of this call may have handed it out.
-        try_join_all(admissions).await.map_err(|failure| {
+        self.admit_on(segment.strips()).await.map_err(|failure| {
             Failure::new(Code::LeaseLost, format!("a target did not admit the writer: {failure}"))
         })?;
         Ok(segment)
     }
 
-    async fn plan(&self, request: &LeaseSegment) -> Result<PlaceSegment, Failure> {
-        let layout = &request.layout;
+    /// Returns when the targets of these strips have the shard's allow-lists.
+    pub(crate) async fn admit_on(
+        &self,
+        strips: impl Iterator<Item = &Strip>,
+    ) -> Result<(), Failure> {
         let map = self.map()?;
-        check_layout(&map, layout)?;
+        let targets =
+            BTreeSet::from_iter(strips.filter_map(|strip| Some(map.drive(strip.drive)?.target)));
+        let admissions = targets.into_iter().filter_map(|id| map.target(id)).map(async |target| {
+            self.watch(target)?.admit(&map.cluster, &self.shard, target.id).await
+        });
+        try_join_all(admissions).await.map(drop)
+    }
+
+    async fn plan(&self, request: &LeaseSegment) -> Result<PlaceSegment, Failure> {
+        request.layout.check()?;
         // If the registry is out of reach, what has been granted may still do.
         drop(self.handle.timeout(Duration::from_millis(250), self.balance_shares()).await);
-        let reports = join_all(
-            map.targets
-                .iter()
-                .map(async |target| self.watch(target).ok()?.report(REPORT_AGE).await),
-        )
-        .await;
-        let (map, view) = (self.map()?, self.shard.view()?);
-        let mut members = Vec::new();
-        for (target, report) in map.targets.iter().zip(reports) {
-            for drive in map
-                .drives_of(target.id)
-                .filter(|drive| drive.info.pool == layout.pool && !drive.missing)
-            {
-                members.push(Member {
-                    drive,
-                    domain: &target.info.failure_domain,
-                    open: view.space(drive.id)?,
-                    serves: serves(report.as_deref(), drive),
-                });
-            }
-        }
-        let try_with = |room: &dyn Fn(&Member<'_>) -> u64| {
-            let candidate = |member: &Member<'_>| {
-                // Emptier drives first, and by chance among those that are about as full.
-                let fullness = (member.open.space.used + member.drive.block_clusters) * 256
-                    / member.drive.info.clusters.max(1);
-                (room(member), fullness << 32 | self.handle.random() >> 32)
-            };
-            let candidates = members.iter().map(|member| {
-                let (room, rank) = candidate(member);
-                Candidate { drive: member.drive.id, domain: member.domain, room, rank }
-            });
-            place(&candidates.collect::<Vec<_>>(), layout, request.wanted_bytes)
+        let survey = self.survey().await?;
+        let layout = &within_reach(&survey, &request.layout);
+        check_layout(&survey.map, layout)?;
+        let (copies, pool) = (layout.copies(), &layout.pool);
+        // What repair and compaction have taken of one drive's reserve stays free on the others.
+        let overdrawn = |it: &Surveyed| {
+            (it.open.space.live()).saturating_sub(it.open.space.quota + it.drive.spare_clusters())
         };
-        let room = |member: &Member<'_>| {
-            u64::from(member.serves)
-                * member.open.longest_strip.min(member.potential().div_ceil(FAIR_DIVISOR))
+        let debt: u64 =
+            survey.pool(pool).filter(|it| it.condition == Condition::Up).map(overdrawn).sum();
+        let potential = |it: &Surveyed| potential(it).saturating_sub(debt);
+        let try_with = |room: &dyn Fn(&Surveyed) -> u64| {
+            place(
+                &survey.candidates(pool, || self.handle.random(), room),
+                layout,
+                request.wanted_bytes,
+            )
         };
-        let placement =
-            try_with(&|member| u64::from(!request.avoid.contains(&member.drive.id)) * room(member))
-                .or_else(|| try_with(&room));
+        let room =
+            |it: &Surveyed| it.room(Allowance::Quota).min(potential(it).div_ceil(FAIR_DIVISOR));
+        let placement = try_with(&|it| u64::from(!request.avoid.contains(&it.drive.id)) * room(it))
+            .or_else(|| try_with(&room));
         if let Some(placement) = placement {
             return Ok(PlaceSegment {
                 writer: request.writer,
                 chunk_bytes: layout.chunk_bytes,
                 strip_clusters: placement.strip_clusters,
                 columns: placement.columns,
+                wanted_copies: Some(request.layout.copies()).filter(|&wanted| wanted > copies),
+                allowance: None,
             });
         }
-        let names = |wanted: &dyn Fn(&Member<'_>) -> bool| {
-            let names: Vec<_> = members
-                .iter()
-                .filter(|member| wanted(member))
-                .map(|member| map.drive_name(member.drive.id))
-                .collect();
-            names.join(", ")
+        let names = |wanted: &dyn Fn(&Surveyed) -> bool| {
+            let drives = survey.pool(pool).filter(|it| wanted(it));
+            drives.map(|it| survey.map.drive_name(it.drive.id)).collect::<Vec<_>>().join(", ")
         };
-        let (copies, pool) = (layout.copies(), &layout.pool);
-        Err(
-            if view.needs_sweep()?
+        let is_up = |it: &Surveyed| it.condition == Condition::Up;
+        let is_coming = {
+            let view = self.shard.view()?;
+            view.needs_sweep()?
                 // Lock files and the like come and go all the time, and free nothing.
                 || view.orphan_bytes(pool, |id| !self.holders.is_open(id))? >= CLUSTER_BYTES
-                || try_with(&|member| u64::from(member.serves) * member.potential()).is_some()
-            {
-                Failure::new(
-                    Code::Busy,
-                    format!("space in pool {pool} is still being granted or reclaimed"),
-                )
-            } else if try_with(&|member| member.potential()).is_some() {
-                let down = names(&|member| !member.serves);
-                Failure::new(
-                    Code::Busy,
-                    format!(
-                        "too few failure domains of pool {pool} can take {copies} copies, with these drives down: {down}"
-                    ),
-                )
-            } else {
-                let full = names(&|member| member.potential() == 0);
-                Failure::new(
-                    Code::NoSpace,
-                    format!(
-                        "No space left on device: pool {pool} has no room for {copies} copies (full: {full}). Delete files, or add drives"
-                    ),
-                )
-            },
-        )
+                || try_with(&|it| u64::from(is_up(it)) * potential(it)).is_some()
+        };
+        let (code, message) = if is_coming {
+            (Code::Busy, format!("space in pool {pool} is still being granted or reclaimed"))
+        } else if try_with(&potential).is_some() {
+            let down = names(&|it| !is_up(it));
+            (
+                Code::Busy,
+                format!(
+                    "too few failure domains of pool {pool} can take {copies} copies, with these drives down: {down}"
+                ),
+            )
+        } else if self.healing.squeeze().await {
+            (Code::Busy, format!("pool {pool} is full, and is being compacted"))
+        } else {
+            let full = names(&|it| potential(it) == 0);
+            (
+                Code::NoSpace,
+                format!(
+                    "No space left on device: pool {pool} has no room for {copies} copies (full: {full}). Delete files, or add drives"
+                ),
+            )
+        };
+        Err(Failure::new(code, message))
     }
 }
 
 /// Checks that the cluster could meet a layout, if all of it were up and empty.
 pub(crate) fn check_layout(map: &ClusterMap, layout: &Layout) -> Result<(), Failure> {
     layout.check()?;
-    let in_pool = map.drives.iter().filter(|drive| drive.info.pool == layout.pool);
+    let in_use = || map.drives.iter().filter(|drive| drive.service() == Service::InUse);
+    let in_pool = in_use().filter(|drive| drive.info.pool == layout.pool);
     let domains: BTreeSet<_> =
         in_pool.filter_map(|drive| Some(&map.target(drive.target)?.info.failure_domain)).collect();
     let (copies, pool) = (layout.copies(), &layout.pool);
     let fault = match domains.len() {
         count if count >= copies as usize => return Ok(()),
         0 => {
-            let pools: BTreeSet<_> = map.drives.iter().map(|drive| &drive.info.pool).collect();
+            let pools: BTreeSet<_> = in_use().map(|drive| &drive.info.pool).collect();
             format!("no drive is in pool {pool:.64?}; the pools are {pools:?}")
         }
         count => format!(

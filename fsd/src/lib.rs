@@ -1,22 +1,28 @@
 //! The file system daemon. Each node holds a replica of the registry and of the shard.
 //!
-//! [`serve`] is the whole node, on any reactor. `service` answers calls, and `lease` and `placement`
-//! choose where data goes. `holders` keeps clients' caches right. `duties` is what a group's leader
-//! does unasked: configuring targets, ending silent leases, fencing, and reclaiming space. [`run`]
-//! starts a node from a [`Config`].
+//! [`serve`] is the whole node, on any reactor, and [`run`] starts one from a [`Config`]. `replica`
+//! founds or joins a group. `service` answers calls, and `lease` and `placement` choose where data
+//! goes. `holders` keeps clients' caches right. `duties` is what a group's leader does unasked:
+//! configuring targets, ending silent leases, fencing, and reclaiming space; and `healing` is its care
+//! for the data. [`backup`] works on a node that is stopped.
 #![forbid(unsafe_code)]
 
+pub mod backup;
 mod config;
 mod daemon;
 mod duties;
+mod export;
+mod healing;
 mod holders;
 mod lease;
 mod node;
 mod peers;
 mod placement;
+mod replica;
 mod service;
 mod shares;
 mod status;
+mod survey;
 mod usage;
 mod watch;
 

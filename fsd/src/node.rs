@@ -6,18 +6,20 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use flashweave_proto::{
-    ClusterMap, Code, Command, Failure, GroupId, HolderId, Reply, SessionId, Target, TargetId,
-    WriterId, expect_reply,
+    ClusterMap, Code, Command, DriveId, Failure, GroupId, HolderId, Reply, SessionId, Target,
+    TargetId, WriterId, expect_reply,
 };
-use flashweave_raft_meta::{Error, Group, GroupFiles, Membership};
+use flashweave_raft_meta::Group;
 use flashweave_reactor::{Handle, Turnstile};
 use flashweave_rpc::Quorum;
 use flashweave_segment::Host;
 
 use crate::Config;
+use crate::export::Exports;
+use crate::healing::{Changes, Healing};
 use crate::holders::Holders;
 use crate::peers::Peers;
-use crate::watch::{CALL_TIMEOUT, Watch};
+use crate::watch::Watch;
 
 /// Something that ends unless it is renewed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +27,23 @@ pub(crate) enum Lease {
     Session(SessionId),
     Writer(WriterId),
     Holder(HolderId),
+}
+
+/// Those who follow what the shard's leader applies.
+#[derive(Clone, Default)]
+pub(crate) struct Observers {
+    holders: Rc<Holders>,
+    changes: Rc<Changes>,
+}
+
+impl Observers {
+    pub(crate) fn attach(&self, handle: &Handle, shard: &Group) {
+        let (Self { holders, changes }, clock) = (self.clone(), handle.clone());
+        shard.observe(move |term, view, effects| {
+            changes.note(clock.now(), &effects);
+            holders.applied(clock.now(), term, view, effects)
+        });
+    }
 }
 
 pub(crate) struct Node {
@@ -35,10 +54,14 @@ pub(crate) struct Node {
     pub(crate) shard: Rc<Group>,
     pub(crate) peers: Rc<Peers>,
     /// For the shard's calls to the registry, whose leader may be another node.
-    pub(crate) quorum: Quorum,
+    pub(crate) quorum: Rc<Quorum>,
     pub(crate) host: Host,
     pub(crate) holders: Rc<Holders>,
+    pub(crate) healing: Healing,
+    pub(crate) exports: Exports,
     pub(crate) balancing: Turnstile<Failure>,
+    /// When each drive was last known to serve; or else when this node came to lead.
+    pub(crate) served_at: RefCell<BTreeMap<DriveId, Instant>>,
     /// When each lease was last renewed. It is not logged: a new leader starts every lease afresh.
     pub(crate) heard: RefCell<BTreeMap<(GroupId, Lease), Instant>>,
     /// With the registry's index that it was read at.
@@ -48,49 +71,42 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(crate) fn open(
+    pub(crate) fn new(
         handle: &Handle,
         config: Config,
-        registry: GroupFiles,
-        shard: GroupFiles,
+        [registry, shard]: [Rc<Group>; 2],
+        peers: Rc<Peers>,
+        quorum: Rc<Quorum>,
+        observers: &Observers,
         pid: u32,
-    ) -> Result<Self, Error> {
-        let peers = Rc::new(Peers::new(handle, &config));
-        let open = |group, files| {
-            let voters = peers.0.keys().copied().collect();
-            let membership = Membership {
-                cluster: config.cluster.to_string(),
-                group,
-                node: config.own().id,
-                voters,
-            };
-            Group::open(handle, membership, files, peers.clone(), config.log_size.0)
-        };
-        let addresses: Vec<_> = config.nodes.iter().map(|node| node.address.0).collect();
-        let (shard, holders) = (open(GroupId::ROOT_SHARD, shard)?, Rc::new(Holders::default()));
-        let (observer, clock) = (holders.clone(), handle.clone());
-        shard
-            .observe(move |term, view, effects| observer.applied(clock.now(), term, view, effects));
-        Ok(Self {
+    ) -> Self {
+        let host = Host::new(handle);
+        Self {
             handle: handle.clone(),
             pid,
-            registry: open(GroupId::REGISTRY, registry)?,
+            registry,
             shard,
-            holders,
-            quorum: Quorum::new(handle, &config.cluster, &addresses, 3 * CALL_TIMEOUT),
-            host: Host::new(handle),
+            holders: observers.holders.clone(),
+            healing: Healing::new(&host, observers.changes.clone()),
+            exports: Exports::default(),
+            quorum,
+            host,
             balancing: Turnstile::default(),
+            served_at: RefCell::default(),
             heard: RefCell::default(),
             map: RefCell::default(),
             has_root: Cell::new(false),
             watches: RefCell::default(),
             config,
             peers,
-        })
+        }
     }
 
     /// The registry as this node's replica has it, which may lag.
     pub(crate) fn map(&self) -> Result<Rc<ClusterMap>, Failure> {
+        if !self.registry.was_current() {
+            return Err(still_starting());
+        }
         let index = self.registry.applied().index;
         if let Some((_, map)) = self.map.borrow().as_ref().filter(|(read_at, _)| *read_at == index)
         {
@@ -122,6 +138,21 @@ impl Node {
     pub(crate) fn renew(&self, group: &Group, lease: Lease) {
         self.heard.borrow_mut().insert((group.id(), lease), self.handle.now());
     }
+
+    /// Keeps one of this node's own writers from expiring while it works.
+    pub(crate) async fn while_renewing<T>(
+        &self,
+        writer: WriterId,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let renew = async {
+            loop {
+                self.handle.sleep(flashweave_proto::limits::WRITER_LEASE / 6).await;
+                self.renew(&self.shard, Lease::Writer(writer));
+            }
+        };
+        futures_lite::future::or(work, renew).await
+    }
 }
 
 /// Proposes a command of the node's own. It is not retried, so it needs no origin.
@@ -134,5 +165,5 @@ pub(crate) async fn propose<R: TryFrom<Reply, Error = Reply>>(
 
 /// Makes the caller try again.
 pub(crate) fn still_starting() -> Failure {
-    Failure::new(Code::NotLeader, "the cluster is still being founded")
+    Failure::new(Code::NotLeader, "it is still catching up, or the cluster is being founded")
 }

@@ -1,50 +1,86 @@
-//! Raft's messages between the metadata nodes.
+//! The other metadata nodes, by their addresses.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
-use flashweave_proto::{Call, GroupId, RaftMessage, SnapshotChunk};
+use flashweave_proto::limits::MAX_MEMBERS;
+use flashweave_proto::{Call, Failure, GetReplica, GroupId, RaftMessage, Rpc, SnapshotChunk};
 use flashweave_raft_meta::Transport;
 use flashweave_reactor::Handle;
 use flashweave_rpc::Peer;
 
-use crate::Config;
+use crate::watch::parse_address;
 
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(5);
+/// A node that takes longer than this counts as down. The client must not give up first.
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The metadata nodes, by their number.
-pub(crate) struct Peers(pub(crate) BTreeMap<u64, Peer>);
+/// Raft's messages have no replies, so nothing else would show that a connection carries nothing any
+/// more: TCP backs off for minutes, and a flipped length makes the other end wait for megabytes.
+const CHECK_EVERY: Duration = Duration::from_secs(3);
+
+pub(crate) struct Peers {
+    handle: Handle,
+    cluster: String,
+    /// Each with the time that its connection was last checked.
+    known: RefCell<BTreeMap<String, (Rc<Peer>, Instant)>>,
+}
 
 impl Peers {
-    pub(crate) fn new(handle: &Handle, config: &Config) -> Self {
-        Self(
-            config
-                .nodes
-                .iter()
-                .map(|node| (node.id, Peer::new(handle, node.address.0, &config.cluster)))
-                .collect(),
-        )
+    pub(crate) fn new(handle: &Handle, cluster: &str) -> Self {
+        Self { handle: handle.clone(), cluster: cluster.to_owned(), known: RefCell::default() }
+    }
+
+    /// Makes one attempt at a call that any node answers at once.
+    pub(crate) async fn ask<R: Rpc>(
+        &self,
+        address: &str,
+        group: GroupId,
+        call: R,
+    ) -> Result<R::Reply, Failure> {
+        self.at(address)?.call(group, call, ANSWER_TIMEOUT).await
+    }
+
+    fn at(&self, address: &str) -> Result<Rc<Peer>, Failure> {
+        let mut known = self.known.borrow_mut();
+        if let Some((peer, checked_at)) = known.get_mut(address) {
+            if self.handle.now() - *checked_at >= CHECK_EVERY {
+                *checked_at = self.handle.now();
+                // A connection on which a call times out is made anew.
+                let peer = peer.clone();
+                self.handle.detach(async move {
+                    drop(peer.call(GroupId::REGISTRY, GetReplica {}, CHECK_EVERY).await);
+                });
+            }
+            return Ok(peer.clone());
+        }
+        let peer = Rc::new(Peer::new(&self.handle, parse_address(address)?, &self.cluster));
+        // Most of them have long been left.
+        if known.len() == 4 * MAX_MEMBERS {
+            known.clear();
+        }
+        known.insert(address.to_owned(), (peer.clone(), self.handle.now()));
+        Ok(peer)
     }
 }
 
 impl Transport for Peers {
-    fn send(&self, message: RaftMessage) {
-        if let Some(peer) = self.0.get(&message.to) {
+    fn send(&self, address: &str, message: RaftMessage) {
+        if let Ok(peer) = self.at(address) {
             peer.notify(message.group, Call::Raft(message));
         }
     }
 
     fn send_chunk(
         &self,
+        address: String,
         group: GroupId,
-        to: u64,
         chunk: SnapshotChunk,
     ) -> Pin<Box<dyn Future<Output = bool> + '_>> {
-        Box::pin(async move { self.0[&to].call(group, chunk, CHUNK_TIMEOUT).await.is_ok() })
-    }
-
-    fn address(&self, node: u64) -> Option<String> {
-        self.0.get(&node).map(|peer| peer.address().to_string())
+        let send = async move { self.at(&address)?.call(group, chunk, CHUNK_TIMEOUT).await };
+        Box::pin(async { send.await.is_ok() })
     }
 }

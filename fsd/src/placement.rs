@@ -36,22 +36,45 @@ pub(crate) fn place(
     let chunk_clusters = layout.chunk_bytes.div_ceil(CLUSTER_BYTES);
     let mut columns =
         wanted_bytes.div_ceil(layout.chunk_bytes).clamp(1, layout.stripe_count.into());
-    let mut strip_clusters = wanted_bytes
-        .div_ceil(columns * CLUSTER_BYTES)
-        .clamp(1, MAX_STRIP_CLUSTERS)
-        .next_power_of_two();
+    let mut strip_clusters =
+        wanted_bytes.div_ceil(columns * CLUSTER_BYTES).clamp(1, MAX_STRIP_CLUSTERS);
     loop {
         let shortest = if columns == 1 { 1 } else { chunk_clusters };
-        strip_clusters = strip_clusters.max(shortest);
+        strip_clusters = strip_clusters.next_multiple_of(shortest);
         if let Some(columns) = choose(&ring, columns, layout.copies(), strip_clusters) {
             return Some(Placement { strip_clusters, columns });
         }
         match (strip_clusters > shortest, columns > 1) {
-            (true, _) => strip_clusters /= 2,
+            (true, _) => strip_clusters = (strip_clusters / shortest * 3 / 4).max(1) * shortest,
             (false, true) => columns /= 2,
             (false, false) => return None,
         }
     }
+}
+
+/// A drive for one more copy of a column that has these, in a failure domain that none of them is in.
+pub(crate) fn place_copy(
+    candidates: &[Candidate<'_>],
+    kept: &[(DriveId, &str)],
+    clusters: u64,
+) -> Option<DriveId> {
+    let ring = ring(candidates);
+    let partners: Vec<_> = kept
+        .iter()
+        .filter_map(|(drive, _)| ring.iter().position(|it| it.drive == *drive))
+        .collect();
+    let fits = |&at: &usize| {
+        clusters <= ring[at].room && kept.iter().all(|(_, domain)| *domain != ring[at].domain)
+    };
+    let is_far = |at| !partners.iter().all(|&other| are_near(ring.len(), at, other));
+    (0..ring.len())
+        .filter(fits)
+        .min_by_key(|&at| (is_far(at), ring[at].rank))
+        .map(|at| ring[at].drive)
+}
+
+fn are_near(ring_len: usize, a: usize, b: usize) -> bool {
+    a.abs_diff(b).min(ring_len - a.abs_diff(b)) <= PARTNER_REACH
 }
 
 /// The drives in a circle, on which each failure domain's are evenly spread.
@@ -75,8 +98,7 @@ fn choose(
     strip_clusters: u64,
 ) -> Option<Vec<PlacedColumn>> {
     let mut strips = vec![0; ring.len()];
-    let are_near =
-        |a: usize, b: usize| a.abs_diff(b).min(ring.len() - a.abs_diff(b)) <= PARTNER_REACH;
+
     let mut column = || {
         let mut chosen: Vec<usize> = Vec::new();
         for _ in 0..copies {
@@ -86,7 +108,11 @@ fn choose(
             };
             // A far partner is better than no write.
             let best = (0..ring.len()).filter(fits).min_by_key(|&at| {
-                (!chosen.iter().all(|&other| are_near(at, other)), strips[at], ring[at].rank)
+                (
+                    !chosen.iter().all(|&other| are_near(ring.len(), at, other)),
+                    strips[at],
+                    ring[at].rank,
+                )
             })?;
             strips[best] += 1;
             chosen.push(best);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use flashweave_proto::{
     Announce, BlockNamespace, Call, Code, Command, Done, Failure, GroupId, Lookup, Origin, Probe,
-    Renew, Reply, Request, SetLayout, expect_reply,
+    Renew, Reply, SetLayout, expect_reply,
 };
 use flashweave_raft_meta::Group;
 use flashweave_rpc::Peer;
@@ -14,36 +14,26 @@ use crate::node::{Lease, Node, propose, still_starting};
 use crate::watch::{CALL_TIMEOUT, parse_address};
 
 impl Node {
-    pub(crate) async fn answer(&self, request: Request) -> Result<Reply, Failure> {
-        let group = match request.group {
-            GroupId::REGISTRY => &self.registry,
-            GroupId::ROOT_SHARD => &self.shard,
-            other => {
-                return Err(Failure::new(Code::NotFound, format!("there is no group {other}")));
-            }
-        };
-        let origin = request.origin;
-        match request.call.ok_or_else(unknown_call)? {
-            Call::Raft(message) => group.step(message),
-            Call::SnapshotChunk(chunk) => group.receive_chunk(chunk).await?,
-            Call::GetNodeReport(_) => return Ok(self.report().into()),
-            call => {
-                group.check_leading().await?;
-                origin
-                    .into_iter()
-                    .for_each(|origin| self.renew(group, Lease::Session(origin.session)));
-                return match call {
-                    Call::OpenSession(open) => group.propose(None, open.into()).await,
-                    Call::CloseSession(close) => change(group, origin, close).await,
-                    Call::Renew(renew) => self.renew_leases(group, renew).map(Reply::from),
-                    call if group.id() == GroupId::REGISTRY => {
-                        self.answer_registry(origin, call).await
-                    }
-                    call => self.answer_shard(origin, call).await,
-                };
-            }
+    pub(crate) async fn answer(
+        &self,
+        group: GroupId,
+        origin: Option<Origin>,
+        call: Call,
+    ) -> Result<Reply, Failure> {
+        if let Call::GetNodeReport(_) = call {
+            return Ok(self.report().into());
         }
-        Ok(Done {}.into())
+        let group = if group == GroupId::REGISTRY { &self.registry } else { &self.shard };
+        group.check_leading().await?;
+        origin.into_iter().for_each(|origin| self.renew(group, Lease::Session(origin.session)));
+        match call {
+            Call::OpenSession(open) => group.propose(None, open.into()).await,
+            Call::CloseSession(close) => change(group, origin, close).await,
+            Call::Renew(renew) => self.renew_leases(group, renew).map(Reply::from),
+            Call::Export(export) => self.export(group, export).await.map(Reply::from),
+            call if group.id() == GroupId::REGISTRY => self.answer_registry(origin, call).await,
+            call => self.answer_shard(origin, call).await,
+        }
     }
 
     async fn answer_registry(&self, origin: Option<Origin>, call: Call) -> Result<Reply, Failure> {
@@ -55,6 +45,8 @@ impl Node {
             }
             Call::Announce(announce) => self.register(&announce).await.map(Reply::from),
             Call::RequestShares(request) => registry.propose(None, request.into()).await,
+            Call::SetService(set) => change(registry, origin, set).await,
+            Call::Settings(settings) => change(registry, origin, settings).await,
             Call::CreateNamespace(create) => self.change_namespace(origin, create.into()).await,
             Call::UpdateNamespace(update) => self.change_namespace(origin, update.into()).await,
             Call::DeleteNamespace(delete) => self.change_namespace(origin, delete.into()).await,
@@ -69,6 +61,10 @@ impl Node {
         }
         match call {
             Call::GetStatus(_) => self.status().await.map(Reply::from),
+            Call::ReportDamage(report) => self.hear_of_damage(report).map(Reply::from),
+            Call::CheckSegments(check) => {
+                Box::pin(self.check_segments(check)).await.map(Reply::from)
+            }
             Call::GetUsage(get) => self.usage(&get.layout).await.map(Reply::from),
             Call::Lookup(lookup) => Ok(shard.read().await?.lookup(&lookup)?.into()),
             Call::Describe(describe) => Ok(shard.read().await?.describe(&describe)?.into()),
@@ -90,7 +86,7 @@ impl Node {
         let command: Command = match call {
             // No cache shows these.
             Call::LeaseSegment(lease) => {
-                return self.lease(known_origin()?, lease).await.map(Reply::from);
+                return Box::pin(self.lease(known_origin()?, lease)).await.map(Reply::from);
             }
             Call::OpenWriter(command) => return change(shard, origin, command).await,
             Call::EndWriter(command) => return change(shard, origin, command).await,
@@ -98,6 +94,9 @@ impl Node {
             Call::OpenHolder(command) => return change(shard, origin, command).await,
             Call::EndHolder(command) => return change(shard, origin, command).await,
             Call::SetLock(command) => return change(shard, origin, command).await,
+            Call::Rewrite(command) => return change(shard, origin, command).await,
+            Call::StartScrub(command) => return change(shard, origin, command).await,
+            Call::SetRebalancing(command) => return change(shard, origin, command).await,
 
             Call::SetLayout(set) => self.checked_layout(known_origin()?, set)?.into(),
             Call::Commit(command) => command.into(),
@@ -213,7 +212,7 @@ fn needs_origin() -> Failure {
     Failure::new(Code::Invalid, "a change needs a session and a sequence number")
 }
 
-fn unknown_call() -> Failure {
+pub(crate) fn unknown_call() -> Failure {
     Failure::new(
         Code::Incompatible,
         "this group does not know that call; is this node older than the client?",

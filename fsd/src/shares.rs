@@ -14,7 +14,7 @@ impl Node {
         let attempt = async {
             let (map, view) = (self.map()?, self.shard.view()?);
             let mut shares = Vec::new();
-            for drive in &map.drives {
+            for drive in map.drives.iter().filter(|drive| !drive.is_removed()) {
                 let wish = wish(drive, &view.space(drive.id)?.space);
                 shares.extend(wish.map(|clusters| Share {
                     drive: drive.id,
@@ -41,7 +41,8 @@ impl Node {
 /// The share to ask for, if the present one will not do.
 fn wish(drive: &Drive, space: &DriveSpace) -> Option<u64> {
     let step = (drive.info.clusters / 32).clamp(8, 16 << 10);
-    let slack = space.quota - space.used;
+    let slack = space.quota.saturating_sub(space.used);
     let short = slack < step && drive.spare_clusters() > 0;
-    (space.asking || short || slack > 3 * step).then_some(space.used + 2 * step)
+    (space.asking || space.reserve.is_none() || short || slack > 3 * step)
+        .then_some(space.used + 2 * step)
 }

@@ -3,54 +3,52 @@
 use std::time::Duration;
 
 use flashweave_proto::{
-    ClusterStatus, DriveStatus, Failure, GetNodeReport, NodeReport, TargetStatus,
+    ClusterStatus, DriveStatus, Failure, GetNodeReport, Member, NodeReport, TargetStatus,
 };
 use futures_util::future::{join, join_all};
 
-use crate::Member;
 use crate::node::Node;
-
-/// A node that takes longer than this counts as down. The client must not give up first.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::survey::Condition;
 
 impl Node {
     pub(crate) fn report(&self) -> NodeReport {
         NodeReport {
             pid: Some(self.pid),
             leader: self.shard.is_leading(),
-            ..silent(self.config.own())
+            joining: (!self.registry.has_vote() || !self.shard.has_vote()).then_some(true),
+            ..silent(&self.shard.own())
         }
     }
 
     pub(crate) async fn status(&self) -> Result<ClusterStatus, Failure> {
-        let map = self.map()?;
-        let nodes = self.config.nodes.iter().map(async |node| {
-            let report = self.peers.0[&node.id]
-                .call(self.shard.id(), GetNodeReport {}, ANSWER_TIMEOUT)
-                .await;
+        let (map, members) = (self.map()?, self.shard.members());
+        let mut listed = Vec::from_iter(&members.members);
+        listed.sort_by_key(|member| member.node);
+        let nodes = listed.iter().map(async |member| {
+            let report = self.peers.ask(&member.address, self.shard.id(), GetNodeReport {}).await;
             // A deposed leader may not know it yet. The read below proves that this node leads.
-            report.map_or_else(
-                |_| silent(node),
-                |report| NodeReport { leader: node.name == self.config.name, ..report },
-            )
+            let leader = member.raft_id == self.shard.own().raft_id;
+            report.map_or_else(|_| silent(member), |report| NodeReport { leader, ..report })
         });
-        let reports = map.targets.iter().map(async |target| {
-            self.handle
-                .timeout(ANSWER_TIMEOUT, self.watch(target).ok()?.report(Duration::ZERO))
-                .await
-                .flatten()
-        });
+        let reports = map.targets.iter().map(|target| self.report_of(target, Duration::ZERO));
         let (nodes, reports) = join(join_all(nodes), join_all(reports)).await;
+        let health = self.health().await?;
         let view = self.shard.read().await?;
         let mut targets = Vec::new();
         for (target, report) in map.targets.iter().zip(reports) {
             let mut drives = Vec::new();
-            for drive in map.drives_of(target.id) {
+            for it in self.survey_target(&map, &view, target)? {
+                let (id, away_for) =
+                    (it.drive.id, it.away_for.filter(|_| it.condition == Condition::Away));
                 drives.push(DriveStatus {
-                    drive: drive.clone(),
-                    used_clusters: view.space(drive.id)?.space.used,
-                    holds_data: view.holds_data(drive.id)?
-                        || map.namespaces.iter().any(|it| it.drive == drive.id && !it.deleting),
+                    used_clusters: it.open.space.used,
+                    garbage_clusters: Some(it.open.space.garbage),
+                    holds_data: view.holds_data(id)?
+                        || map.namespaces.iter().any(|it| it.drive == id && !it.deleting),
+                    repair_in_ms: away_for.map(|away| {
+                        map.settings.repair_after().saturating_sub(away).as_millis() as u64
+                    }),
+                    drive: it.drive,
                 });
             }
             targets.push(TargetStatus {
@@ -59,15 +57,18 @@ impl Node {
                 drives,
             });
         }
-        Ok(ClusterStatus { nodes, targets })
+        let is_back = |name: &String| listed.iter().any(|member| member.name == *name);
+        let removed =
+            members.retired.iter().map(|it| it.name.clone()).filter(|name| !is_back(name));
+        let removed_nodes = Vec::from_iter(std::collections::BTreeSet::from_iter(removed));
+        Ok(ClusterStatus { nodes, targets, health, removed_nodes })
     }
 }
 
-fn silent(node: &Member) -> NodeReport {
+fn silent(member: &Member) -> NodeReport {
     NodeReport {
-        name: node.name.to_string(),
-        address: node.address.0.to_string(),
-        pid: None,
-        leader: false,
+        name: member.name.clone(),
+        address: member.address.clone(),
+        ..NodeReport::default()
     }
 }

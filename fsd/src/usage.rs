@@ -15,11 +15,13 @@ impl Node {
         let mut domains = BTreeMap::<_, (u64, u64)>::new();
         for target in &map.targets {
             let drives = map.drives_of(target.id);
-            for drive in drives.filter(|it| it.info.pool == layout.pool && !it.missing) {
+            for drive in
+                drives.filter(|it| it.info.pool == layout.pool && !it.missing && !it.is_removed())
+            {
                 let (space, capacity) = (view.space(drive.id)?.space, drive.file_clusters());
                 let domain = domains.entry(&target.info.failure_domain).or_default();
                 domain.0 += capacity;
-                domain.1 += capacity.saturating_sub(space.used - space.garbage);
+                domain.1 += capacity.saturating_sub(space.live());
             }
         }
         let (capacity, free) = domains.into_values().unzip();

@@ -12,16 +12,20 @@ use flashweave_raft_meta::Group;
 use flashweave_reactor::{Handle, Turnstile};
 use flashweave_rpc::Peer;
 
-/// A target that takes longer than this to answer is placed around.
+/// A target that takes longer than this to say how it is, is placed around.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// So is one that takes longer than this to admit or fence a writer.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Watch {
     handle: Handle,
     peer: Peer,
     name: String,
-    /// Its answer to the last call, if it gave one.
+    /// Its last answer, unless it has failed to answer a probe since.
     report: RefCell<Option<Rc<TargetReport>>>,
     asked_at: Cell<Option<Instant>>,
+    /// It has yet to take the last allow-list that was sent, so nobody new can write to it.
+    is_stuck: Cell<bool>,
     admitting: Turnstile<Failure>,
 }
 
@@ -31,13 +35,14 @@ pub(crate) fn parse_address(text: &str) -> Result<SocketAddr, Failure> {
 
 impl Watch {
     pub(crate) fn new(handle: &Handle, address: SocketAddr, cluster: &str, name: &str) -> Self {
-        let (report, asked_at, admitting) = Default::default();
+        let (report, asked_at, is_stuck, admitting) = Default::default();
         Self {
             handle: handle.clone(),
             peer: Peer::new(handle, address, cluster),
             name: name.to_owned(),
             report,
             asked_at,
+            is_stuck,
             admitting,
         }
     }
@@ -49,32 +54,51 @@ impl Watch {
     /// The target's report, or `None` if it is silent. It is asked unless it was within `max_age`.
     pub(crate) async fn report(&self, max_age: Duration) -> Option<Rc<TargetReport>> {
         if self.asked_at.get().is_none_or(|asked| self.handle.now() - asked >= max_age) {
-            return self.call(Probe {}).await.ok();
+            return match self.call_within(Probe {}, PROBE_TIMEOUT).await {
+                Ok(report) => Some(report),
+                Err(failure) => {
+                    self.asked_at.set(Some(self.handle.now()));
+                    if self.report.take().is_some() {
+                        tracing::warn!("target {} does not answer: {failure}", self.name);
+                    }
+                    None
+                }
+            };
         }
+        self.last_report()
+    }
+
+    pub(crate) fn last_report(&self) -> Option<Rc<TargetReport>> {
         self.report.borrow().clone()
+    }
+
+    /// When it last showed that it takes writes, if it still seems to.
+    pub(crate) fn writable_at(&self) -> Option<Instant> {
+        self.asked_at.get().filter(|_| self.report.borrow().is_some() && !self.is_stuck.get())
     }
 
     pub(crate) async fn call(
         &self,
         call: impl Rpc<Reply = TargetReport>,
     ) -> Result<Rc<TargetReport>, Failure> {
-        let answer =
-            self.peer.call(GroupId::REGISTRY, call, CALL_TIMEOUT).await.and_then(|report| {
-                match report.info.name == self.name {
-                    true => Ok(Rc::new(report)),
-                    false => Err(Failure::new(
-                        Code::Incompatible,
-                        format!("target {:?} has its address", report.info.name),
-                    )),
-                }
-            });
-        self.asked_at.set(Some(self.handle.now()));
-        if let (Some(_), Err(failure)) =
-            (self.report.replace(answer.as_ref().ok().cloned()), &answer)
-        {
-            tracing::warn!("target {} does not answer: {failure}", self.name);
+        self.call_within(call, CALL_TIMEOUT).await
+    }
+
+    async fn call_within(
+        &self,
+        call: impl Rpc<Reply = TargetReport>,
+        timeout: Duration,
+    ) -> Result<Rc<TargetReport>, Failure> {
+        let report = Rc::new(self.peer.call(GroupId::REGISTRY, call, timeout).await?);
+        if report.info.name != self.name {
+            let message = format!("target {:?} has its address", report.info.name);
+            return Err(Failure::new(Code::Incompatible, message));
         }
-        answer
+        let was_asked = self.asked_at.replace(Some(self.handle.now())).is_some();
+        if self.report.replace(Some(report.clone())).is_none() && was_asked {
+            tracing::info!("target {} answers again", self.name);
+        }
+        Ok(report)
     }
 
     /// Brings the target's allow-list up to the shard's, unless it is known to be.
@@ -92,7 +116,7 @@ impl Watch {
                     .iter()
                     .any(|list| list.shard == shard.id() && list.version >= version)
             };
-            if !self.report.borrow().as_ref().is_some_and(in_force) {
+            if self.is_stuck.get() || !self.report.borrow().as_ref().is_some_and(in_force) {
                 self.push_allow_list(cluster, shard, target).await?;
             }
             Ok(())
@@ -113,14 +137,12 @@ impl Watch {
         let writers =
             list.writers.iter().map(|&writer| cluster.writer_nqn(shard.id(), writer)).collect();
         let version = ShardVersion { shard: shard.id(), version: list.version };
-        self.call(Admit {
-            cluster_id: cluster.id,
-            target: self.name.clone(),
-            list: version,
-            writers,
-        })
-        .await?;
-        Ok(list)
+        let admit =
+            Admit { cluster_id: cluster.id, target: self.name.clone(), list: version, writers };
+        let answer = self.call(admit).await;
+        // A stale list was merely overtaken by a newer one.
+        self.is_stuck.set(answer.as_ref().is_err_and(|failure| failure.code() != Code::Stale));
+        answer.map(|_| list)
     }
 }
 

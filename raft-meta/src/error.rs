@@ -16,6 +16,9 @@ pub enum Error {
     /// What is stored does not check.
     #[error("the stored metadata is damaged: {0}")]
     Damaged(String),
+    /// The files hold no replica.
+    #[error("there is no stored metadata")]
+    Blank,
     /// A later release wrote what is stored, or what is to be applied.
     #[error("{0}, which needs a newer Flashweave")]
     Newer(String),
@@ -27,6 +30,21 @@ pub enum Error {
         /// Who opened them.
         configured: String,
     },
+}
+
+impl Error {
+    /// Whether the files are at fault, so that a fresh copy from the other replicas would help.
+    pub fn is_damage(&self) -> bool {
+        use io::ErrorKind::{InvalidData, UnexpectedEof};
+        match self {
+            Self::Damaged(_) => true,
+            Self::Store(redb::Error::Corrupted(_) | redb::Error::UpgradeRequired(_)) => true,
+            Self::Store(redb::Error::Io(error)) => {
+                matches!(error.kind(), InvalidData | UnexpectedEof)
+            }
+            _ => false,
+        }
+    }
 }
 
 /// Why a command or a query has no result.
@@ -67,7 +85,9 @@ impl From<Fault> for Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::new(Code::Internal, error.to_string())
+        // A replica whose store fails is about to stop, and another can answer.
+        let code = if matches!(error, Error::Store(_)) { Code::NotLeader } else { Code::Internal };
+        Self::new(code, error.to_string())
     }
 }
 

@@ -44,6 +44,7 @@ impl DurableFile for File {
 }
 
 /// The files of one replica. They are empty at first.
+#[derive(Clone)]
 pub struct GroupFiles {
     /// The state machine's records.
     pub store: Arc<dyn DurableFile>,
@@ -57,8 +58,29 @@ impl GroupFiles {
         let is_filled = |suffix| {
             folder.join(format!("{name}.{suffix}")).metadata().is_ok_and(|file| file.len() > 0)
         };
-        ["store", "log0", "log1"].into_iter().all(is_filled)
+        // A node that waits to join has a store with nothing in it, and no log.
+        ["log0", "log1"].into_iter().any(is_filled)
     }
+
+    /// Deletes a replica's files, as far as it can.
+    pub fn remove(folder: &Path, name: &str) {
+        for suffix in ["log0", "log1", "store"] {
+            drop(std::fs::remove_file(folder.join(format!("{name}.{suffix}"))));
+        }
+    }
+    /// Whether there is no log, and no store but one whose creation was cut off before its first bytes.
+    pub(crate) fn were_never_used(&self) -> io::Result<bool> {
+        let mut magic = [0; 8];
+        self.store.read(0, &mut magic[..self.store.size()?.min(8) as usize])?;
+        Ok(magic == [0; 8] && self.logs[0].size()? + self.logs[1].size()? == 0)
+    }
+
+    /// Empties them. The logs go first: a store without its log is known to be damaged.
+    pub(crate) fn wipe(&self) -> io::Result<()> {
+        let mut files = self.logs.iter().chain([&self.store]);
+        files.try_for_each(|file| file.resize(0).and_then(|()| file.sync()))
+    }
+
     /// Opens or creates `NAME.store`, `NAME.log0` and `NAME.log1` in a folder that the caller has locked.
     pub fn open(folder: &Path, name: &str) -> io::Result<Self> {
         let open = |suffix| -> io::Result<Arc<dyn DurableFile>> {

@@ -2,7 +2,8 @@
 //!
 //! A [`Group`] is one replica of one Raft group. It keeps its log in two [`DurableFile`]s and applies
 //! committed entries to a store in a third. `machine` says what each entry does, and a [`View`] reads
-//! the result. Time and messages come from outside, so the simulator runs all of this unchanged.
+//! the result. [`Stored`] is a replica that is not running. Time and messages come from outside, so
+//! the simulator runs all of this unchanged.
 #![forbid(unsafe_code)]
 
 mod error;
@@ -10,12 +11,15 @@ mod file;
 mod group;
 mod log;
 mod machine;
+mod offline;
 mod store;
+mod stored;
 mod wire;
 
 pub use error::{Error, Fault};
 pub use file::{DurableFile, GroupFiles};
-pub use group::{Effects, Group, Membership, Transport};
-pub use machine::{AllowList, OpenSpace};
-pub use store::View;
+pub use group::{Effects, Group, Transport};
+pub use machine::{AllowList, OpenSpace, Window};
 pub use store::keys::Touched;
+pub use store::{STORE_VERSION, View};
+pub use stored::{Membership, Start, Stored};

@@ -1,7 +1,7 @@
 //! Between our own messages and the `raft` crate's, whose protobuf library never sees the network.
 
-use flashweave_proto::{GroupId, LogPosition, RaftEntry, RaftMessage};
-use raft::eraftpb::{ConfState, Entry, Message, MessageType, Snapshot};
+use flashweave_proto::{GroupId, LogPosition, Members, RaftEntry, RaftMessage};
+use raft::eraftpb::{ConfState, Entry, EntryType, Message, MessageType, Snapshot};
 use raft::{Raft, Storage};
 
 /// What replicas send each other. The crate's other types are its own internal signals.
@@ -24,15 +24,24 @@ fn kind(message: &RaftMessage) -> Option<MessageType> {
 /// Refuses what no correct replica sends, and what the `raft` crate would panic on.
 pub(crate) fn check(
     message: &RaftMessage,
-    voters: &[u64],
+    members: &Members,
     raft: &Raft<impl Storage>,
 ) -> Result<(), &'static str> {
     const SANE: u64 = u64::MAX / 2;
     let kind = kind(message).ok_or("its type is unknown")?;
     let current = message.term >= raft.term;
     let mut entries = message.entries.iter().zip(1..);
-    if message.to != raft.id || message.from == raft.id || !voters.contains(&message.from) {
+    // A replica that lags may not yet know of its leader. The only voter cannot lag.
+    let is_stranger = members.get(message.from).is_none() && members.ids(true) == [raft.id];
+    let has_members = |members: &Members| {
+        let ids =
+            std::collections::BTreeSet::from_iter(members.members.iter().map(|it| it.raft_id));
+        !members.ids(true).is_empty() && ids.len() == members.members.len() && !ids.contains(&0)
+    };
+    if message.to != raft.id || [raft.id, raft::INVALID_ID].contains(&message.from) || is_stranger {
         Err("it is not from another node of this cluster to this one")
+    } else if message.snapshot.is_some() && !message.members.as_ref().is_some_and(has_members) {
+        Err("its snapshot names no members")
     } else if message.term == 0 && kind != MessageType::MsgRequestPreVoteResponse
         || message.term.max(message.index) > SANE
     {
@@ -53,18 +62,21 @@ pub(crate) fn check(
         && message.index > raft.raft_log.last_index()
     {
         Err("it acknowledges entries that do not exist")
-    } else if current
-        && kind == MessageType::MsgHeartbeat
-        && message.commit > raft.raft_log.last_index()
-    {
-        Err("this node once had entries that it now lacks; has its data folder been lost?")
     } else {
         Ok(())
     }
 }
 
+/// Whether the leader counts on entries that this replica has acknowledged, and no longer has.
+pub(crate) fn shows_loss(message: &RaftMessage, raft: &Raft<impl Storage>) -> bool {
+    kind(message) == Some(MessageType::MsgHeartbeat)
+        && message.term >= raft.term
+        && message.commit > raft.raft_log.last_index()
+}
+
 /// Converts a message that has passed [`check`].
-pub(crate) fn message_to_raft(message: RaftMessage, conf_state: ConfState) -> Message {
+pub(crate) fn message_to_raft(message: RaftMessage) -> Message {
+    let snapshot = message.snapshot.zip(message.members.as_ref());
     Message {
         msg_type: kind(&message).unwrap_or_default(),
         from: message.from,
@@ -78,7 +90,7 @@ pub(crate) fn message_to_raft(message: RaftMessage, conf_state: ConfState) -> Me
         reject_hint: message.reject_hint,
         context: message.context,
         entries: message.entries.into_iter().map(entry_to_raft).collect(),
-        snapshot: message.snapshot.map(|position| snapshot_to_raft(position, conf_state)).into(),
+        snapshot: snapshot.map(|(position, members)| snapshot_to_raft(position, members)).into(),
         ..Message::default()
     }
 }
@@ -99,22 +111,36 @@ pub(crate) fn message_from_raft(group: GroupId, message: Message) -> RaftMessage
         snapshot: snapshot_position(message.get_snapshot()),
         context: message.context,
         entries: message.entries.into_iter().map(entry_from_raft).collect(),
+        members: None,
+        from_address: None,
     }
 }
 
+/// To Raft, a change of members is an empty change of configuration, with our command as its context.
+/// Raft then allows only one at a time, and is told what it means when it is applied.
 pub(crate) fn entry_to_raft(entry: RaftEntry) -> Entry {
-    Entry { term: entry.term, index: entry.index, data: entry.data, ..Entry::default() }
+    let bare = Entry { term: entry.term, index: entry.index, ..Entry::default() };
+    match entry.changes_members() {
+        true => Entry { entry_type: EntryType::EntryConfChange, context: entry.data, ..bare },
+        false => Entry { data: entry.data, ..bare },
+    }
 }
 
 pub(crate) fn entry_from_raft(entry: Entry) -> RaftEntry {
-    RaftEntry { term: entry.term, index: entry.index, data: entry.data }
+    let changes_members = (entry.entry_type == EntryType::EntryConfChange).then_some(true);
+    let data = if changes_members.is_some() { entry.context } else { entry.data };
+    RaftEntry { term: entry.term, index: entry.index, data, changes_members }
 }
 
-pub(crate) fn snapshot_to_raft(position: LogPosition, conf_state: ConfState) -> Snapshot {
+pub(crate) fn conf_state(members: &Members) -> ConfState {
+    ConfState { voters: members.ids(true), learners: members.ids(false), ..ConfState::default() }
+}
+
+pub(crate) fn snapshot_to_raft(position: LogPosition, members: &Members) -> Snapshot {
     let mut snapshot = Snapshot::default();
     let metadata = snapshot.mut_metadata();
     (metadata.index, metadata.term) = (position.index, position.term);
-    metadata.set_conf_state(conf_state);
+    metadata.set_conf_state(conf_state(members));
     snapshot
 }
 

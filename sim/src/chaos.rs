@@ -4,18 +4,17 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_client::engine::OpenFile;
 use flashweave_proto::limits::SESSION_LIFETIME;
-use flashweave_proto::{Code, CreateMode, FileKind, Location, Remove};
+use flashweave_proto::{Code, CreateMode, FileKind, Location, Remove, Service};
 use flashweave_reactor::{Handle, Task};
 
-use crate::workload::{JOURNAL, Ledger, RECORD_BYTES, creation};
+use crate::faults::Faults;
+use crate::journal::{self, Journal, RECORD_BYTES};
+use crate::workload::{Ledger, creation};
 use crate::{Cluster, Machine, Shape, World};
 
 const CLIENTS: usize = 3;
 const FIRST_CLIENT: Machine = 100;
-/// Past the label, the catalog and the map, whose damage a drive cannot survive.
-const DATA_OFFSET: u64 = 2 << 20;
 
 /// What a run did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,19 +31,27 @@ pub struct Outcome {
 pub fn chaos(seed: u64, faults: u32) -> Outcome {
     let ((operations, elapsed), digest) = World::run(seed, async move |world, handle| {
         let fsds = [1, 3, 3, 3, 5][world.pick(0..5) as usize];
+        let is_tight = world.one_in(5);
+        world.max_drift.set([0, 10, 200][world.pick(0..3) as usize]);
         let shape = Shape {
             fsds,
             targets: world.pick(2..6) as u8,
-            drive_bytes: 256 << 20,
+            drive_bytes: if is_tight { 16 << 20 } else { 256 << 20 },
             buffer_bytes: 1 << world.pick(20..25),
         };
         let cluster = Cluster::start(&world, &handle, shape).await;
         cluster
             .client(&handle)
-            .create(creation(Location::from_root(JOURNAL), CreateMode::Exclusive, FileKind::File))
+            .create(creation(
+                Location::from_root(journal::PATH),
+                CreateMode::Exclusive,
+                FileKind::File,
+            ))
             .await
             .expect("the journal");
         let mut run = Run {
+            faults: Faults::new(&world, &cluster, cluster.client(&handle), is_tight).await,
+            journal: Rc::default(),
             world,
             handle,
             cluster,
@@ -67,6 +74,8 @@ struct Run {
     world: Rc<World>,
     handle: Handle,
     cluster: Rc<Cluster>,
+    faults: Faults,
+    journal: Rc<Journal>,
     ledgers: Vec<Rc<Ledger>>,
     working: Vec<(Machine, Task<()>)>,
     stop: Rc<Cell<bool>>,
@@ -78,9 +87,9 @@ impl Run {
         let handle = self.world.boot(ledger.machine);
         let (world, engine, stop, own) =
             (self.world.clone(), self.cluster.client(&handle), self.stop.clone(), ledger.clone());
-        let max_copies = self.cluster.targets().len().min(3) as u64;
+        let journal = self.journal.clone();
         let work = handle.spawn(async move {
-            own.work(&world, &engine, max_copies, &stop).await;
+            own.work(&world, &engine, &journal, &stop).await;
             engine.close().await;
         });
         self.working.push((ledger.machine, work));
@@ -91,60 +100,31 @@ impl Run {
         self.handle.sleep(Duration::from_micros(self.world.pick(0..max_millis * 1000))).await;
     }
 
-    fn any(&self, machines: &[Machine]) -> Machine {
-        machines[self.world.pick(0..machines.len() as u64) as usize]
+    fn clients(&self) -> Vec<Machine> {
+        self.working.iter().map(|(machine, _)| *machine).collect()
     }
 
     /// Lets one to three faults overlap for a while, and then ends them.
     async fn strike(&mut self) {
         for _ in 0..self.world.pick(1..4) {
-            self.start_fault();
+            if self.world.one_in(12) && self.ledgers.len() < 100 {
+                self.replace_a_client();
+            } else {
+                self.faults.start(&self.clients());
+            }
             self.pause(300).await;
         }
         // Now and then for longer than a writer's lease.
         self.pause(if self.world.one_in(6) { 50_000 } else { 3000 }).await;
-        self.world.heal();
-        self.world.network.flip_one_in.set(0);
-        self.machines().into_iter().for_each(|machine| self.world.freeze(machine, false));
-        self.cluster.fsds().into_iter().for_each(|fsd| self.world.slow_down(fsd, Duration::ZERO));
-        self.cluster.nodes().into_iter().for_each(|node| self.cluster.revive(node));
+        self.faults.end(&self.clients());
+        self.faults.administer().await;
     }
 
-    fn machines(&self) -> Vec<Machine> {
-        self.cluster
-            .nodes()
-            .into_iter()
-            .chain(self.working.iter().map(|(machine, _)| *machine))
-            .collect()
-    }
-
-    fn start_fault(&mut self) {
-        let (world, cluster, machines) =
-            (self.world.clone(), self.cluster.clone(), self.machines());
-        let (node, fsd, machine) =
-            (self.any(&cluster.nodes()), self.any(&cluster.fsds()), self.any(&machines));
-        match world.pick(0..13) {
-            0 => cluster.kill(node),
-            1 | 2 => cluster.cut_power(node),
-            3 => cluster.nodes().into_iter().for_each(|node| cluster.cut_power(node)),
-            4 => cluster.cut_power_at_next_sync(fsd),
-            5 => world.freeze(machine, true),
-            6 => machines.iter().for_each(|&other| world.partition(machine, other)),
-            7 => machines.iter().for_each(|&other| world.partition(other, self.any(&machines))),
-            8 => world.cut_connections(),
-            9 => world.network.flip_one_in.set(200),
-            10 => cluster.disk(cluster.targets()[0]).rot(DATA_OFFSET, 20),
-            11 => world.slow_down(fsd, Duration::from_millis(world.pick(0..2000))),
-            _ if self.ledgers.len() < 100 => {
-                let (machine, work) =
-                    self.working.swap_remove(world.pick(0..CLIENTS as u64) as usize);
-                work.detach();
-                world.kill(machine);
-                self.start_client();
-            }
-            _ => {}
-        }
-        cluster.check_invariants(fsd);
+    fn replace_a_client(&mut self) {
+        let (machine, work) = self.working.swap_remove(self.world.pick(0..CLIENTS as u64) as usize);
+        work.detach();
+        self.world.kill(machine);
+        self.start_client();
     }
 
     async fn finish(&mut self) {
@@ -159,13 +139,16 @@ impl Run {
             work.await;
         }
         restart_all().await;
+        self.faults.set_service(|_| true, Service::InUse).await;
+        if !self.faults.is_tight {
+            // All has its copies again, so any one target can go.
+            self.faults.await_health().await;
+            cluster.kill(
+                cluster.targets()[self.world.pick(0..cluster.targets().len() as u64) as usize],
+            );
+        }
         let engine = cluster.client(&self.handle);
-        let journal = OpenFile::open(&engine, Location::from_root(JOURNAL), false)
-            .await
-            .expect("the journal")
-            .read_all()
-            .await
-            .expect("a read");
+        let journal = self.journal.verify(&engine).await;
         for ledger in &self.ledgers {
             ledger.verify(&engine).await;
             let own = journal.chunks(RECORD_BYTES).filter(|record| record[0] == ledger.machine);
@@ -182,9 +165,11 @@ impl Run {
             );
         }
         engine
-            .change(Remove { at: Location::from_root(JOURNAL), directory: false })
+            .change(Remove { at: Location::from_root(journal::PATH), directory: false })
             .await
             .expect("the journal goes");
+        cluster.restart_dead().await;
+        self.faults.set_service(|it| it.drive.missing, Service::Removed).await;
         self.await_empty_drives().await;
         cluster.fsds().into_iter().for_each(|fsd| cluster.check_invariants(fsd));
     }

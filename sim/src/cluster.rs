@@ -1,17 +1,16 @@
 //! The nodes of a simulated cluster: starting them, and crashing them.
 
+use std::cell::RefCell;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_client::engine::Engine;
-use flashweave_fsd::Files;
+use flashweave_fsd::{Config, Files};
 use flashweave_proto::{
-    ClusterStatus, DEFAULT_POOL, DriveInfo, GetStatus, GroupId, RaftMessage, SnapshotChunk,
-    TargetInfo,
+    ClusterStatus, DEFAULT_POOL, DriveInfo, GetStatus, GroupId, Member, TargetInfo,
 };
-use flashweave_raft_meta::{Group, GroupFiles, Membership, Transport};
+use flashweave_raft_meta::{Error, GroupFiles, Membership, Start, Stored};
 use flashweave_reactor::{Disk, Handle};
 use flashweave_targetd::{Drive, Lane, Manager, Native, Target, serve_tcp};
 
@@ -55,29 +54,31 @@ pub struct Cluster {
     handle: Handle,
     shape: Shape,
     /// For each metadata node, the store and the two logs of the registry, and then of the shard.
-    files: Vec<[[SimFile; 3]; 2]>,
-    disks: Vec<SimDisk>,
+    files: RefCell<Vec<[[SimFile; 3]; 2]>>,
+    disks: RefCell<Vec<SimDisk>>,
+    /// The metadata nodes whose files were ever damaged.
+    damaged: RefCell<Vec<Machine>>,
 }
 
 impl Cluster {
     /// Starts every node, and waits until all serve.
     pub async fn start(world: &Rc<World>, handle: &Handle, shape: Shape) -> Rc<Self> {
-        let files = (0..shape.fsds).map(|_| Default::default()).collect();
-        let disks = (0..shape.targets).map(|_| SimDisk::new(world)).collect();
-        let cluster =
-            Rc::new(Self { world: world.clone(), handle: handle.clone(), shape, files, disks });
+        let files = RefCell::new((0..shape.fsds).map(|_| Default::default()).collect());
+        let disks = RefCell::new((0..shape.targets).map(|_| SimDisk::new(world)).collect());
+        let (world, handle, damaged) = (world.clone(), handle.clone(), RefCell::default());
+        let cluster = Rc::new(Self { world, handle, shape, files, disks, damaged });
         cluster.restart_dead().await;
         cluster
     }
 
     /// The metadata nodes' machines.
     pub fn fsds(&self) -> Vec<Machine> {
-        (FIRST_FSD..FIRST_FSD + self.shape.fsds).collect()
+        (FIRST_FSD..FIRST_FSD + self.files.borrow().len() as Machine).collect()
     }
 
     /// The targets' machines.
     pub fn targets(&self) -> Vec<Machine> {
-        (FIRST_TARGET..FIRST_TARGET + self.shape.targets).collect()
+        (FIRST_TARGET..FIRST_TARGET + self.disks.borrow().len() as Machine).collect()
     }
 
     /// All nodes' machines.
@@ -86,8 +87,48 @@ impl Cluster {
     }
 
     /// A target's drive.
-    pub fn disk(&self, target: Machine) -> &SimDisk {
-        &self.disks[usize::from(target - FIRST_TARGET)]
+    pub fn disk(&self, target: Machine) -> SimDisk {
+        self.disks.borrow()[usize::from(target - FIRST_TARGET)].clone()
+    }
+
+    /// Starts one more target.
+    pub fn add_target(self: &Rc<Self>) -> Machine {
+        let node = FIRST_TARGET + self.disks.borrow().len() as Machine;
+        self.disks.borrow_mut().push(SimDisk::new(&self.world));
+        self.revive(node);
+        node
+    }
+
+    /// Starts one more metadata node.
+    pub fn add_fsd(self: &Rc<Self>) -> Machine {
+        let node = FIRST_FSD + self.files.borrow().len() as Machine;
+        self.files.borrow_mut().push(Default::default());
+        self.revive(node);
+        node
+    }
+
+    /// Kills a node, and gives it a blank drive or an empty folder.
+    pub fn wipe(&self, node: Machine) {
+        self.kill(node);
+        match node.checked_sub(FIRST_TARGET) {
+            Some(target) => {
+                self.disks.borrow_mut()[usize::from(target)] = SimDisk::new(&self.world)
+            }
+            None => {
+                self.damaged.borrow_mut().push(node);
+                self.files_of(node).for_each(|file| file.erase());
+            }
+        }
+    }
+
+    /// Flips so many bits in a metadata node's stores, or else in its logs.
+    pub fn rot_metadata(&self, fsd: Machine, in_stores: bool, bits: usize) {
+        self.damaged.borrow_mut().push(fsd);
+        let files =
+            self.files_of(fsd).enumerate().filter(|(number, _)| in_stores == (number % 3 == 0));
+        for (_, file) in files {
+            (0..bits).for_each(|_| file.rot(self.world.pick(0..u64::MAX)));
+        }
     }
 
     /// Where a metadata node listens, or where a target is managed.
@@ -112,14 +153,18 @@ impl Cluster {
 
     /// Starts the nodes that are dead, and waits until all serve.
     pub async fn restart_dead(self: &Rc<Self>) {
-        self.nodes().into_iter().for_each(|node| self.revive(node));
         loop {
-            let targets = self.status().await.targets;
-            if targets
-                .iter()
-                .filter(|target| target.report.as_ref().is_some_and(|report| report.configured > 0))
-                .count()
-                == self.disks.len()
+            self.nodes().into_iter().for_each(|node| self.revive(node));
+            let ClusterStatus { nodes, targets, .. } = self.status().await;
+            let serves = |target: &&flashweave_proto::TargetStatus| {
+                target
+                    .report
+                    .as_ref()
+                    .is_some_and(|it| it.configured > 0 && it.info == target.target.info)
+            };
+            if targets.iter().filter(serves).count() == self.targets().len()
+                && nodes.len() == self.fsds().len()
+                && nodes.iter().all(|node| node.pid.is_some() && !node.joining())
             {
                 return;
             }
@@ -143,7 +188,7 @@ impl Cluster {
     pub fn kill(&self, node: Machine) {
         match node {
             FIRST_TARGET.. => self.disk(node).disown(),
-            _ => self.files_of(node).for_each(SimFile::disown),
+            _ => self.files_of(node).for_each(|file| file.disown()),
         }
         self.world.kill(node);
     }
@@ -157,38 +202,55 @@ impl Cluster {
         }
     }
 
+    /// Takes back [`Cluster::cut_power_at_next_sync`], if that has not happened yet.
+    pub(crate) fn spare(&self, fsd: Machine) {
+        self.files_of(fsd).for_each(|file| file.die_at_next_sync(false));
+    }
+
     /// Has a metadata node lose power between a write to one of its files and that file's sync.
     pub(crate) fn cut_power_at_next_sync(&self, fsd: Machine) {
-        self.files_of(fsd).filter(|_| self.world.one_in(2)).for_each(SimFile::die_at_next_sync);
+        self.files_of(fsd)
+            .filter(|_| self.world.one_in(2))
+            .for_each(|file| file.die_at_next_sync(true));
     }
 
     /// Checks the shard's invariants, in what a metadata node would recover if it crashed now.
     pub fn check_invariants(&self, fsd: Machine) {
-        let files = self.files[usize::from(fsd - FIRST_FSD)][1].each_ref().map(SimFile::copy);
+        let files =
+            self.files.borrow()[usize::from(fsd - FIRST_FSD)][1].each_ref().map(SimFile::copy);
         files.iter().for_each(SimFile::disown);
-        let voters = self.fsds().into_iter().map(u64::from).collect();
+        let own = Member { node: fsd.into(), ..Member::default() };
         let membership = Membership {
             cluster: CLUSTER.into(),
             group: GroupId::ROOT_SHARD,
-            node: fsd.into(),
-            voters,
+            own,
+            listed: Vec::new(),
         };
-        let group = Group::open(
-            &self.handle,
-            membership,
-            group_files(&files),
-            Rc::new(Unconnected),
-            LOG_BYTES,
-        )
-        .expect("a replica recovers");
-        group.view().and_then(|view| view.check_invariants()).expect("the shard's invariants hold");
+        let checked = Stored::open(membership, group_files(&files), Start::Resume, 0);
+        match checked {
+            Ok(stored) => stored
+                .view()
+                .and_then(|view| view.check_invariants())
+                .expect("the shard's invariants hold"),
+            // It is about to join.
+            Err(Error::Blank) => {}
+            Err(error) => {
+                assert!(self.may_be_damaged(fsd) && error.is_damage(), "fsd{fsd}: {error}")
+            }
+        }
     }
 
-    fn files_of(&self, fsd: Machine) -> impl Iterator<Item = &SimFile> {
-        self.files[usize::from(fsd - FIRST_FSD)].as_flattened().iter()
+    /// A node that is cut off while it sets up a new replica finds that damaged, and starts again.
+    fn may_be_damaged(&self, fsd: Machine) -> bool {
+        self.damaged.borrow().contains(&fsd)
     }
 
-    fn start_fsd(self: &Rc<Self>, node: Machine, handle: &Handle) {
+    fn files_of(&self, fsd: Machine) -> impl Iterator<Item = SimFile> + use<> {
+        self.files.borrow()[usize::from(fsd - FIRST_FSD)].clone().into_iter().flatten()
+    }
+
+    /// A metadata node's configuration and files.
+    pub fn fsd(&self, node: Machine) -> (Config, Files) {
         let member = |id: &Machine| {
             format!(
                 "[[node]]\nid = {id}\nname = 'fsd{id}'\naddress = '{}'\n",
@@ -196,41 +258,56 @@ impl Cluster {
             )
         };
         let members: String = self.fsds().iter().map(member).collect();
-        let copies = self.shape.targets.min(2);
+        let (copies, join) = (self.shape.targets.min(2), node >= FIRST_FSD + self.shape.fsds);
         let config = format!(
-            "cluster = '{CLUSTER}'\nname = 'fsd{node}'\ndata_dir = ''\ndefault_copies = {copies}\nlog_size = {LOG_BYTES}\n{members}"
+            "cluster = '{CLUSTER}'\nname = 'fsd{node}'\ndata_dir = ''\ndefault_copies = {copies}\nlog_size = {LOG_BYTES}\njoin = {join}\n{members}"
         );
         let [registry, shard] =
-            self.files[usize::from(node - FIRST_FSD)].each_ref().map(group_files);
+            self.files.borrow()[usize::from(node - FIRST_FSD)].each_ref().map(group_files);
+        (toml::from_str(&config).expect("valid"), Files { registry, shard })
+    }
+
+    fn start_fsd(self: &Rc<Self>, node: Machine, handle: &Handle) {
+        let (config, files) = self.fsd(node);
         let listener = handle.listen(self.rpc_address(node)).expect("listening cannot fail");
-        let serving = flashweave_fsd::serve(
-            handle.clone(),
-            toml::from_str(&config).expect("valid"),
-            Files { registry, shard },
-            listener,
-            node.into(),
-        );
+        let serving = flashweave_fsd::serve(handle.clone(), config, files, listener, node.into());
         let cluster = self.clone();
         handle.detach(async move {
-            let error = format!("{:?}", serving.await);
+            let error = serving.await;
+            let (is_damage, error) =
+                (error.is_damage() && cluster.may_be_damaged(node), format!("{error:?}"));
             assert!(
-                error.contains(POWER_CUT) || error.contains("PreviousIo"),
+                is_damage || error.contains(POWER_CUT) || error.contains("PreviousIo"),
                 "fsd{node} stopped: {error}"
             );
-            cluster.world.clone().after(Duration::ZERO, move || cluster.cut_power(node));
+            cluster.world.clone().after(Duration::ZERO, move || {
+                cluster.cut_power(node);
+                // As the daemon does.
+                if is_damage {
+                    cluster.revive(node);
+                }
+            });
         });
     }
 
     fn start_target(&self, node: Machine, handle: &Handle) {
         let (own, shape, metadata) = (handle.clone(), self.shape, self.metadata());
-        let disk: Rc<dyn Disk> = Rc::new(self.disk(node).clone());
+        let disk: Rc<dyn Disk> = Rc::new(self.disk(node));
         handle.detach(async move {
             let info =
                 DriveInfo { name: "d0".into(), pool: DEFAULT_POOL.into(), ..DriveInfo::default() };
-            let drive =
-                Drive::open(own.clone(), disk.clone(), shape.drive_bytes, CLUSTER.into(), info)
-                    .await
-                    .expect("a drive recovers");
+            let drive = match Drive::open(
+                own.clone(),
+                disk.clone(),
+                shape.drive_bytes,
+                CLUSTER.into(),
+                info,
+            )
+            .await
+            {
+                Err(error) if error.to_string().contains("simulated") => return,
+                opened => opened.expect("a drive recovers"),
+            };
             let [nvme, rpc] = [NVME_PORT, RPC_PORT].map(|port| address(node, port));
             let name = format!("t{node}");
             let info = TargetInfo {
@@ -254,23 +331,4 @@ impl Cluster {
 
 fn group_files([store, first, second]: &[SimFile; 3]) -> GroupFiles {
     GroupFiles { store: store.open(), logs: [first.open(), second.open()] }
-}
-
-struct Unconnected;
-
-impl Transport for Unconnected {
-    fn send(&self, _: RaftMessage) {}
-
-    fn send_chunk(
-        &self,
-        _: GroupId,
-        _: u64,
-        _: SnapshotChunk,
-    ) -> Pin<Box<dyn Future<Output = bool> + '_>> {
-        Box::pin(async { false })
-    }
-
-    fn address(&self, _: u64) -> Option<String> {
-        None
-    }
 }

@@ -1,10 +1,11 @@
 //! A drive with a volatile write cache, whose requests finish in any order.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Duration;
 
 use flashweave_reactor::{Completions, Disk, DiskOp, DiskRequest};
 
@@ -31,6 +32,11 @@ struct Inner {
     /// Rises when the process dies, which ends its requests.
     owner: Cell<u64>,
     fails_next_sync: Cell<bool>,
+    /// Reading one of these fails, until it is written again.
+    bad_blocks: RefCell<BTreeSet<u64>>,
+    /// Added to every request.
+    slowness: Cell<Duration>,
+    has_failed: Cell<bool>,
     holds_next_write: Cell<bool>,
     held: RefCell<Option<(DiskRequest, Rc<Completions>)>>,
 }
@@ -61,6 +67,9 @@ impl SimDisk {
             changes,
             owner,
             fails_next_sync,
+            bad_blocks: RefCell::default(),
+            slowness: Cell::default(),
+            has_failed: Cell::new(false),
             holds_next_write,
             held,
         }))
@@ -97,6 +106,45 @@ impl SimDisk {
         }
     }
 
+    /// Makes reads of so many blocks at or after `offset` fail, as worn flash does.
+    pub fn wear(&self, offset: u64, blocks: usize) {
+        let current = self.0.current.borrow();
+        let mut written: Vec<_> =
+            current.range(offset / BLOCK_BYTES as u64..).map(|it| *it.0).collect();
+        for _ in 0..blocks.min(written.len()) {
+            let block = written.swap_remove(self.0.world.pick(0..written.len() as u64) as usize);
+            self.0.bad_blocks.borrow_mut().insert(block);
+        }
+    }
+
+    /// Lets all blocks be read again, as after a fault of a cable.
+    pub fn unwear(&self) {
+        self.0.bad_blocks.take();
+    }
+
+    /// Flips a bit in each block that starts with these bytes, and tells how many there were.
+    pub fn rot_where(&self, start: &[u8]) -> usize {
+        let rot = |contents: &RefCell<Contents>| {
+            let mut contents = contents.borrow_mut();
+            let hit = contents.values_mut().filter(|bytes| bytes.starts_with(start));
+            hit.map(|bytes| Rc::make_mut(bytes)[0] ^= 1).count()
+        };
+        rot(&self.0.durable);
+        rot(&self.0.current)
+    }
+
+    /// Ends its slowness and any failure that is still to come. Tells whether it may have failed a request.
+    pub(crate) fn recover(&self) -> bool {
+        self.0.slowness.take();
+        self.0.fails_next_sync.take();
+        self.0.has_failed.take()
+    }
+
+    /// Makes each request from now on take this much longer.
+    pub fn slow_down(&self, by: Duration) {
+        self.0.slowness.set(by);
+    }
+
     /// The process has died. Its requests that have not finished never will.
     pub(crate) fn disown(&self) {
         self.0.owner.set(self.0.owner.get() + 1);
@@ -125,6 +173,17 @@ impl SimDisk {
         let first = request.offset / BLOCK_BYTES as u64;
         assert!(request.offset.is_multiple_of(BLOCK_BYTES as u64), "O_DIRECT needs whole blocks");
         match &mut request.op {
+            DiskOp::Read(_, range)
+                if self
+                    .0
+                    .bad_blocks
+                    .borrow()
+                    .range(first..first + (range.len() / BLOCK_BYTES) as u64)
+                    .next()
+                    .is_some() =>
+            {
+                return Err(io::Error::other("the simulated drive cannot read a block"));
+            }
             DiskOp::Read(buffer, range) => {
                 for (block, to) in (first..).zip(buffer[range.clone()].chunks_mut(BLOCK_BYTES)) {
                     to.copy_from_slice(
@@ -158,6 +217,11 @@ impl SimDisk {
     }
 
     fn change(&self, change: Change) {
+        let blocks = match &change {
+            Change::Write(block, _) => *block..block + 1,
+            Change::Zero(blocks) => blocks.clone(),
+        };
+        self.0.bad_blocks.borrow_mut().retain(|block| !blocks.contains(block));
         change.apply(&mut self.0.current.borrow_mut());
         self.0
             .cache
@@ -173,9 +237,10 @@ impl Disk for SimDisk {
         }
         let (disk, done, owner, changes_before) =
             (self.clone(), done.clone(), self.0.owner.get(), self.0.changes.get());
-        self.0.world.after(self.0.world.delay(20..1000), move || {
+        self.0.world.after(self.0.world.delay(20..1000) + self.0.slowness.get(), move || {
             if disk.0.owner.get() == owner {
                 let result = disk.execute(&mut request, changes_before);
+                disk.0.has_failed.set(disk.0.has_failed.get() || result.is_err());
                 done.push(request.complete(result));
             }
         });

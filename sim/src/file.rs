@@ -45,8 +45,28 @@ impl SimFile {
     }
 
     /// The next sync fails, and so does all after it: the node stops between a write and its sync.
-    pub(crate) fn die_at_next_sync(&self) {
-        self.state().dies_at_next_sync = true;
+    pub(crate) fn die_at_next_sync(&self, dies: bool) {
+        self.state().dies_at_next_sync = dies;
+    }
+
+    /// Flips a bit in a byte that is not zero, on the medium and in the cache.
+    pub(crate) fn rot(&self, salt: u64) {
+        /// A format's version that rots looks like a newer format, which stops a node.
+        const SPARED_BYTES: usize = 16;
+        let State { current, durable, .. } = &mut *self.state();
+        let written =
+            || (SPARED_BYTES..current.len().min(durable.len())).filter(|&at| current[at] != 0);
+        if let Some(at) =
+            (salt as usize).checked_rem(written().count()).and_then(|n| written().nth(n))
+        {
+            [current, durable].into_iter().for_each(|bytes| bytes[at] ^= 1 << (salt >> 61));
+        }
+    }
+
+    /// Loses all of it.
+    pub(crate) fn erase(&self) {
+        let state = &mut *self.state();
+        *state = State { owner: state.owner + 1, ..State::default() };
     }
 
     /// Any of the sectors that were not synced are lost. Which ones depends on `salt`, and not on the

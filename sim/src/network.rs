@@ -21,6 +21,9 @@ pub(crate) struct Network {
     partitions: RefCell<BTreeSet<(Machine, Machine)>>,
     /// One send in so many has a bit flipped. Zero means none.
     pub(crate) flip_one_in: Cell<u64>,
+    /// One send of calls or replies in so many is preceded by an earlier one, again. TCP never does
+    /// that, but retries have the same effect. Zero means none.
+    pub(crate) repeat_one_in: Cell<u64>,
 }
 
 pub(crate) fn address(machine: Machine, port: u16) -> SocketAddr {
@@ -33,6 +36,7 @@ struct Connection {
     /// By the end that reads them.
     pipes: [RefCell<Pipe>; 2],
     is_cut: Cell<bool>,
+    is_silent: Cell<bool>,
 }
 
 #[derive(Default)]
@@ -40,6 +44,8 @@ struct Pipe {
     /// Each with the time that it arrives. An empty one is the end of the stream.
     packets: VecDeque<(Duration, io::Cursor<Vec<u8>>)>,
     bytes: usize,
+    /// Whole messages that were sent on it before. The first send, with the greeting, is not kept.
+    earlier: Option<Vec<u8>>,
     reader_is_gone: bool,
     reader: Option<Waker>,
     writer: Option<Waker>,
@@ -72,6 +78,7 @@ impl Network {
             server,
             pipes: Default::default(),
             is_cut: Cell::new(false),
+            is_silent: Cell::new(false),
         });
         let end = |side| End { world: world.clone(), connection: connection.clone(), side };
         match world.network.listeners.borrow().get(&server).and_then(Weak::upgrade) {
@@ -94,6 +101,12 @@ impl Network {
     pub(crate) fn heal(&self) {
         self.partitions.take();
         self.open_connections().iter().for_each(|connection| connection.wake());
+    }
+
+    pub(crate) fn silence(&self, a: Machine, b: Machine) {
+        let connections = self.open_connections();
+        let between = connections.iter().filter(|it| [[a, b], [b, a]].contains(&it.machines));
+        between.for_each(|connection| connection.is_silent.set(true));
     }
 
     /// Resets one connection in so many, and loses what is on its way.
@@ -120,7 +133,23 @@ impl Connection {
 
 impl End {
     fn is_partitioned(&self) -> bool {
-        self.world.network.partitions.borrow().contains(&self.connection.machines.into())
+        self.connection.is_silent.get()
+            || self.world.network.partitions.borrow().contains(&self.connection.machines.into())
+    }
+
+    fn repeat_earlier(&self, bytes: &[u8], is_whole: bool) {
+        let mut pipe = self.connection.pipes[1 - self.side].borrow_mut();
+        let (world, one_in) = (&self.world, self.world.network.repeat_one_in.get());
+        let Some(earlier) = &mut pipe.earlier else { return pipe.earlier = Some(Vec::new()) };
+        if one_in == 0 || !bytes.starts_with(b"FWv1") {
+            return;
+        }
+        let again = Some(earlier.clone()).filter(|it| !it.is_empty() && world.one_in(one_in));
+        if is_whole && world.one_in(3) {
+            *earlier = bytes.to_vec();
+        }
+        drop(pipe);
+        again.into_iter().for_each(|again| self.transmit(again));
     }
 
     fn transmit(&self, bytes: Vec<u8>) {
@@ -182,6 +211,7 @@ impl Socket for End {
             bytes.extend_from_slice(&buffer[..buffer.len().min(room - bytes.len())])
         });
         let (len, flip_one_in) = (bytes.len(), world.network.flip_one_in.get());
+        self.repeat_earlier(&bytes, len < room);
         if flip_one_in > 0 && world.one_in(flip_one_in) {
             bytes[world.pick(0..len as u64) as usize] ^= 1 << world.pick(0..8);
         }

@@ -4,25 +4,23 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_client::engine::{Engine, OpenFile, ReadAhead};
+use flashweave_client::engine::{Engine, Migration, OpenFile, ReadAhead};
 use flashweave_proto::{
-    Code, Create, CreateMode, Failure, FileKind, List, Location, Remove, Rename, SetLayout,
+    Code, Create, CreateMode, Failure, FileKind, Inode, List, Location, Remove, Rename, SetLayout,
 };
 
+use crate::journal::Journal;
 use crate::model::{Operation, Tree};
 use crate::{Machine, World};
 
-/// The file that every client appends to, outside their own directories.
-pub(crate) const JOURNAL: &str = "/journal";
-pub(crate) const RECORD_BYTES: usize = 3;
 const NAMES: u64 = 6;
 
 /// What a client has done. It outlives the client, which may be killed at any moment.
 pub(crate) struct Ledger {
     pub(crate) machine: Machine,
     tree: RefCell<Tree>,
-    /// What the tree becomes if the operation under way takes effect.
-    pending: RefCell<Option<Tree>>,
+    /// What the tree may become through the operation under way.
+    pending: RefCell<Vec<Tree>>,
     /// Records that it has surely appended to the journal. One more may be there.
     pub(crate) records: Cell<u16>,
     pub(crate) operations: Cell<u64>,
@@ -47,7 +45,7 @@ impl Ledger {
         &self,
         world: &World,
         engine: &Rc<Engine>,
-        max_copies: u64,
+        journal: &Journal,
         stop: &Cell<bool>,
     ) {
         engine
@@ -55,23 +53,11 @@ impl Ledger {
             .await
             .expect("mkdir");
         while !stop.get() {
-            match world.pick(0..12) {
-                0 => {
-                    let (stripe_count, chunk_bytes) =
-                        (Some(world.pick(1..6) as u32), Some(4096 << world.pick(0..10)));
-                    let copies = Some(world.pick(2..max_copies + 1) as u32);
-                    engine
-                        .change(SetLayout {
-                            at: self.directory(),
-                            stripe_count,
-                            chunk_bytes,
-                            copies,
-                            pool: None,
-                        })
-                        .await
-                        .expect("layout");
-                }
-                1 => self.append_record(engine).await,
+            match world.pick(0..16) {
+                0 => drop(self.set_layout(world, engine, "").await),
+                1 | 12 => self.append_record(engine, journal).await,
+                13 | 14 => journal.look(engine).await,
+                15 => self.migrate_a_file(world, engine).await,
                 2..=4 => self.check_a_file(world, engine).await,
                 _ => self.perform(engine, &draw(world)).await,
             }
@@ -87,9 +73,59 @@ impl Ledger {
         }
     }
 
+    /// Gives the inode, unless it does not exist or there are too few targets for that layout.
+    async fn set_layout(&self, world: &World, engine: &Engine, name: &str) -> Option<Inode> {
+        let set = SetLayout {
+            at: self.at(name),
+            stripe_count: Some(world.pick(1..6) as u32),
+            chunk_bytes: Some(4096 << world.pick(0..10)),
+            copies: Some(world.pick(2..4) as u32),
+            pool: None,
+            migrating: Some(true),
+        };
+        let refusal = |failure: &Failure| {
+            assert!(matches!(failure.code(), Code::Invalid | Code::NotFound), "{failure}")
+        };
+        engine.change(set).await.inspect_err(refusal).ok()
+    }
+
+    async fn migrate_a_file(&self, world: &World, engine: &Rc<Engine>) {
+        let Some(inode) = self.set_layout(world, engine, &draw_name(world)).await else { return };
+        let mut migration = Migration::new(engine, inode);
+        let is_full = |failure: &Failure| assert_eq!(failure.code(), Code::NoSpace, "{failure}");
+        while let Ok(Some(_)) = migration.step().await.inspect_err(is_full) {}
+    }
+
+    /// Each file of a batch may find the pool full by itself.
+    async fn put(&self, engine: &Rc<Engine>, files: &[(String, Vec<u8>)]) {
+        let with = |is_in: &dyn Fn(usize) -> bool| {
+            let files = files
+                .iter()
+                .enumerate()
+                .filter(|(number, _)| is_in(*number))
+                .map(|it| it.1.clone());
+            Operation::Put(files.collect()).apply(&self.tree.borrow()).expect("it needs no file")
+        };
+        self.pending.replace(
+            (0..1 << files.len()).map(|subset| with(&|number| subset >> number & 1 == 1)).collect(),
+        );
+        let new = files.iter().map(|(name, data)| {
+            (creation(self.at(name), CreateMode::Replace, FileKind::File), data.as_slice())
+        });
+        let outcomes = engine.write_files(new.collect()).await;
+        for failure in outcomes.iter().filter_map(|outcome| outcome.as_ref().err()) {
+            assert_eq!(failure.code(), Code::NoSpace, "client {}: {failure}", self.machine);
+        }
+        self.tree.replace(with(&|number| outcomes[number].is_ok()));
+        self.pending.take();
+    }
+
     async fn perform(&self, engine: &Rc<Engine>, operation: &Operation) {
+        if let Operation::Put(files) = operation {
+            return self.put(engine, files).await;
+        }
         let expected = operation.apply(&self.tree.borrow());
-        self.pending.replace(expected.clone());
+        self.pending.replace(Vec::from_iter(expected.clone()));
         match (
             self.execute(engine, operation).await.map_err(|failure| (failure.code(), failure)),
             expected,
@@ -107,12 +143,7 @@ impl Ledger {
 
     async fn execute(&self, engine: &Rc<Engine>, operation: &Operation) -> Result<(), Failure> {
         match operation {
-            Operation::Put(files) => {
-                let files = files.iter().map(|(name, data)| {
-                    (creation(self.at(name), CreateMode::Replace, FileKind::File), data.as_slice())
-                });
-                engine.write_files(files.collect()).await.into_iter().collect()
-            }
+            Operation::Put(_) => unreachable!("it has an outcome for each file"),
             Operation::Overwrite(name, writes) => {
                 let file = OpenFile::open(engine, self.at(name), false).await?;
                 for (offset, data) in writes {
@@ -134,9 +165,9 @@ impl Ledger {
         }
     }
 
-    async fn append_record(&self, engine: &Rc<Engine>) {
+    async fn append_record(&self, engine: &Rc<Engine>, journal: &Journal) {
         let [low, high] = self.records.get().to_le_bytes();
-        match append(engine, Location::from_root(JOURNAL), &[self.machine, low, high]).await {
+        match journal.append(engine, [self.machine, low, high]).await {
             Ok(()) => self.records.set(self.records.get() + 1),
             Err(failure) => assert_eq!(failure.code(), Code::NoSpace, "{failure}"),
         }
@@ -195,7 +226,7 @@ impl Ledger {
             found.insert(name, Rc::new(data));
         }
         assert!(
-            found == *self.tree.borrow() || Some(found) == *self.pending.borrow(),
+            found == *self.tree.borrow() || self.pending.borrow().contains(&found),
             "the directory of client {} is wrong",
             self.machine
         );

@@ -29,13 +29,34 @@ pub struct World {
     events_made: Cell<u64>,
     processes: RefCell<BTreeMap<Machine, Rc<Process>>>,
     trace: RefCell<DefaultHasher>,
+    /// How much faster or slower the clocks of new processes may run, in thousandths.
+    pub(crate) max_drift: Cell<u64>,
     pub(crate) network: Network,
 }
 
 type Event = Box<dyn FnOnce()>;
 
+/// A process's clock, which runs at so many thousandths of the true speed.
+#[derive(Clone, Copy)]
+struct Clock(u64);
+
+impl Clock {
+    const TRUE: u64 = 1000;
+
+    fn shows(self, elapsed: Duration) -> Duration {
+        Duration::from_nanos(elapsed.as_nanos() as u64 * self.0 / Self::TRUE)
+    }
+
+    fn reaches(self, shown: Duration) -> Duration {
+        Duration::from_nanos_u128(
+            (shown.as_nanos() * u128::from(Self::TRUE)).div_ceil(self.0.into()),
+        )
+    }
+}
+
 struct Process {
     scheduler: Scheduler,
+    clock: Clock,
     frozen: Cell<bool>,
     /// Added to each blocking job.
     slowness: Cell<Duration>,
@@ -55,6 +76,7 @@ impl World {
             events_made: Cell::new(0),
             processes: RefCell::default(),
             trace: RefCell::default(),
+            max_drift: Cell::new(0),
             network: Network::default(),
         });
         let handle = world.boot(0);
@@ -71,11 +93,18 @@ impl World {
 
     /// Starts an empty process on a machine.
     pub fn boot(self: &Rc<Self>, machine: Machine) -> Handle {
-        let scheduler = Scheduler::new(Box::new(Simulated { world: self.clone(), machine }));
+        let drift = self.max_drift.get();
+        let clock = Clock(self.pick(Clock::TRUE - drift..Clock::TRUE + drift + 1));
+        let scheduler = Scheduler::new(Box::new(Simulated { world: self.clone(), machine, clock }));
         let handle = scheduler.handle().clone();
         let previous = self.processes.borrow_mut().insert(
             machine,
-            Rc::new(Process { scheduler, frozen: Cell::new(false), slowness: Cell::default() }),
+            Rc::new(Process {
+                scheduler,
+                clock,
+                frozen: Cell::new(false),
+                slowness: Cell::default(),
+            }),
         );
         assert!(previous.is_none(), "machine {machine} already runs a process");
         handle
@@ -118,6 +147,11 @@ impl World {
     /// Ends every partition.
     pub fn heal(&self) {
         self.network.heal();
+    }
+
+    /// Makes the connections that two machines have now deliver nothing more, with no error.
+    pub fn silence_connections(&self, a: Machine, b: Machine) {
+        self.network.silence(a, b);
     }
 
     /// Breaks about half of all connections.
@@ -175,14 +209,14 @@ impl World {
             else {
                 continue;
             };
-            process.scheduler.fire_timers(self.origin + self.elapsed());
+            process.scheduler.fire_timers(self.origin + process.clock.shows(self.elapsed()));
             while process.scheduler.run_one() {
                 worked = true;
             }
             next = process
                 .scheduler
                 .next_deadline()
-                .map_or(next, |deadline| next.min(deadline - self.origin));
+                .map_or(next, |deadline| next.min(process.clock.reaches(deadline - self.origin)));
         }
         if worked {
             return;
@@ -201,15 +235,16 @@ impl World {
 struct Simulated {
     world: Rc<World>,
     machine: Machine,
+    clock: Clock,
 }
 
 impl Platform for Simulated {
     fn now(&self) -> Instant {
-        self.world.origin + self.world.elapsed()
+        self.world.origin + self.clock.shows(self.world.elapsed())
     }
 
     fn unix_nanos(&self) -> i64 {
-        START_NANOS + self.world.elapsed().as_nanos() as i64
+        START_NANOS + self.clock.shows(self.world.elapsed()).as_nanos() as i64
     }
 
     fn random(&self) -> u64 {

@@ -225,6 +225,8 @@ fn update(catalog: &mut Catalog, drive: &[u8], configure: &Configure) {
             Some(CatalogEntry { spec: known, .. }) => {
                 known.clusters = known.clusters.max(spec.clusters);
                 (known.access, known.caps) = (spec.access.clone(), spec.caps);
+                // They differ only if the registry was restored from before this drive was added.
+                (known.subsystem_nqn, known.nsid) = (spec.subsystem_nqn.clone(), spec.nsid);
             }
             None => {
                 catalog.last_owner += 1;

@@ -4,12 +4,15 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use flashweave_proto::{Catalog, DriveHealth, ShardVersion, TargetInfo};
 use flashweave_reactor::Handle;
 
 use crate::drive::Volume;
 use crate::{Engine, Lane, Scope};
+
+const FEEL_EVERY: Duration = Duration::from_secs(5);
 
 /// Our own reactors serve the I/O.
 pub struct Native {
@@ -21,6 +24,18 @@ pub struct Native {
 impl Native {
     /// The engine of this lane's target.
     pub fn new(lane: Rc<Lane>) -> Self {
+        for drive in 0..lane.ports.len() {
+            let (handle, lane) = (lane.handle.clone(), Rc::downgrade(&lane));
+            handle.clone().detach(async move {
+                loop {
+                    handle.sleep(FEEL_EVERY).await;
+                    let Some(lane) = lane.upgrade() else { return };
+                    if lane.ports[drive].feel().await.is_err() {
+                        return lane.target.announce_failed_drives();
+                    }
+                }
+            });
+        }
         Self { lane, deleted: RefCell::default() }
     }
 }

@@ -103,6 +103,10 @@ impl Lab {
         self.text(&format!("lab/{node}/pid")).trim().parse().unwrap()
     }
 
+    pub(crate) fn signal(&self, node: &str, signal: Signal) {
+        kill_process(Pid::from_raw(self.pid(node)).unwrap(), signal).unwrap();
+    }
+
     /// kill -9, all at once.
     pub(crate) fn kill(&self, nodes: &[&str]) {
         nodes.iter().for_each(|node| {

@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use flashweave_proto::{Location, Lookup, SetLayout};
+use flashweave_proto::{Failure, Location, Lookup, SetLayout};
 use serde::Serialize;
 
+use crate::batch::together;
+use crate::engine::Migration;
+use crate::runtime::location;
 use crate::{Client, Layout, Metadata, Result};
 
 /// The fields of a layout that are to change.
@@ -24,7 +27,14 @@ pub struct LayoutChange {
 impl LayoutChange {
     pub(crate) fn of(self, at: Location) -> SetLayout {
         let Self { stripe_count, chunk_size: chunk_bytes, copies, pool } = self;
-        SetLayout { at, stripe_count, chunk_bytes, copies, pool }
+        SetLayout { at, stripe_count, chunk_bytes, copies, pool, migrating: None }
+    }
+}
+
+impl From<Layout> for LayoutChange {
+    fn from(Layout { stripe_count, chunk_size, copies, pool }: Layout) -> Self {
+        let (stripe_count, chunk_size) = (Some(stripe_count), Some(chunk_size));
+        Self { stripe_count, chunk_size, copies: Some(copies), pool: Some(pool) }
     }
 }
 
@@ -56,6 +66,39 @@ impl Client {
         let inode =
             self.at(directory.as_ref(), async |engine, at| engine.change(change.of(at)).await)?;
         Ok(Metadata::from(inode).layout)
+    }
+
+    /// Changes files' layouts, and moves their data to match. They stay in use meanwhile, and keep their
+    /// contents and modification times. Data that is already in place is not moved.
+    ///
+    /// `done` rises by the files' bytes as they are dealt with. Tells how many of each were moved.
+    pub fn migrate(
+        &self,
+        files: &[impl AsRef<Path>],
+        change: &LayoutChange,
+        done: impl Fn(u64) + Sync,
+    ) -> Vec<Result<u64>> {
+        let paths: Vec<_> = files.iter().map(AsRef::as_ref).collect();
+        self.each::<_, Failure>(&paths, async |inside| {
+            let migrations = paths.iter().map(async |path| {
+                let engine = &inside.engine;
+                let mut inode = engine.inode(location(path), true).await?;
+                let set = SetLayout { migrating: Some(true), ..change.clone().of(inode.id.into()) };
+                if inode.layout.changed(&set) != inode.layout {
+                    inode = engine.change(set).await?;
+                }
+                let (mut migration, mut moved, mut told) = (Migration::new(engine, inode), 0, 0);
+                while let Some(bytes) = migration.step().await? {
+                    moved += bytes;
+                    done(
+                        migration.done_bytes()
+                            - std::mem::replace(&mut told, migration.done_bytes()),
+                    );
+                }
+                Ok(moved)
+            });
+            together(migrations).await
+        })
     }
 
     /// Which drives hold a file.

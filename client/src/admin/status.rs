@@ -2,12 +2,12 @@
 
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
-    ClusterStatus, Counters, GetStatus, NodeReport, TargetReport, TargetStatus,
+    ClusterStatus, Counters, GetStatus, NodeReport, Service, TargetReport, TargetStatus,
 };
 use futures_util::future::join_all;
 use serde::Serialize;
 
-use super::Address;
+use super::{Address, LostFile, Scrub, Work};
 use crate::engine::Engine;
 
 use crate::{Client, Result};
@@ -24,6 +24,22 @@ pub struct Status {
     pub used_bytes: u64,
     /// The metadata nodes, and then the targets.
     pub nodes: Vec<NodeStatus>,
+    /// The names of the nodes that were removed.
+    pub removed: Vec<String>,
+    /// Segments that were written with fewer copies than their layout has, and still lack them.
+    pub short_segments: u64,
+    /// Strips that are known to have wrong bytes, and have yet to be rewritten.
+    pub bad_copies: u64,
+    /// Up to 1,000 files with bytes of which no good copy can be read.
+    pub lost_files: Vec<LostFile>,
+    /// More files than those are hit, or the search for them is not over.
+    pub more_lost_files: bool,
+    /// What the cluster is doing about its data.
+    pub work: Vec<Work>,
+    /// Whether it is evening the drives out.
+    pub rebalancing: bool,
+    /// The present or last scrub.
+    pub scrub: Option<Scrub>,
 }
 
 /// What a node does.
@@ -43,7 +59,7 @@ pub enum Role {
 pub enum NodeState {
     /// It does.
     Up,
-    /// It answers, and has yet to be given its namespaces.
+    /// It answers, and has yet to be given its namespaces, or its vote.
     Starting,
     /// It does not answer.
     Down,
@@ -101,6 +117,10 @@ pub enum DriveState {
     Failed,
     /// Its target no longer has it.
     Missing,
+    /// It serves, but has failed so many commands that it is being emptied.
+    Failing,
+    /// It was removed by force, and data that lay on it has yet to be copied again.
+    Removed,
 }
 
 /// One drive.
@@ -115,6 +135,11 @@ pub struct DriveStatus {
     pub pool: String,
     /// Whether it serves.
     pub state: DriveState,
+    /// It takes no new data, and what it has is moved elsewhere.
+    pub draining: bool,
+    /// While it is away: how long until its data is copied again, unless that has begun.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repair_in_seconds: Option<u64>,
     /// Why it has failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -122,6 +147,8 @@ pub struct DriveStatus {
     pub capacity_bytes: u64,
     /// Strips in use, and block namespaces.
     pub used_bytes: u64,
+    /// The block namespaces' part of that.
+    pub block_bytes: u64,
     /// What its thin namespaces really take, if its target answers.
     pub mapped_bytes: Option<u64>,
     /// Whether files or block namespaces have data on it.
@@ -160,6 +187,10 @@ impl Status {
         status.targets.sort_by_cached_key(|status| {
             (status.target.info.name.len(), status.target.info.name.clone())
         });
+        let is_shown = |it: &flashweave_proto::DriveStatus| !it.drive.is_removed() || it.holds_data;
+        status.targets.iter_mut().for_each(|target| target.drives.retain(is_shown));
+        let removed = status.targets.extract_if(.., |target| target.drives.is_empty());
+        status.removed_nodes.extend(removed.map(|it| it.target.info.name));
         let targets = status.targets.into_iter().map(async |status| {
             let target = status.target.clone();
             let mut node = target_node(status);
@@ -173,9 +204,24 @@ impl Status {
         let nodes: Vec<_> =
             status.nodes.into_iter().map(metadata_node).chain(join_all(targets).await).collect();
         let drives = || nodes.iter().flat_map(|node| &node.drives);
-        let present = || drives().filter(|drive| drive.state != DriveState::Missing);
+        let present = || {
+            drives()
+                .filter(|drive| ![DriveState::Missing, DriveState::Removed].contains(&drive.state))
+        };
+        let health = status.health;
         Self {
-            healthy: drives().all(|drive| drive.state == DriveState::Up || !drive.holds_data),
+            healthy: drives().all(|drive| drive.state == DriveState::Up || !drive.holds_data)
+                && health.short_segments + health.bad_copies == 0
+                && health.lost_files.is_empty()
+                && !health.more_lost,
+            removed: status.removed_nodes,
+            short_segments: health.short_segments,
+            bad_copies: health.bad_copies,
+            lost_files: health.lost_files.into_iter().map(LostFile::from).collect(),
+            more_lost_files: health.more_lost,
+            work: health.work.into_iter().map(Work::from).collect(),
+            rebalancing: health.rebalancing,
+            scrub: health.scrub.map(Scrub::from),
             capacity_bytes: present().map(|drive| drive.capacity_bytes).sum(),
             used_bytes: present().map(|drive| drive.used_bytes).sum(),
             nodes,
@@ -184,8 +230,12 @@ impl Status {
 }
 
 fn metadata_node(report: NodeReport) -> NodeStatus {
-    let NodeReport { name, address, pid, leader } = report;
-    let state = if pid.is_some() { NodeState::Up } else { NodeState::Down };
+    let NodeReport { name, address, pid, leader, joining } = report;
+    let state = match (pid, joining) {
+        (None, _) => NodeState::Down,
+        (_, Some(true)) => NodeState::Starting,
+        _ => NodeState::Up,
+    };
     NodeStatus {
         name,
         role: Role::Fsd,
@@ -242,23 +292,29 @@ fn drive_status(
     report: Option<&TargetReport>,
     status: flashweave_proto::DriveStatus,
 ) -> DriveStatus {
-    let drive = status.drive;
-    let health = report
-        .and_then(|report| report.drives.iter().find(|health| health.uuid == drive.info.uuid));
+    let (garbage, drive) = (status.garbage_clusters(), status.drive);
+    let health = report.and_then(|report| report.health(&drive));
     let state = match health {
+        _ if drive.is_removed() => DriveState::Removed,
         Some(health) if health.failure.is_some() => DriveState::Failed,
+        Some(health) if health.is_failing() => DriveState::Failing,
         Some(_) => DriveState::Up,
         None if report.is_some() || drive.missing => DriveState::Missing,
         None => DriveState::Down,
     };
+    // Garbage on a drive that does not serve may never be reclaimed, and is of no concern.
+    let file_clusters = status.used_clusters - if state == DriveState::Up { 0 } else { garbage };
     DriveStatus {
+        draining: drive.service() == Service::Draining,
+        repair_in_seconds: status.repair_in_ms.map(|millis| millis.div_ceil(1000)),
+        block_bytes: drive.block_clusters * CLUSTER_BYTES,
         name: format!("{target}/{}", drive.info.name),
         path: drive.info.path,
         pool: drive.info.pool,
         state,
         error: health.and_then(|health| health.failure.clone()),
         capacity_bytes: drive.info.clusters * CLUSTER_BYTES,
-        used_bytes: (status.used_clusters + drive.block_clusters) * CLUSTER_BYTES,
+        used_bytes: (file_clusters + drive.block_clusters) * CLUSTER_BYTES,
         mapped_bytes: health.map(|health| health.mapped_clusters * CLUSTER_BYTES),
         counters: health.map(|health| {
             let Counters { reads, read_bytes, writes, written_bytes, errors } = health.counters;

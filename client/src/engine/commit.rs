@@ -47,6 +47,12 @@ impl Draft {
     pub(super) fn refused(failure: Failure) -> Self {
         Self { change: FileChange::default(), runs: Vec::new(), refusal: Some(failure) }
     }
+
+    /// Where its runs were stored.
+    pub(super) fn pieces(&self) -> Result<Vec<Piece>> {
+        let pieces = || Ok(self.runs.iter().flat_map(Run::pieces).collect());
+        self.refusal.clone().map_or_else(pieces, Err)
+    }
 }
 
 impl Run {
@@ -141,30 +147,33 @@ impl Engine {
         }
     }
 
-    async fn try_commit(self: &Rc<Self>, drafts: &mut [Draft]) -> Result<Vec<Result<Inode>>> {
+    /// Stores and flushes the runs, and tells whose blobs they now are, if there are any.
+    pub(super) async fn make_durable(
+        self: &Rc<Self>,
+        drafts: &mut [Draft],
+    ) -> Result<Option<Rc<Writer>>> {
         self.store_all(drafts).await?;
         let blobs = || drafts.iter().flat_map(|draft| &draft.runs).flat_map(|run| &run.stored);
         // A writer is replaced only when it is abandoned or unused, so this leaves just one.
         if blobs().any(|stored| stored.lease.writer.is_abandoned()) {
             return Err(Code::LeaseLost.into());
         }
-        let writer = blobs().next().map(|stored| &*stored.lease.writer);
-        if let Some(writer) = writer {
+        let writer = blobs().next().map(|stored| stored.lease.writer.clone());
+        if let Some(writer) = &writer {
             self.flush(writer, blobs()).await?;
         }
-        let files = drafts.iter().filter(|draft| draft.refusal.is_none()).map(|draft| FileChange {
-            pieces: draft.runs.iter().flat_map(Run::pieces).collect(),
-            ..draft.change.clone()
+        Ok(writer)
+    }
+
+    async fn try_commit(self: &Rc<Self>, drafts: &mut [Draft]) -> Result<Vec<Result<Inode>>> {
+        let writer = self.make_durable(drafts).await?;
+        let files = drafts.iter().filter_map(|draft| {
+            Some(FileChange { pieces: draft.pieces().ok()?, ..draft.change.clone() })
         });
-        let committed = self
-            .change(Commit { writer: writer.map(|writer| writer.id), files: files.collect() })
-            .await;
-        let committed = committed.inspect_err(|failure| {
-            writer
-                .filter(|_| failure.code() == Code::LeaseLost)
-                .into_iter()
-                .for_each(Writer::abandon)
-        })?;
+        let commit = Commit { writer: writer.as_ref().map(|it| it.id), files: files.collect() };
+        let committed = self.change(commit).await;
+        let committed =
+            committed.inspect_err(|failure| writer.iter().for_each(|it| it.heed(failure)))?;
         let mut outcomes = committed.files.into_iter().map(|file| match file.outcome {
             Some(Outcome::Inode(inode)) => Ok(inode),
             Some(Outcome::Failure(failure)) => Err(failure),

@@ -14,6 +14,7 @@ mod file;
 mod held;
 mod intake;
 mod known;
+mod migrate;
 mod read;
 mod read_ahead;
 mod stream;
@@ -42,6 +43,7 @@ pub(crate) use self::deliver::Delivery;
 pub use self::file::OpenFile;
 pub(crate) use self::held::Hearer;
 pub use self::intake::Intake;
+pub use self::migrate::Migration;
 pub use self::read_ahead::{ReadAhead, Window};
 use self::stream::Stream;
 use self::upkeep::Chores;
@@ -152,6 +154,11 @@ impl Engine {
     /// Asks the shard.
     pub async fn query<R: Rpc>(&self, query: R) -> Result<R::Reply> {
         self.quorum.call(GroupId::ROOT_SHARD, query).await
+    }
+
+    /// Makes a call to any group that is safe to repeat.
+    pub async fn call<R: Rpc>(&self, group: GroupId, call: R) -> Result<R::Reply> {
+        self.quorum.call(group, call).await
     }
 
     /// Changes the shard, once.

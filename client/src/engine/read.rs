@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use flashweave_proto::{
-    BlobPlace, ClusterMap, Code, Failure, FileMap, Inode, Lookup, MappedExtent, Mirrored, Segment,
+    BlobPlace, ClusterMap, Code, Failure, FileMap, GroupId, Inode, Lookup, MappedExtent, Mirrored,
+    ReportDamage, Segment,
 };
 use flashweave_segment::{Blob, ReadError};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -96,7 +97,13 @@ impl OpenFile {
                 return Ok(len);
             };
             let fresh = Box::pin(self.fetch_page(page.start)).await?;
-            if fresh.extents != page.extents || fresh.end != page.end {
+            let strips = |page: &FileMap| -> Vec<_> {
+                page.segments.iter().flat_map(Segment::strips).copied().collect()
+            };
+            if fresh.extents != page.extents
+                || fresh.end != page.end
+                || strips(&fresh) != strips(&page)
+            {
                 page = if offset < fresh.end {
                     fresh
                 } else {
@@ -178,7 +185,20 @@ impl Engine {
         let reads = parts
             .into_iter()
             .map(|(part, to)| self.reader.read(part.blob(map), part.blob_offset, to));
-        Ok(stream::iter(reads).buffer_unordered(BLOB_DEPTH).try_collect().await)
+        let outcome = stream::iter(reads).buffer_unordered(BLOB_DEPTH).try_collect().await;
+        self.report_suspects();
+        Ok(outcome)
+    }
+
+    /// Has `fsd` look at the copies that gave wrong bytes, and rewrite them.
+    fn report_suspects(&self) {
+        let suspects = self.reader.new_suspects();
+        if !suspects.is_empty() {
+            let quorum = self.quorum.clone();
+            self.chores.detach(async move {
+                drop(quorum.call(GroupId::ROOT_SHARD, ReportDamage { suspects }).await);
+            });
+        }
     }
 }
 

@@ -121,6 +121,7 @@ impl Stream {
             })?;
             let map =
                 engine.map_with([&segment].into_iter()).await.inspect_err(|_| writer.abandon())?;
+            engine.writers.note_copies(&segment);
             let appender = Appender::new(&writer.io, segment).inspect_err(|_| writer.abandon())?;
             self.next_bytes.set(self.max_bytes.min(wanted_bytes * GROWTH));
             *self.current.borrow_mut() = Some(Rc::new(Lease { writer, appender, map }));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use flashweave_proto::{Code, DriveId, EndWriter, Failure, GroupId, OpenWriter, WriterId};
+use flashweave_proto::{Code, DriveId, EndWriter, Failure, GroupId, OpenWriter, Segment, WriterId};
 use flashweave_reactor::Turnstile;
 use flashweave_segment::WriteError;
 
@@ -29,11 +29,20 @@ pub(super) struct Writers {
     opening: Turnstile<Failure>,
     failed_drives: RefCell<BTreeMap<DriveId, Instant>>,
     pub(super) was_used: Cell<bool>,
+    /// The last lease had fewer copies than its layout.
+    is_degraded: Cell<bool>,
 }
 
 impl Writer {
     pub(super) fn is_abandoned(&self) -> bool {
         self.is_abandoned.get()
+    }
+
+    /// Abandons it, if a change was refused because it has lost a segment.
+    pub(super) fn heed(&self, failure: &Failure) {
+        if failure.code() == Code::LeaseLost {
+            self.abandon();
+        }
     }
 
     /// Has it fenced, and its segments sealed. What it wrote and did not commit must be written again.
@@ -70,6 +79,18 @@ impl Writers {
         self.current.take();
     }
 
+    /// Says so when writes begin to get too few copies, and when that ends.
+    pub(super) fn note_copies(&self, segment: &Segment) {
+        let copies = segment.columns().next().map_or(0, |column| column.copies.len());
+        match (self.is_degraded.replace(segment.wanted_copies.is_some()), segment.wanted_copies) {
+            (false, Some(wanted)) => tracing::warn!(
+                "too few failure domains are up: writing with {copies} of {wanted} copies. The others are made when they can be"
+            ),
+            (true, None) => tracing::info!("writing with all copies again"),
+            _ => {}
+        }
+    }
+
     pub(super) fn drives_to_avoid(&self, now: Instant) -> Vec<DriveId> {
         let mut failed = self.failed_drives.borrow_mut();
         failed.retain(|_, at| now - *at < AVOIDANCE);
@@ -91,6 +112,7 @@ impl Engine {
             let io = Rc::new(flashweave_segment::Writer::new(
                 &self.host,
                 map.cluster.writer_nqn(GroupId::ROOT_SHARD, id),
+                self.writers.drives_to_avoid(self.handle.now()),
             ));
             let writer = Rc::new(Writer {
                 id,
@@ -108,7 +130,13 @@ impl Engine {
     pub(super) fn write_failed(&self, writer: &Writer, error: &WriteError) -> Failure {
         if !writer.is_abandoned() {
             tracing::info!("{error}; writing elsewhere");
-            self.writers.failed_drives.borrow_mut().insert(error.drive, self.handle.now());
+            let (mut failed, now) = (self.writers.failed_drives.borrow_mut(), self.handle.now());
+            failed.insert(error.drive, now);
+            if let Some((map, _)) = self.map.borrow().as_ref().filter(|_| error.is_of_target()) {
+                let siblings =
+                    map.drive(error.drive).into_iter().flat_map(|it| map.drives_of(it.target));
+                failed.extend(siblings.map(|drive| (drive.id, now)));
+            }
             self.doubt_map();
             writer.abandon();
         }

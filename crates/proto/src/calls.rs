@@ -92,6 +92,18 @@ calls! {
     Probe -> TargetReport,
     Configure -> TargetReport,
     Admit -> TargetReport,
+    GetReplica -> Replica,
+    GetMembers -> Members,
+    Join -> Members,
+    RemoveMember -> Members,
+    Export -> BackupPart,
+    SetService -> Done,
+    Settings -> Settings,
+    ReportDamage -> Done,
+    Rewrite -> Done,
+    StartScrub -> Scrub,
+    SetRebalancing -> Done,
+    CheckSegments -> Checked,
 }
 
 variants!(Call: Held(Box<Held>));
@@ -104,6 +116,7 @@ variants!(Reply: Session(SessionId), Writer(WriterId), Holder(HolderId), Held(Bo
 variants!(Reply:
     Failure, Done, Inode, FileMap, Listing, Committed, Segment, Claim, Shares, ClusterMap,
     ClusterStatus, NodeReport, TargetReport, BlockNamespace, Xattrs, Stepped, Usage, Notices, Locks,
+    Replica, Members, BackupPart, Settings, Scrub, Checked,
 );
 
 variants!(Command: RegisterTarget(TargetInfo), GrantedShares(Shares));
@@ -112,5 +125,6 @@ variants!(Command:
     ForgetNamespaces, RequestShares, InitShard, Commit, Truncate, Discard, Remove, Rename,
     SetAttributes, SetLayout, Sweep, OpenWriter, EndWriter, PlaceSegment, Seal, SealDrive, Fenced,
     ClaimGarbage, FreeGarbage, WantShares, UpdateNamespace, Link, SetXattr, Allocate, CloneRange,
-    Reap, OpenHolder, EndHolder, SetLock,
+    Reap, OpenHolder, EndHolder, SetLock, Members, SetService, Settings, MarkDrive, ForgetDrive,
+    ClaimStrips, SwapStrips, NoteFlaws, MoveBlobs, Rewrite, StartScrub, Scrub, SetRebalancing,
 );

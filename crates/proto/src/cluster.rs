@@ -1,8 +1,9 @@
 //! What follows from the registry's records: NVMe names, and how much of a drive may be used.
 
+use crate::limits::MAX_DRIVE_ERRORS;
 use crate::{
-    BlockNamespace, Cluster, ClusterMap, Drive, DriveId, DriveInfo, GroupId, Target, TargetId,
-    TargetReport, WriterId,
+    Allowance, BlockNamespace, Cluster, ClusterMap, Drive, DriveHealth, DriveId, DriveInfo,
+    DriveSpace, GroupId, Service, Target, TargetId, TargetReport, WriterId,
 };
 
 const NQN_PREFIX: &str = "nqn.2026-12.io.flashweave";
@@ -47,6 +48,11 @@ impl ClusterMap {
         self.drives.iter().filter(move |drive| drive.target == target)
     }
 
+    /// Whether all of a target's drives were removed. A new drive brings it back.
+    pub fn is_removed(&self, target: TargetId) -> bool {
+        self.drives_of(target).all(Drive::is_removed)
+    }
+
     /// A drive's name as people know it, such as `t1/d0`.
     pub fn drive_name(&self, id: DriveId) -> String {
         let name = |drive: &Drive| {
@@ -62,14 +68,24 @@ impl DriveInfo {
 }
 
 impl Drive {
-    /// Whether it was memory, and has ended with its process. Any other drive may come back.
-    pub fn is_gone_for_good(&self) -> bool {
-        self.missing && self.info.path == DriveInfo::MEMORY
+    /// Whether an administrator has removed it.
+    pub fn is_removed(&self) -> bool {
+        self.service() == Service::Removed
     }
+
+    /// Whether it was removed; or was memory, and has ended with its process. Any other may come back.
+    pub fn is_gone_for_good(&self) -> bool {
+        self.is_removed() || self.missing && self.info.path == DriveInfo::MEMORY
+    }
+
+    /// Clusters that only repair and compaction may use.
+    pub fn reserve_clusters(&self) -> u64 {
+        self.info.clusters.div_ceil(RESERVE_DIVISOR)
+    }
+
     /// Clusters that are neither reserved nor set aside for a block namespace.
     pub fn file_clusters(&self) -> u64 {
-        let reserve = self.info.clusters.div_ceil(RESERVE_DIVISOR);
-        self.info.clusters.saturating_sub(reserve + self.block_clusters)
+        self.info.clusters.saturating_sub(self.reserve_clusters() + self.block_clusters)
     }
 
     /// Those of them that are not granted to a shard.
@@ -84,9 +100,39 @@ impl Drive {
     }
 }
 
+impl DriveSpace {
+    /// Clusters in segments' strips.
+    pub fn live(&self) -> u64 {
+        self.used - self.garbage
+    }
+
+    /// How many more clusters may be used now.
+    pub fn room(&self, allowance: Allowance) -> u64 {
+        let beyond = match allowance {
+            _ if self.unswept() => return 0,
+            Allowance::Quota => 0,
+            Allowance::HalfReserve => self.reserve() / 2,
+            Allowance::Reserve => self.reserve(),
+        };
+        (self.quota + beyond).saturating_sub(self.used)
+    }
+}
+
+impl DriveHealth {
+    /// Whether it has failed so many commands that it should hold no data.
+    pub fn is_failing(&self) -> bool {
+        self.counters.errors >= MAX_DRIVE_ERRORS
+    }
+}
+
 impl TargetReport {
+    /// How a drive is, if the target has it.
+    pub fn health(&self, drive: &Drive) -> Option<&DriveHealth> {
+        self.drives.iter().find(|health| health.uuid == drive.info.uuid)
+    }
+
     /// Whether the target has this drive, and it has not failed.
     pub fn drive_works(&self, drive: &Drive) -> bool {
-        self.drives.iter().any(|health| health.uuid == drive.info.uuid && health.failure.is_none())
+        self.health(drive).is_some_and(|health| health.failure.is_none())
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::limits::{BLOCK_BYTES, CLUSTER_BYTES};
+use crate::limits::{BLOCK_BYTES, CLUSTER_BYTES, MAX_BLOB_BYTES};
 use crate::segment::Geometry;
-use crate::{BlobPlace, Code, Failure, Mirrored, Segment, Strip};
+use crate::{BlobPlace, ByteRange, Code, Column, Failure, MappedExtent, Mirrored, Segment, Strip};
 
 /// Bytes that lie together in a segment, and together in one of its columns.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,11 +33,69 @@ impl Segment {
         }
     }
 
+    /// Its columns. Sealing may have left the last ones with no clusters.
+    pub fn columns(&self) -> impl Iterator<Item = &Column> {
+        self.geometry.iter().flat_map(|Geometry::Mirrored(mirrored)| &mirrored.columns)
+    }
+
     /// All strips of all columns.
     pub fn strips(&self) -> impl Iterator<Item = &Strip> {
-        let columns =
-            self.geometry.iter().flat_map(|Geometry::Mirrored(mirrored)| &mirrored.columns);
-        columns.flat_map(|column| &column.copies)
+        self.columns().flat_map(|column| &column.copies)
+    }
+
+    /// How many copies each column should have.
+    pub fn copies(&self) -> u32 {
+        let present = || self.columns().next().map_or(0, |column| column.copies.len() as u32);
+        self.wanted_copies.unwrap_or_else(present)
+    }
+
+    /// The clusters that one copy of it takes.
+    pub fn clusters(&self) -> u64 {
+        self.columns().map(Column::clusters).sum()
+    }
+}
+
+impl Column {
+    /// The length of each of its strips.
+    pub fn clusters(&self) -> u64 {
+        self.copies.first().map_or(0, |strip| strip.clusters)
+    }
+}
+
+impl MappedExtent {
+    /// The bytes of its file that it covers.
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset.saturating_add(self.extent.length.into())
+    }
+
+    /// What extents in order cover, in as few ranges as fit a blob each. No extent is cut.
+    pub fn runs(extents: &[Self]) -> Vec<Range<u64>> {
+        let mut runs = Vec::<Range<u64>>::new();
+        for Range { start, end } in extents.iter().map(Self::range) {
+            match runs.last_mut() {
+                Some(last) if last.end == start && end - last.start <= MAX_BLOB_BYTES as u64 => {
+                    last.end = end
+                }
+                _ => runs.push(start..end),
+            }
+        }
+        runs
+    }
+}
+
+impl ByteRange {
+    /// Ranges in order, with those that touch joined. Beyond `limit`, the last covers all the rest.
+    pub fn joined(mut ranges: Vec<Range<u64>>, limit: usize) -> Vec<Self> {
+        ranges.sort_by_key(|range| range.start);
+        let mut joined = Vec::<Self>::new();
+        for Range { start, end } in ranges {
+            let is_full = joined.len() >= limit;
+            match joined.last_mut().filter(|last| start <= last.end || is_full) {
+                Some(last) => last.end = last.end.max(end),
+                None => joined.push(Self { start, end }),
+            }
+        }
+        joined
     }
 }
 
@@ -71,6 +129,11 @@ impl Mirrored {
 }
 
 impl Strip {
+    /// Whether both are one strip, which may have been cut shorter in between.
+    pub fn is(&self, other: &Self) -> bool {
+        (self.drive, self.first_cluster) == (other.drive, other.first_cluster)
+    }
+
     /// Its bytes in the namespace.
     pub fn bytes(&self) -> Range<u64> {
         self.first_cluster * CLUSTER_BYTES..(self.first_cluster + self.clusters) * CLUSTER_BYTES
@@ -81,6 +144,11 @@ impl BlobPlace {
     /// Where its page of CRCs lies in the segment, if it is paged.
     pub fn page_offset(&self) -> u64 {
         self.offset.saturating_add(u64::from(self.length).next_multiple_of(BLOCK_BYTES as u64))
+    }
+
+    /// How much of its segment it takes.
+    pub fn footprint(&self) -> u64 {
+        self.end() - self.offset
     }
 
     /// Where the next blob may start.

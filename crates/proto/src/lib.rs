@@ -13,7 +13,9 @@ mod ids;
 mod inode;
 
 pub mod limits;
+mod members;
 mod policy;
+mod settings;
 
 #[allow(clippy::large_enum_variant, reason = "messages are built once and then encoded")]
 mod generated {

@@ -51,6 +51,11 @@ pub const MAX_CHANGE_BYTES: usize = 4 << 20;
 /// The highest namespace identifier in a subsystem.
 pub const MAX_NSID: u32 = 1024;
 
+/// The most metadata nodes.
+pub const MAX_MEMBERS: usize = 7;
+/// A drive that has failed this many commands since its target started is emptied.
+pub const MAX_DRIVE_ERRORS: u64 = 32;
+
 /// A writer that is silent for this long loses its segments, and is fenced.
 pub const WRITER_LEASE: Duration = Duration::from_secs(30);
 /// A session that is silent for this long is forgotten, with its staged files.
@@ -62,6 +67,8 @@ pub const CACHE_LEASE: Duration = Duration::from_secs(5);
 pub const HOLDER_LIFETIME: Duration = Duration::from_secs(30);
 
 /// The newest log entries that this build understands.
-pub const FEATURE_LEVEL: u32 = 2;
+pub const FEATURE_LEVEL: u32 = 3;
 /// From this level on, inodes are counted, have all of their fields, and inherit their group.
 pub const POSIX_LEVEL: u32 = 2;
+/// From this level on, a new target's version starts at the log's index.
+pub const HEALING_LEVEL: u32 = 3;

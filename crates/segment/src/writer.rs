@@ -12,12 +12,15 @@ use flashweave_fabric::host::{Controller, Host, Namespace};
 use flashweave_fabric::{Digests, Error};
 use flashweave_proto::limits::{BLOCK_BYTES, MAX_BLOB_BYTES, MAX_SMALL_BLOB_BYTES};
 use flashweave_proto::{
-    BlobPlace, ClusterMap, DriveId, EngineKind, Failure, Mirrored, Segment, Strip,
+    BlobPlace, ClusterMap, Code, DriveId, EngineKind, Failure, Mirrored, Segment, Strip, TargetId,
 };
+use flashweave_reactor::Handle;
+use futures_lite::future;
 use futures_util::future::try_join_all;
 
 use crate::checksum;
 use crate::connections::Connections;
+use crate::pulse::Pulse;
 
 /// Longer than a reader's, since a Flush may have a large cache to empty.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -32,13 +35,30 @@ pub struct WriteError {
     error: Error,
 }
 
+impl WriteError {
+    /// Whether the way to the drive's target is at fault, rather than the drive.
+    pub fn is_of_target(&self) -> bool {
+        !matches!(self.error, Error::Status(_))
+    }
+}
+
+impl From<WriteError> for Failure {
+    fn from(error: WriteError) -> Self {
+        Self::new(Code::Unavailable, error.to_string())
+    }
+}
+
 /// One host NQN that may write. After its first failure it sends nothing more.
 ///
 /// It uses both digests: a bit flipped on the way in would otherwise be stored, or would send a
 /// write to another's blocks, and be found only when it is too late to write again.
 pub struct Writer {
+    handle: Handle,
     nqn: String,
     connections: Connections,
+    pulses: RefCell<BTreeMap<TargetId, Rc<Pulse>>>,
+    /// The drives whose targets get all of its patience.
+    indulged: Vec<DriveId>,
     failure: RefCell<Option<WriteError>>,
     /// Commands that were started and have not succeeded. Cancelled ones stay counted.
     unanswered: Cell<usize>,
@@ -60,10 +80,25 @@ impl Drop for Running<'_> {
 
 impl Writer {
     /// A writer that is not yet connected to anything.
-    pub fn new(host: &Host, nqn: String) -> Self {
-        let connections = Connections::new(host, Digests::BOTH, PATIENCE, false);
-        let (failure, unanswered, running, started, ended) = Default::default();
-        Self { nqn, connections, failure, unanswered, running, started, ended }
+    ///
+    /// It soon gives up on a target that seems frozen, but not for the `indulged` drives. Those are the
+    /// ones that the last writer gave up on: if they are used again, there is nowhere else to go.
+    pub fn new(host: &Host, nqn: String, indulged: Vec<DriveId>) -> Self {
+        let (handle, connections) =
+            (host.handle().clone(), Connections::new(host, Digests::BOTH, PATIENCE, false));
+        let (pulses, failure, unanswered, running, started, ended) = Default::default();
+        Self {
+            handle,
+            nqn,
+            connections,
+            pulses,
+            indulged,
+            failure,
+            unanswered,
+            running,
+            started,
+            ended,
+        }
     }
 
     /// Whether every command that it has sent was answered, so that it can end without a fence.
@@ -86,6 +121,22 @@ impl Writer {
                 .await
         });
         try_join_all(flushes).await.map(drop)
+    }
+
+    /// Writes whole blocks at an offset in one strip.
+    pub async fn write(
+        &self,
+        map: &ClusterMap,
+        strip: Strip,
+        offset: u64,
+        blocks: Bytes,
+    ) -> Result<(), WriteError> {
+        let offset = strip.bytes().start + offset;
+        assert!(offset + blocks.len() as u64 <= strip.bytes().end, "a write stays in its strip");
+        self.run(map, strip.drive, async move |controller, namespace| {
+            controller.write(namespace, offset, &blocks).await
+        })
+        .await
     }
 
     /// Gives up the contents of strips, durably.
@@ -129,12 +180,22 @@ impl Writer {
                 self.connections.to_drive(map, drive, || self.nqn.clone()).await?;
             command(&controller, namespace).await
         };
-        attempt.await.map_err(|error| {
+        let target = map.drive(drive).map(|drive| drive.target).unwrap_or_default();
+        let pulse = self.pulses.borrow_mut().entry(target).or_default().clone();
+        let frozen = async {
+            if self.indulged.contains(&drive) {
+                return future::pending().await;
+            }
+            let portals = || map.target(target).map_or(1, |target| target.info.portals().len());
+            Err(pulse.stopped(&self.handle, portals, || self.connections.controller(target)).await)
+        };
+        future::or(attempt, frozen).await.map_err(|error| {
             self.failure
                 .borrow_mut()
                 .get_or_insert(WriteError { drive, name: map.drive_name(drive), error })
                 .clone()
         })?;
+        pulse.hear(self.handle.now());
         self.unanswered.set(self.unanswered.get() - 1);
         Ok(())
     }
@@ -176,13 +237,17 @@ impl Appender {
     /// Sets room aside for a blob of `len` bytes; or, if that is large, for as many whole blocks of
     /// it as fit. `None` means that the segment is full.
     pub fn reserve(&self, len: usize) -> Option<BlobPlace> {
-        let offset = self.end.get();
         let room_beside_page =
-            (self.segment.capacity_bytes - offset).saturating_sub(BLOCK_BYTES as u64);
-        let len = match len {
+            (self.segment.capacity_bytes - self.end.get()).saturating_sub(BLOCK_BYTES as u64);
+        self.reserve_whole(match len {
             0..=MAX_SMALL_BLOB_BYTES => len,
             _ => len.min(MAX_BLOB_BYTES).min(room_beside_page as usize),
-        };
+        })
+    }
+
+    /// Sets room aside for a blob of just `len` bytes, if it fits.
+    pub fn reserve_whole(&self, len: usize) -> Option<BlobPlace> {
+        let offset = self.end.get();
         // One CRC can vouch only for what one copy returns, so a blob over two columns needs a page.
         let paged = len > MAX_SMALL_BLOB_BYTES || self.geometry.spans(offset, len).count() > 1;
         let place =
@@ -211,12 +276,8 @@ impl Appender {
             self.geometry.spans(offset, bytes.len()).map(move |span| (span, bytes))
         });
         let writes = spans.flat_map(|(span, bytes)| {
-            self.geometry.columns[span.column].copies.iter().map(move |strip| {
-                let (offset, data) =
-                    (strip.bytes().start + span.strip_offset, bytes.slice(span.within.clone()));
-                self.writer.run(map, strip.drive, async move |controller, namespace| {
-                    controller.write(namespace, offset, &data).await
-                })
+            self.geometry.columns[span.column].copies.iter().map(move |&strip| {
+                self.writer.write(map, strip, span.strip_offset, bytes.slice(span.within.clone()))
             })
         });
         self.unanswered.set(self.unanswered.get() + 1);

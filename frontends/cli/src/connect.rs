@@ -13,7 +13,7 @@ pub(crate) struct Connection {
     #[arg(long, global = true, value_name = "FILE")]
     cluster: Option<PathBuf>,
     /// How long to keep trying while there is no quorum, such as 30s [default: the cluster file's, or 15s]
-    #[arg(long, global = true, value_name = "TIME", value_parser = parse_timeout)]
+    #[arg(long, global = true, value_name = "TIME", value_parser = parse_time)]
     timeout: Option<Duration>,
     /// How to reach the targets: rdma insists, tcp declines, and auto uses RDMA where it works [default: the cluster file's, or auto]
     #[arg(long, global = true, value_name = "auto|rdma|tcp")]
@@ -56,6 +56,7 @@ impl Connection {
     }
 }
 
-fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
+/// A bare number is seconds.
+pub(crate) fn parse_time(text: &str) -> Result<Duration, humantime::DurationError> {
     text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
 }

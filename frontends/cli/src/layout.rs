@@ -32,6 +32,7 @@ pub(crate) enum LayoutCommand {
     #[command(
         after_help = "Example:\n  flashweave layout set fw:/checkpoints --stripe-count 8 --chunk-size 2MiB --copies 2"
     )]
+    #[command(mut_group("Change", |group| group.required(true)))]
     Set {
         /// As fw:/path, or a path on a mount
         directory: Place,
@@ -41,10 +42,25 @@ pub(crate) enum LayoutCommand {
         #[arg(long)]
         json: bool,
     },
+    /// Give existing files another layout or pool, and move their data, while they are in use
+    ///
+    /// The options change the layout of each file and directory of the tree. With none, each file gets
+    /// its directory's. If it is cut off, run it again: what is in place is not moved.
+    #[command(
+        after_help = "Example:\n  flashweave layout migrate fw:/datasets/old --pool archive --copies 3"
+    )]
+    Migrate {
+        /// A file or a directory, as fw:/path or a path on a mount
+        path: Place,
+        #[command(flatten)]
+        change: Change,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
-#[derive(clap::Args)]
-#[group(required = true)]
+#[derive(clap::Args, Default, PartialEq)]
 pub(crate) struct Change {
     /// Over how many columns a large file is spread, from 1 to 64
     #[arg(long, value_name = "COUNT")]
@@ -58,6 +74,12 @@ pub(crate) struct Change {
     /// Which pool of drives to use
     #[arg(long, value_name = "NAME")]
     pool: Option<String>,
+}
+
+impl From<Change> for LayoutChange {
+    fn from(Change { stripe_count, chunk_size, copies, pool }: Change) -> Self {
+        Self { stripe_count, chunk_size: chunk_size.map(|size| size.0), copies, pool }
+    }
 }
 
 #[derive(Serialize)]
@@ -78,19 +100,14 @@ impl LayoutCommand {
                 let placement = metadata.is_file().then(|| client.placement(&path)).transpose()?;
                 report(&path, metadata.layout, placement, json)
             }
-            Self::Set {
-                directory,
-                change: Change { stripe_count, chunk_size, copies, pool },
-                json,
-            } => {
+            Self::Set { directory, change, json } => {
                 let (client, directory) = find(connection, directory, true)?;
-                let change = LayoutChange {
-                    stripe_count,
-                    chunk_size: chunk_size.map(|size| size.0),
-                    copies,
-                    pool,
-                };
-                report(&directory, client.set_layout(&directory, change)?, None, json)
+                report(&directory, client.set_layout(&directory, change.into())?, None, json)
+            }
+            Self::Migrate { path, change, json } => {
+                let (client, path) = find(connection, path, true)?;
+                let change = (change != Change::default()).then(|| change.into());
+                crate::migrate::run(&client, &path, change, json)
             }
         }
     }

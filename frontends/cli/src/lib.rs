@@ -3,6 +3,7 @@
 //! It is a library so that the Python package can carry the command too.
 #![forbid(unsafe_code)]
 
+mod admin;
 mod bench;
 mod connect;
 mod copy;
@@ -13,6 +14,7 @@ mod gpu_check;
 mod interrupt;
 mod lab;
 mod layout;
+mod migrate;
 mod mount;
 mod namespace;
 mod output;
@@ -63,6 +65,15 @@ enum Command {
     Layout(layout::LayoutCommand),
     #[command(subcommand)]
     Namespace(namespace::NamespaceCommand),
+    #[command(subcommand)]
+    Target(admin::TargetCommand),
+    #[command(subcommand)]
+    Repair(admin::RepairCommand),
+    Rebalance(admin::Rebalance),
+    Scrub(admin::Scrub),
+    Fsck(admin::Fsck),
+    #[command(subcommand)]
+    Meta(admin::MetaCommand),
     Bench(bench::Bench),
     GpuCheck(gpu_check::GpuCheck),
     /// Run a storage node
@@ -122,6 +133,12 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Unmount(unmount) => unmount.run(),
         Command::Layout(layout) => layout.run(connection),
         Command::Namespace(namespace) => namespace.run(&connection.client()?),
+        Command::Target(target) => target.run(&connection.client()?),
+        Command::Repair(repair) => repair.run(&connection.client()?),
+        Command::Rebalance(rebalance) => rebalance.run(&connection.client()?),
+        Command::Scrub(scrub) => scrub.run(&connection.client()?),
+        Command::Fsck(fsck) => fsck.run(connection),
+        Command::Meta(meta) => meta.run(connection),
         Command::Bench(bench) => bench.run(connection),
         Command::GpuCheck(check) => check.run(&connection.client()?),
         Command::Targetd(daemon) => daemon.run_targetd(),

@@ -1,5 +1,7 @@
 //! `status`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use flashweave_client::Client;
 use flashweave_client::admin::{DriveState, NodeState, NodeStatus, Status};
@@ -28,6 +30,8 @@ impl ShowStatus {
             Size(status.used_bytes),
             Size(status.capacity_bytes)
         ))?;
+        status.work.iter().map(crate::admin::describe_work).try_for_each(say)?;
+        crate::admin::show_lost_files(&status)?;
         match status.nodes.iter().filter(|node| node.state != NodeState::Up).count() {
             0 => say("")?,
             count => {
@@ -53,7 +57,13 @@ impl ShowStatus {
         table(["NODE", "ROLE", "STATE", "PID", "ADDRESS", "DOMAIN", "ENGINE", "TRANSPORT"], nodes)?;
         say("")?;
         let drives = status.nodes.iter().flat_map(|node| &node.drives).map(|drive| {
+            let drain = match drive.used_bytes > drive.block_bytes {
+                _ if !drive.draining => "",
+                true => ", draining",
+                false => ", drained",
+            };
             let state = word(drive.state)
+                + drain
                 + &drive.error.as_ref().map_or(String::new(), |error| format!(": {error}"));
             [
                 drive.name.clone(),
@@ -81,13 +91,35 @@ fn address_in_use(node: &NodeStatus) -> String {
 pub(crate) fn health(status: &Status) -> String {
     let drives = status.nodes.iter().flat_map(|node| &node.drives);
     let away = drives.filter(|drive| drive.holds_data && drive.state != DriveState::Up);
-    let away: Vec<_> =
-        away.map(|drive| format!("{} is {}", drive.name, word(drive.state))).collect();
-    match away.len() {
-        0 => "Healthy: all data has all its copies".to_owned(),
-        _ => {
-            format!("NOT HEALTHY: {}. Data that has no other copy cannot be read", away.join(", "))
-        }
+    let away = away.map(|drive| {
+        let wait =
+            drive.repair_in_seconds.map(|it| humantime::format_duration(Duration::from_secs(it)));
+        let wait = wait.map_or(String::new(), |wait| format!(" (repair starts in {wait})"));
+        format!("{} is {}{wait}", drive.name, word(drive.state))
+    });
+    let lost = status.lost_files.len() as u64;
+    let counts = [
+        (status.short_segments, "segments written with too few copies"),
+        (status.bad_copies, "bad copies"),
+        (
+            lost,
+            if status.more_lost_files {
+                "files with lost bytes, at least"
+            } else {
+                "files with lost bytes"
+            },
+        ),
+    ];
+    let counts =
+        counts.into_iter().filter(|it| it.0 > 0).map(|(count, what)| format!("{what}: {count}"));
+    let searching = (lost == 0 && status.more_lost_files)
+        .then(|| "files with lost bytes are being looked for".into());
+    match status.healthy {
+        true => "Healthy: all data has all its copies".to_owned(),
+        false => format!(
+            "NOT HEALTHY: {}",
+            away.chain(counts).chain(searching).collect::<Vec<_>>().join("; ")
+        ),
     }
 }
 

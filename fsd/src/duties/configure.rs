@@ -14,7 +14,8 @@ impl Node {
     pub(super) async fn keep_configured(&self, id: TargetId) -> Result<(), Failure> {
         let map = self.map()?;
         let target = map.target(id).ok_or(Code::Internal)?;
-        let Some(report) = self.watch(target)?.report(ROUND / 2).await else { return Ok(()) };
+
+        let Some(report) = self.report_of(target, ROUND / 2).await else { return Ok(()) };
         // A target that has come back with other drives announces itself, and is registered first.
         let behind =
             report.configured < target.version || deletions(&map, id, &report).next().is_some();

@@ -21,6 +21,7 @@ impl Node {
         loop {
             report("expiring leases", self.expire_once(group).await);
             let asleep = self.handle.now();
+
             self.handle.sleep(ROUND).await;
             // It was this node that stood still, not its clients.
             if self.handle.now() - asleep > 2 * ROUND {

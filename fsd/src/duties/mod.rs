@@ -12,7 +12,7 @@ use std::time::Duration;
 use flashweave_proto::{
     Code, Done, Failure, InitRegistry, InitShard, Layout, Reap, Sweep, TargetId,
 };
-use futures_util::future::{join, join4};
+use futures_util::future::{join, join3, join5};
 
 use crate::node::{Node, propose};
 
@@ -23,9 +23,23 @@ const ROUND: Duration = Duration::from_millis(500);
 const REAP_ORPHANS: usize = 256;
 
 pub(crate) async fn of_registry(node: Rc<Node>) {
+    // It may have led when an export began, and no longer.
+    let own = node.clone();
+    let _tidying = node.handle.spawn(async move {
+        loop {
+            own.handle.sleep(20 * ROUND).await;
+            own.exports.tidy(own.handle.now());
+            own.healing.rest();
+        }
+    });
     loop {
         let duties = async {
-            if node.map().is_err() {
+            if node
+                .registry
+                .view()
+                .and_then(|view| view.cluster_map())
+                .is_ok_and(|map| map.is_none())
+            {
                 report(
                     "founding the registry",
                     propose::<Done>(
@@ -58,20 +72,49 @@ pub(crate) async fn of_shard(node: Rc<Node>) {
                 );
             }
             report("ending the last leader's workers", node.end_workers().await);
+            node.served_at.take();
+            let watches = for_each_target(&node, "watching a target", async |node, id| {
+                node.watch_over(id).await
+            });
             let targets = for_each_target(&node, "fencing and reclaiming", async |node, id| {
-                node.look_after(id).await
+                loop {
+                    let made_garbage = node.healing.made_garbage.listen();
+                    node.look_after(id).await?;
+                    node.handle.timeout(ROUND, made_garbage).await;
+                }
             });
             let shares = repeat(&node, "balancing shares", async || node.balance_shares().await);
-            join4(
+            join5(
                 node.expire_leases(&node.shard),
-                targets,
+                join(watches, targets),
                 shares,
                 repeat(&node, "sweeping", async || sweep(&node).await),
+                heal(&node),
             )
             .await;
         };
         node.shard.while_leading(duties).await;
     }
+}
+
+/// Each is a task of its own, since each waits for drives.
+async fn heal(node: &Rc<Node>) {
+    node.healing.start_term();
+    let (examiner, repairer, scrubber, compactor) =
+        (node.clone(), node.clone(), node.clone(), node.clone());
+    let _compaction = node.handle.spawn(async move { compactor.keep_compact(ROUND).await });
+    join3(
+        node.handle.spawn(async move {
+            repeat(&examiner, "examining", async || examiner.examine_suspects().await).await
+        }),
+        node.handle.spawn(async move {
+            repeat(&repairer, "repairing", async || repairer.repair().await).await
+        }),
+        node.handle.spawn(async move {
+            repeat(&scrubber, "scrubbing", async || scrubber.scrub().await).await
+        }),
+    )
+    .await;
 }
 
 async fn sweep(node: &Node) -> Result<(), Failure> {
@@ -100,9 +143,9 @@ async fn for_each_target(
 ) {
     let mut tasks = BTreeMap::new();
     loop {
-        node.registry
-            .wait_until(|| node.map().is_ok_and(|map| map.targets.len() > tasks.len()))
-            .await;
+        // A replica can also become current by a heartbeat, with nothing to apply.
+        let has_more = || node.map().is_ok_and(|map| map.targets.len() > tasks.len());
+        node.handle.timeout(ROUND, node.registry.wait_until(has_more)).await;
         for id in node.map().iter().flat_map(|map| &map.targets).map(|target| target.id) {
             let own = node.clone();
             tasks.entry(id).or_insert_with(|| {

@@ -1,32 +1,58 @@
 //! The shard's duty to a target: its allow-list, its fences, and the garbage on its drives.
 
 use flashweave_proto::{
-    Claim, ClaimGarbage, ClusterMap, Code, Done, DriveId, EndWriter, Failure, Fenced, FreeGarbage,
-    SealDrive, TargetId,
+    Claim, ClaimGarbage, ClusterMap, Code, Done, DriveId, EndWriter, Failure, Fenced, ForgetDrive,
+    FreeGarbage, MarkDrive, SealDrive, TargetId,
 };
 use flashweave_segment::Writer;
 
 use super::ROUND;
 use crate::node::{Node, propose};
-use crate::watch::serves;
+use crate::survey::Condition;
 
 impl Node {
-    pub(super) async fn look_after(&self, id: TargetId) -> Result<(), Failure> {
+    /// Asks a target how it is, and logs what follows for its drives. Nothing else that it is asked
+    /// holds this up.
+    pub(super) async fn watch_over(&self, id: TargetId) -> Result<(), Failure> {
         let (map, shard) = (self.map()?, &self.shard);
-        let watch = self.watch(map.target(id).ok_or(Code::Internal)?)?;
-        let Some(report) = watch.report(ROUND / 2).await else { return Ok(()) };
-        for lost in map.drives_of(id).filter(|drive| !report.drive_works(drive)) {
-            if shard.view()?.has_open_segments(lost.id)? {
-                propose::<Done>(shard, SealDrive { drive: lost.id }).await?;
+        let target = map.target(id).ok_or(Code::Internal)?;
+        let report = self.report_of(target, ROUND / 2).await;
+        let drives = self.survey_target(&map, &shard.view()?, target)?;
+        for it in drives.iter().filter(|it| it.open.space.drive == it.drive.id) {
+            let (drive, lost) = (it.drive.id, it.condition == Condition::Lost);
+            let has_failed = report.as_ref().is_some_and(|report| !report.drive_works(&it.drive));
+            if (has_failed || lost) && shard.view()?.has_open_segments(drive)? {
+                propose::<Done>(shard, SealDrive { drive }).await?;
+            }
+            if it.drive.is_removed() && it.open.space.live() == 0 {
+                propose::<Done>(shard, ForgetDrive { drive, was_last: map.is_removed(id) }).await?;
+            } else if lost != it.open.space.lost() {
+                let news = if lost {
+                    "is given up, and its data will be copied again"
+                } else {
+                    "is no longer lost"
+                };
+                tracing::warn!("drive {} {news}", map.drive_name(drive));
+                propose::<Done>(shard, MarkDrive { drive, lost: Some(lost), swept_by: None })
+                    .await?;
             }
         }
-        let drives: Vec<_> = map
-            .drives_of(id)
-            .filter(|drive| serves(Some(&report), drive))
-            .map(|drive| drive.id)
-            .collect();
-        if drives.is_empty() {
+        Ok(())
+    }
+
+    pub(super) async fn look_after(&self, id: TargetId) -> Result<(), Failure> {
+        let (map, shard) = (self.map()?, &self.shard);
+        let target = map.target(id).ok_or(Code::Internal)?;
+        let (watch, mut surveyed) =
+            (self.watch(target)?, self.survey_target(&map, &shard.view()?, target)?);
+        surveyed.retain(|it| it.answers && !it.drive.is_removed());
+        // What a failing drive cannot deallocate must not hold up the others' garbage.
+        surveyed.sort_by_key(|it| it.condition != Condition::Up);
+        if surveyed.is_empty() {
             return Ok(());
+        }
+        for it in surveyed.iter().filter(|it| it.open.space.unswept()) {
+            self.sweep_drive(&map, id, it.drive.id).await?;
         }
         loop {
             watch.admit(&map.cluster, shard, id).await?;
@@ -34,10 +60,17 @@ impl Node {
                 let drained = watch.push_allow_list(&map.cluster, shard, id).await?.revoked;
                 propose::<Done>(shard, Fenced { target: id, writers: drained }).await?;
             }
-            if !shard.view()?.has_reclaimable(id, &drives)? {
+            let mut is_done = true;
+            for drives in surveyed.chunk_by(|_, next| next.condition == Condition::Up) {
+                let drives: Vec<_> = drives.iter().map(|it| it.drive.id).collect();
+                if shard.view()?.has_reclaimable(id, &drives)? {
+                    is_done = false;
+                    self.reclaim(&map, id, drives).await?;
+                }
+            }
+            if is_done {
                 return Ok(());
             }
-            self.reclaim(&map, id, &drives).await?;
         }
     }
 
@@ -46,26 +79,48 @@ impl Node {
         &self,
         map: &ClusterMap,
         target: TargetId,
-        drives: &[DriveId],
+        drives: Vec<DriveId>,
     ) -> Result<(), Failure> {
-        let claim: Claim =
-            propose(&self.shard, ClaimGarbage { target, drives: drives.to_vec() }).await?;
+        let claim: Claim = propose(&self.shard, ClaimGarbage { target, drives }).await?;
+        self.deallocate(map, target, &claim).await?;
+        propose::<Done>(&self.shard, FreeGarbage { claim }).await.map(drop)
+    }
+
+    /// Deallocates the free addresses of a drive, which may hold what was written after a backup.
+    async fn sweep_drive(
+        &self,
+        map: &ClusterMap,
+        target: TargetId,
+        drive: DriveId,
+    ) -> Result<(), Failure> {
+        let Claim { writer, .. } =
+            propose(&self.shard, ClaimGarbage { target, drives: Vec::new() }).await?;
+        let strips = self.shard.view()?.free_runs(drive)?;
+        self.deallocate(map, target, &Claim { writer, strips }).await?;
+        propose::<Done>(&self.shard, MarkDrive { drive, lost: None, swept_by: Some(writer) })
+            .await?;
+        propose::<Done>(&self.shard, EndWriter { writer, confirmed: true }).await.map(drop)
+    }
+
+    /// If it fails, the claim's writer is fenced.
+    async fn deallocate(
+        &self,
+        map: &ClusterMap,
+        target: TargetId,
+        claim: &Claim,
+    ) -> Result<(), Failure> {
         let deallocate = async {
-            self.watch(map.target(target).ok_or(Code::Internal)?)?
-                .admit(&map.cluster, &self.shard, target)
-                .await?;
-            let writer =
-                Writer::new(&self.host, map.cluster.writer_nqn(self.shard.id(), claim.writer));
-            writer
-                .deallocate(map, &claim.strips)
-                .await
-                .map_err(|error| Failure::new(Code::Unavailable, error.to_string()))
+            // Unlike a report, its answer also shows that writers who are not on the list have drained.
+            let watch = self.watch(map.target(target).ok_or(Code::Internal)?)?;
+            watch.push_allow_list(&map.cluster, &self.shard, target).await?;
+            let nqn = map.cluster.writer_nqn(self.shard.id(), claim.writer);
+            Ok(Writer::new(&self.host, nqn, Vec::new()).deallocate(map, &claim.strips).await?)
         };
-        if let Err(failure) = deallocate.await {
+        let outcome = self.while_renewing(claim.writer, deallocate).await;
+        if outcome.is_err() {
             propose::<Done>(&self.shard, EndWriter { writer: claim.writer, confirmed: false })
                 .await?;
-            return Err(failure);
         }
-        propose::<Done>(&self.shard, FreeGarbage { claim }).await.map(drop)
+        outcome
     }
 }

@@ -72,6 +72,7 @@ impl Holders {
                             self.settled.notify(usize::MAX);
                         }
                     },
+                    Touched::Extent(..) | Touched::Segment(_) => {}
                     Touched::Created(id) => table.tell(origin, id, || {
                         Ok(view.described(id)?.map_or(News::Destroyed(id), News::Created))
                     })?,

@@ -32,6 +32,7 @@ impl Group {
             if self.wants_checkpoint.take() {
                 let (store, index) = (self.store.clone(), self.applied().index);
                 self.handle.blocking(move || store.checkpoint()).await?;
+                self.members_are_durable.set(true);
                 self.unsaved.borrow_mut().checkpoint = Some(index);
                 self.log_has_work.notify(1);
             }
@@ -74,6 +75,12 @@ impl Group {
             });
             replies.collect::<Result<Vec<_>, Error>>()
         })?;
+        if entries.iter().any(RaftEntry::changes_members) {
+            // Replicas that crashed back to older members could all wait for the vote of one that is gone.
+            self.members_are_durable.set(false);
+            self.wants_checkpoint.set(true);
+            self.adopt_members()?;
+        }
         self.with_raft(|raft| {
             raft.mut_store().applied = last;
             raft.advance_apply_to(last.index);

@@ -5,7 +5,7 @@ use std::mem;
 use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_proto::GroupId;
+use flashweave_proto::{GroupId, StoreIdentity};
 use futures_lite::future;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Config, RawNode, Ready};
@@ -17,7 +17,7 @@ use crate::{Error, wire};
 const TICK: Duration = Duration::from_millis(100);
 const HEARTBEAT_TICKS: usize = 2;
 /// Two rounds of this fit in the three seconds that a failover may take.
-const ELECTION_TICKS: std::ops::Range<usize> = 7..12;
+pub(super) const ELECTION_TICKS: std::ops::Range<usize> = 7..12;
 /// A new cluster's first node stands for election on each of its first ticks, so that nobody waits.
 const FOUNDING_TICKS: usize = 5;
 
@@ -50,6 +50,10 @@ impl Group {
             if let Some(error) = self.failure.take() {
                 return Err(error);
             }
+            self.store.check()?;
+            if self.is_forgetful.get() {
+                return Err(self.condemn("the Raft log lacks entries that it once had").await?);
+            }
             if self.handle.now() >= next_tick.deadline() {
                 self.with_raft(|raft| self.tick(raft, &mut clock));
                 // Ticks that a stall has missed are not made up for: the others were heard no better.
@@ -64,6 +68,15 @@ impl Group {
             }
             future::or(self.raft_has_work.listen(), &mut next_tick).await;
         }
+    }
+
+    /// Nothing in the files shows this kind of damage, so the store is made to remember it.
+    async fn condemn(&self, reason: &str) -> Result<Error, Error> {
+        let _turn = self.store_turn.acquire().await;
+        let identity = StoreIdentity { condemned: Some(reason.into()), ..self.identity.clone() };
+        let store = self.store.clone();
+        self.handle.blocking(move || store.claim(&identity)).await?;
+        Ok(Error::Damaged(reason.into()))
     }
 
     fn tick(&self, raft: &mut RawNode<Entries>, clock: &mut Clock) {
@@ -81,11 +94,11 @@ impl Group {
         }
         raft.raft.set_randomized_election_timeout(clock.timeout);
         raft.tick();
-        let voters = &self.membership.voters;
+        let (voters, own) = (raft.store().members.ids(true), raft.raft.id);
         let founding = raft.raft.term == 0
-            && voters[0] == self.membership.node
+            && voters.iter().min() == Some(&own)
             && clock.ticks < FOUNDING_TICKS;
-        if raft.raft.leader_id == raft::INVALID_ID && (founding || voters.len() == 1) {
+        if raft.raft.leader_id == raft::INVALID_ID && (founding || voters == [own]) {
             drop(raft.campaign());
         }
         clock.ticks += 1;
@@ -123,8 +136,13 @@ impl Group {
     pub(super) fn send(self: &Rc<Self>, messages: Vec<Message>) {
         for message in messages {
             let is_snapshot = message.msg_type == MessageType::MsgSnapshot;
-            let message = wire::message_from_raft(self.id(), message);
-            if is_snapshot { self.start_snapshot(message) } else { self.transport.send(message) }
+            let mut message = wire::message_from_raft(self.id(), message);
+            message.from_address = Some(self.membership.own.address.clone());
+            let address = self.address(message.to).unwrap_or_default();
+            match is_snapshot {
+                true => self.start_snapshot(address, message),
+                false => self.transport.send(&address, message),
+            }
         }
     }
 }

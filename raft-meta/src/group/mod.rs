@@ -6,6 +6,7 @@
 
 mod apply;
 mod drive;
+mod members;
 mod persist;
 mod snapshot;
 
@@ -27,13 +28,14 @@ use flashweave_reactor::Handle;
 use futures_channel::oneshot;
 use futures_lite::future;
 use prost::Message;
+use raft::eraftpb::ConfChange;
 use raft::{RawNode, StateRole};
 
 use self::persist::Unsaved;
-use self::snapshot::Incoming;
+use self::snapshot::{Incoming, Outgoing};
 use crate::log::{Entries, LogFile};
 use crate::store::Store;
-use crate::{Error, GroupFiles, Touched, View, wire};
+use crate::{Error, Membership, Stored, Touched, View, wire};
 
 /// What one entry has changed.
 pub struct Effects {
@@ -45,41 +47,28 @@ pub struct Effects {
 
 type Observer = Box<dyn Fn(u64, &View, Vec<Effects>) -> Result<(), Error>>;
 
-/// Who a replica is.
-#[derive(Clone, Debug)]
-pub struct Membership {
-    /// The cluster's name.
-    pub cluster: String,
-    /// The group.
-    pub group: GroupId,
-    /// This node.
-    pub node: u64,
-    /// All nodes, in rising order.
-    pub voters: Vec<u64>,
-}
-
 /// How a replica reaches the others.
 pub trait Transport {
-    /// Sends a message to the node that it names. It may be lost.
-    fn send(&self, message: RaftMessage);
+    /// Sends a message. It may be lost.
+    fn send(&self, address: &str, message: RaftMessage);
 
     /// Sends a part of a snapshot, and tells whether it was taken.
     fn send_chunk(
         &self,
+        address: String,
         group: GroupId,
-        to: u64,
         chunk: SnapshotChunk,
     ) -> Pin<Box<dyn Future<Output = bool> + '_>>;
-
-    /// A node's address, for redirecting clients.
-    fn address(&self, node: u64) -> Option<String>;
 }
 
 /// One replica of one Raft group. Nothing happens until [`Group::run`] is polled.
 pub struct Group {
     handle: Handle,
     membership: Membership,
+    identity: StoreIdentity,
     transport: Rc<dyn Transport>,
+    /// Where other replicas have said that they are.
+    heard_addresses: RefCell<BTreeMap<u64, String>>,
     /// The log is compacted when it has grown by this much.
     log_bytes: u64,
     raft: RefCell<RawNode<Entries>>,
@@ -96,10 +85,14 @@ pub struct Group {
     unsaved: RefCell<Unsaved>,
     unapplied: RefCell<Vec<RaftEntry>>,
     wants_checkpoint: Cell<bool>,
+    members_are_durable: Cell<bool>,
+    was_current: Cell<bool>,
     incoming: Cell<Incoming>,
-    /// For each follower that is being sent a snapshot, its index.
-    outgoing: RefCell<BTreeMap<u64, u64>>,
+    /// The followers that are being sent a snapshot, or just were.
+    outgoing: RefCell<BTreeMap<u64, Outgoing>>,
     failure: RefCell<Option<Error>>,
+    /// The leader has shown that it lacks entries which it had acknowledged.
+    is_forgetful: Cell<bool>,
     observer: OnceCell<Observer>,
 
     raft_has_work: Event,
@@ -118,33 +111,26 @@ struct Reads {
 }
 
 impl Group {
-    /// Recovers a replica from its files, or founds it if they are empty. It blocks.
-    pub fn open(
+    /// A replica that is ready to run.
+    pub fn new(
         handle: &Handle,
-        membership: Membership,
-        files: GroupFiles,
+        stored: Stored,
         transport: Rc<dyn Transport>,
         log_bytes: u64,
     ) -> Result<Rc<Self>, Error> {
-        let Membership { cluster, group, node, voters } = membership.clone();
-        let (store, applied) = Store::open(
-            files.store,
-            StoreIdentity { cluster, group, node, voters, ..StoreIdentity::default() },
-        )?;
-        let (mut log_file, batches) = LogFile::open(files.logs)?;
-        let (entries, rewrite) = Entries::recover(batches, applied, &membership.voters)?;
-        if rewrite {
-            log_file.rewrite(&entries.to_batch(), handle.random()).map_err(Error::Log)?;
-        }
+        let Stored { membership, identity, store, log_file, entries } = stored;
+        let raft_id = identity.raft_id.unwrap_or(identity.node);
         let raft = RawNode::new(
-            &drive::raft_config(group, node, applied.index),
+            &drive::raft_config(membership.group, raft_id, entries.applied.index),
             entries,
             &slog::Logger::root(slog::Discard, slog::o!()),
         );
         Ok(Rc::new(Self {
             handle: handle.clone(),
             membership,
+            identity,
             transport,
+            heard_addresses: RefCell::default(),
             log_bytes,
             raft: RefCell::new(raft.map_err(|error| Error::Damaged(error.to_string()))?),
             store: Arc::new(store),
@@ -156,9 +142,12 @@ impl Group {
             unsaved: RefCell::default(),
             unapplied: RefCell::default(),
             wants_checkpoint: Cell::new(false),
+            members_are_durable: Cell::new(true),
+            was_current: Cell::new(false),
             incoming: Cell::default(),
             outgoing: RefCell::default(),
             failure: RefCell::default(),
+            is_forgetful: Cell::new(false),
             observer: OnceCell::new(),
             raft_has_work: Event::new(),
             log_has_work: Event::new(),
@@ -172,7 +161,7 @@ impl Group {
         let persist = self.handle.spawn(self.clone().persist());
         let apply = self.handle.spawn(self.clone().apply());
         let Err(error) = future::or(future::or(persist, apply), self.drive()).await;
-        error
+        self.store.check().err().unwrap_or(error)
     }
 
     /// Which group it is.
@@ -253,6 +242,7 @@ impl Group {
             ));
         }
         self.check_leading().await?;
+        let changes_members = matches!(command, Command::Members(_));
         let entry = LogEntry {
             feature_level: FEATURE_LEVEL,
             time_ns: self.handle.unix_nanos(),
@@ -261,8 +251,11 @@ impl Group {
         };
         let (sender, receiver) = oneshot::channel();
         let index = self.with_raft(|raft| {
-            raft.propose(Vec::new(), entry.encode_to_vec())
-                .map(|()| raft.raft.raft_log.last_index())
+            match changes_members {
+                true => raft.propose_conf_change(entry.encode_to_vec(), ConfChange::default()),
+                false => raft.propose(Vec::new(), entry.encode_to_vec()),
+            }
+            .map(|()| raft.raft.raft_log.last_index())
         });
         self.proposals.borrow_mut().insert(index.map_err(|_| self.not_leader())?, sender);
         receiver.await.map_err(|_| self.not_leader())
@@ -276,11 +269,17 @@ impl Group {
     }
 
     fn step_checked(&self, message: RaftMessage) {
-        self.with_raft(|raft| match wire::check(&message, &self.membership.voters, &raft.raft) {
-            // Raft refuses only what it should ignore.
-            Ok(()) => drop(raft.step(wire::message_to_raft(message, raft.store().conf_state()))),
+        self.with_raft(|raft| match wire::check(&message, &raft.store().members, &raft.raft) {
+            // What was sent to this node's last replica is still on its way.
+            Err(_) if message.to != raft.raft.id && self.identity.raft_id.is_some() => {}
             Err(reason) => {
                 tracing::warn!("ignored a Raft message from node {}: {reason}", message.from)
+            }
+            Ok(()) if wire::shows_loss(&message, &raft.raft) => self.is_forgetful.set(true),
+            Ok(()) => {
+                message.from_address.iter().for_each(|it| self.hear_from(message.from, it));
+                // Raft refuses only what it should ignore.
+                drop(raft.step(wire::message_to_raft(message)));
             }
         });
     }
@@ -307,9 +306,15 @@ impl Group {
     }
 
     fn not_leader(&self) -> Failure {
-        Failure {
-            leader: self.transport.address(self.raft.borrow().raft.leader_id),
-            ..Code::NotLeader.into()
-        }
+        let raft = &self.raft.borrow().raft;
+        // A replica with no vote holds no election, and so never forgets its last leader.
+        let is_recent = raft.election_elapsed <= drive::ELECTION_TICKS.end;
+        // One that was removed may be all that an old cluster file names.
+        let (members, voters) = (&raft.store().members, raft.store().members.ids(true));
+        let any = || voters.get(self.handle.random() as usize % voters.len().max(1)).copied();
+        let guide =
+            if members.is_retired(raft.id) { any() } else { is_recent.then_some(raft.leader_id) };
+        let leader = guide.and_then(|id| self.address(id));
+        Failure { leader, ..Code::NotLeader.into() }
     }
 }

@@ -95,12 +95,10 @@ impl Group {
         checkpoint: Option<u64>,
         entries: Vec<RaftEntry>,
     ) -> LogBatch {
+        let limit = checkpoint.map(|checkpoint| checkpoint.min(self.needed_after_snapshots()));
         let mut raft = self.raft.borrow_mut();
         let log = raft.mut_store();
-        if let Some(checkpoint) = checkpoint {
-            // A follower that is being sent a snapshot will need the entries after it.
-            let limit =
-                self.outgoing.borrow().values().fold(checkpoint, |limit, &index| limit.min(index));
+        if let Some(limit) = limit {
             log.compact(limit, self.log_bytes / KEPT_DIVISOR);
         }
         if rewrite {

@@ -4,6 +4,7 @@
 //! accepts that do they replace its records, in one transaction.
 
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use flashweave_proto::{Code, Failure, LogPosition, RaftMessage, SnapshotChunk};
 use raft::SnapshotStatus;
@@ -12,6 +13,14 @@ use super::Group;
 use crate::{Error, View};
 
 const CHUNK_BYTES: usize = 1 << 20;
+/// How long the log waits for a follower that has been sent a snapshot, to install it and catch up.
+const CATCH_UP: Duration = Duration::from_secs(60);
+
+pub(super) struct Outgoing {
+    index: u64,
+    /// Absent while it is being sent.
+    sent_at: Option<Instant>,
+}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Incoming {
@@ -24,29 +33,46 @@ pub(super) enum Incoming {
 }
 
 impl Group {
-    pub(super) fn start_snapshot(self: &Rc<Self>, mut message: RaftMessage) {
+    /// The index after which followers will need the log, once they have their snapshots.
+    pub(super) fn needed_after_snapshots(&self) -> u64 {
+        let (raft, now) = (&self.raft.borrow().raft, self.handle.now());
+        let mut outgoing = self.outgoing.borrow_mut();
+        outgoing.retain(|_, it| it.sent_at.is_none_or(|sent_at| now - sent_at < CATCH_UP));
+        let matched = |to| raft.prs().get(to).map_or(u64::MAX, |progress| progress.matched);
+        outgoing.iter().map(|(&to, it)| it.index.max(matched(to))).min().unwrap_or(u64::MAX)
+    }
+
+    pub(super) fn start_snapshot(self: &Rc<Self>, address: String, mut message: RaftMessage) {
         // Entries may have been applied since Raft asked. A later snapshot serves it as well.
         let (position, view, to) = (self.applied(), self.view(), message.to);
-        message.snapshot = Some(position);
-        if self.outgoing.borrow().contains_key(&to) {
+        (message.snapshot, message.members) = (Some(position), Some(self.members()));
+        if self.outgoing.borrow().get(&to).is_some_and(|it| it.sent_at.is_none()) {
             return;
         }
-        self.outgoing.borrow_mut().insert(to, position.index);
+        let index = position.index;
+        self.outgoing.borrow_mut().insert(to, Outgoing { index, sent_at: None });
         let group = self.clone();
         self.handle.detach(async move {
-            let sent = async { group.send_snapshot(&view?, message).await }.await;
+            let sent = async { group.send_snapshot(&view?, address, message).await }.await;
             let status = if matches!(sent, Ok(true)) {
+                let sent_at = Some(group.handle.now());
+                group.outgoing.borrow_mut().insert(to, Outgoing { index, sent_at });
                 SnapshotStatus::Finish
             } else {
+                group.outgoing.borrow_mut().remove(&to);
                 SnapshotStatus::Failure
             };
-            group.outgoing.borrow_mut().remove(&to);
             sent.err().into_iter().for_each(|error| group.fail(error));
             group.with_raft(|raft| raft.report_snapshot(to, status));
         });
     }
 
-    async fn send_snapshot(&self, view: &View, message: RaftMessage) -> Result<bool, Error> {
+    async fn send_snapshot(
+        &self,
+        view: &View,
+        address: String,
+        message: RaftMessage,
+    ) -> Result<bool, Error> {
         let mut chunk =
             SnapshotChunk { transfer: self.handle.random(), ..SnapshotChunk::default() };
         let mut last_key = Vec::new();
@@ -56,8 +82,8 @@ impl Group {
                 return Ok(self
                     .transport
                     .send_chunk(
+                        address,
                         self.id(),
-                        message.to,
                         SnapshotChunk { install: Some(message), ..chunk },
                     )
                     .await);
@@ -65,7 +91,7 @@ impl Group {
             last_key = last.key.clone();
             if !self
                 .transport
-                .send_chunk(self.id(), message.to, SnapshotChunk { records, ..chunk.clone() })
+                .send_chunk(address.clone(), self.id(), SnapshotChunk { records, ..chunk.clone() })
                 .await
             {
                 break;
@@ -107,6 +133,7 @@ impl Group {
         let store = self.store.clone();
         self.handle.blocking(move || store.install(position)).await?;
         self.raft.borrow_mut().mut_store().applied = position;
+        self.adopt_members()?;
         self.incoming.set(Incoming::None);
         self.progressed.notify(usize::MAX);
         tracing::info!("installed a snapshot of group {} at index {}", self.id(), position.index);

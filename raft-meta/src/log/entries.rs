@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use flashweave_proto::{LogBatch, LogPosition, RaftEntry};
-use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
+use flashweave_proto::{LogBatch, LogPosition, Members, RaftEntry};
+use raft::eraftpb::{Entry, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, Storage, StorageError};
 
 use crate::Error;
@@ -19,7 +19,8 @@ pub(crate) struct Entries {
     /// The position just before the first entry.
     base: LogPosition,
     entries: VecDeque<RaftEntry>,
-    voters: Vec<u64>,
+    /// As the store has them.
+    pub(crate) members: Members,
     /// How far the store has come, and so where a snapshot taken now would stand.
     pub(crate) applied: LogPosition,
 }
@@ -31,12 +32,12 @@ impl Entries {
     pub(crate) fn recover(
         batches: Vec<LogBatch>,
         applied: LogPosition,
-        voters: &[u64],
+        members: Members,
     ) -> Result<(Self, bool), Error> {
         if batches.is_empty() && applied.index > 0 {
             return Err(Error::Damaged("the Raft log is missing".into()));
         }
-        let mut log = Self { voters: voters.to_vec(), applied, ..Self::default() };
+        let mut log = Self { members, applied, ..Self::default() };
         let mut rewrite = batches.is_empty();
         for batch in batches {
             (log.term, log.vote, log.base) =
@@ -97,8 +98,13 @@ impl Entries {
         }
     }
 
-    pub(crate) fn conf_state(&self) -> ConfState {
-        ConfState { voters: self.voters.clone(), ..ConfState::default() }
+    /// The commit index is not stored: what was applied was committed, and the leader knows the rest.
+    ///
+    /// But Raft is safe only if no replica stands for election with members that are two changes
+    /// old. A change is logged only after the one before it was committed, so the log tells.
+    fn known_commit(&self) -> u64 {
+        let mut changes = self.entries.iter().filter(|entry| entry.changes_members());
+        changes.nth_back(1).map_or(0, |entry| entry.index).max(self.applied.index)
     }
 
     fn last(&self) -> u64 {
@@ -112,14 +118,13 @@ fn cost(entry: &RaftEntry) -> u64 {
 
 impl Storage for Entries {
     fn initial_state(&self) -> raft::Result<RaftState> {
-        // The commit index need not be stored: what was applied was committed, and the leader knows the rest.
         let hard_state = HardState {
             term: self.term,
             vote: self.vote,
-            commit: self.applied.index,
+            commit: self.known_commit(),
             ..HardState::default()
         };
-        Ok(RaftState { hard_state, conf_state: self.conf_state() })
+        Ok(RaftState { hard_state, conf_state: wire::conf_state(&self.members) })
     }
 
     fn entries(
@@ -161,6 +166,6 @@ impl Storage for Entries {
         if self.applied.index < at_least.max(self.base.index) {
             return Err(StorageError::SnapshotTemporarilyUnavailable.into());
         }
-        Ok(wire::snapshot_to_raft(self.applied, self.conf_state()))
+        Ok(wire::snapshot_to_raft(self.applied, &self.members))
     }
 }

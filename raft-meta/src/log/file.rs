@@ -2,6 +2,7 @@
 //!
 //! Each batch is a record that starts on a block of its own, so that a torn write cannot reach an
 //! earlier one. Only the last record can be torn; a bad one with a good one after it is damage.
+//! So that this holds for the last batch too, an empty record is put after it once it is synced.
 //! Compaction writes what remains as the first record of the other file. Files are overwritten in
 //! place, which spares the file system's journal, and a random salt tells old records from new.
 
@@ -18,7 +19,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{DurableFile, Error};
 
 const MAGIC: [u8; 8] = *b"FWRAFTLG";
-const VERSION: u32 = 1;
+/// Version 2 adds the empty record.
+const VERSION: u32 = 2;
 /// A file grows by zeros that are written ahead, so that few syncs have a new size to store.
 const GROWTH_BYTES: u64 = 256 << 10;
 /// The bytes of a header that its CRC does not cover.
@@ -81,6 +83,7 @@ impl LogFile {
                         log.end
                     )));
                 }
+                Some((_, [])) => offset += BLOCK_BYTES,
                 Some((_, body)) => {
                     batches.push(
                         LogBatch::decode(body)
@@ -102,28 +105,34 @@ impl LogFile {
     }
 
     pub(crate) fn append(&mut self, batch: &LogBatch) -> io::Result<()> {
-        let len = (batch.encoded_len() as u64).into();
+        let mut record = self.record(Some(batch));
+        record.resize(record.len().next_multiple_of(BLOCK_BYTES), 0);
+        let file = &self.files[self.generation as usize % 2];
+        let end = self.end + record.len() as u64;
+        if end >= file.size()? {
+            record.resize(((end + 1).next_multiple_of(GROWTH_BYTES) - self.end) as usize, 0);
+        }
+        file.write(self.end, &record)?;
+        self.end = end;
+        file.sync()?;
+        // It needs no sync of its own, and the next batch takes its place.
+        file.write(end, &self.record(None))
+    }
+
+    fn record(&self, batch: Option<&LogBatch>) -> Vec<u8> {
         let header = Header {
             magic: MAGIC,
             version: VERSION.into(),
             crc: 0.into(),
             generation: self.generation.into(),
             salt: self.salt.into(),
-            len,
+            len: (batch.map_or(0, Message::encoded_len) as u64).into(),
         };
         let mut record = header.as_bytes().to_vec();
-        batch.encode(&mut record).expect("a vector grows");
+        batch.iter().for_each(|batch| batch.encode(&mut record).expect("a vector grows"));
         let crc = crc32_iscsi(&record[UNCOVERED_BYTES..]);
         record[UNCOVERED_BYTES - 4..UNCOVERED_BYTES].copy_from_slice(&crc.to_le_bytes());
-        record.resize(record.len().next_multiple_of(BLOCK_BYTES), 0);
-        let file = &self.files[self.generation as usize % 2];
-        let end = self.end + record.len() as u64;
-        if end > file.size()? {
-            record.resize((end.next_multiple_of(GROWTH_BYTES) - self.end) as usize, 0);
-        }
-        file.write(self.end, &record)?;
-        self.end = end;
-        file.sync()
+        record
     }
 
     /// Replaces the whole log by one batch.
@@ -187,6 +196,8 @@ mod tests {
     #[test]
     fn a_torn_last_record_is_dropped_and_written_over() {
         let files = three_batches();
+        // Its sync never ended, so nothing follows it.
+        files.logs[1].write(3 * 4096, &[0; 4096]).unwrap();
         files.logs[1].write(2 * 4096 + 41, &[0xff]).unwrap();
         assert_eq!(terms(&files).unwrap(), [1, 2]);
         LogFile::open(files.logs.clone()).unwrap().0.append(&batch(4)).unwrap();
@@ -194,8 +205,8 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_record_before_a_good_one_is_damage() {
-        for record in 0..2 {
+    fn a_bad_record_that_was_synced_is_damage_even_if_it_is_the_last() {
+        for record in 0..3 {
             let files = three_batches();
             files.logs[1].write(record * 4096 + 41, &[0xff]).unwrap();
             assert!(matches!(terms(&files), Err(Error::Damaged(_))));
@@ -216,7 +227,7 @@ mod tests {
     #[test]
     fn a_newer_format_is_refused() {
         let files = three_batches();
-        files.logs[1].write(8, &[2]).unwrap();
+        files.logs[1].write(8, &[3]).unwrap();
         assert!(matches!(terms(&files), Err(Error::Newer(_))));
     }
 }

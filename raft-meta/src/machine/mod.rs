@@ -11,7 +11,7 @@ mod tests;
 use flashweave_proto::limits::FEATURE_LEVEL;
 use flashweave_proto::{Code, Command, Counter, Done, GroupId, LogEntry, Reply, SessionId};
 
-pub use self::shard::{AllowList, OpenSpace};
+pub use self::shard::{AllowList, OpenSpace, Window};
 use crate::error::refuse;
 use crate::store::keys::{self, Sequence};
 use crate::store::{Change, Records};
@@ -47,6 +47,7 @@ fn execute(
 ) -> Result<Reply, Fault> {
     let ended = match command {
         Command::OpenSession(_) => return Ok(session::open(change)?.into()),
+        Command::Members(members) => return Ok(done(change.put(&keys::members(), &members)?)),
         Command::CloseSession(_) => session.ok_or(Code::SessionExpired)?,
         Command::ExpireSession(expire) => expire.session,
         _ if group == GroupId::REGISTRY => return registry::execute(change, command),
@@ -55,6 +56,35 @@ fn execute(
     shard::discard_staged_files(change, ended)?;
     session::close(change, ended)?;
     Ok(Done {}.into())
+}
+
+/// Readies records that may be out of date for a new group, whose log goes on after `index`.
+///
+/// Every client of the old group is ended, and no number that it may have given out is given again.
+pub(crate) fn refound(
+    change: &mut Change<'_>,
+    group: GroupId,
+    index: u64,
+    now_ns: i64,
+    random: u64,
+) -> Result<(), Error> {
+    /// Inodes' numbers have too few bits for the clock, so they leap by chance.
+    const INODE_LEAP: u64 = 1 << 33;
+    change.begin_entry(index, now_ns, FEATURE_LEVEL);
+    if let Some(Counter { value }) = change.get(&keys::counter(Sequence::Inode))? {
+        let value = value + INODE_LEAP + random % INODE_LEAP;
+        change.put(&keys::counter(Sequence::Inode), &Counter { value })?;
+    }
+    for sequence in Sequence::UNBOUNDED {
+        let value = change.get(&keys::counter(sequence))?.map_or(0, |last| last.value).max(index);
+        change.put(&keys::counter(sequence), &Counter { value })?;
+    }
+    for record in change.scan(keys::sessions().all(), usize::MAX)? {
+        let session = record.key.number(0).into();
+        shard::discard_staged_files(change, session)?;
+        session::close(change, session)?;
+    }
+    if group == GroupId::REGISTRY { registry::refound(change) } else { shard::refound(change) }
 }
 
 /// A number that this sequence has not given before. The first is 1.

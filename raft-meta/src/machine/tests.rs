@@ -9,9 +9,7 @@ use crate::store::{Change, Records, Store, keys};
 use crate::{GroupFiles, machine};
 
 fn open(folder: &tempfile::TempDir) -> Store {
-    Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store, StoreIdentity::default())
-        .unwrap()
-        .0
+    Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store).unwrap()
 }
 
 fn run(change: &mut Change<'_>, feature_level: u32, command: impl Into<Command>) -> Reply {
@@ -78,6 +76,56 @@ fn a_file_takes_names_up_to_its_limit() {
         };
         (1..MAX_LINKS).for_each(|number| assert_eq!(link(number).unwrap().links, number + 1));
         assert_eq!(link(MAX_LINKS).unwrap_err().code(), Code::TooManyLinks);
+        Ok(())
+    };
+    store.apply(LogPosition::default(), work).unwrap();
+    store.view().unwrap().check_invariants().unwrap();
+}
+
+#[test]
+fn rule_4_a_swap_needs_its_claim_and_the_version_that_it_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = open(&folder);
+    let work = |change: &mut Change<'_>| {
+        let mut run = |command: Command| run(change, FEATURE_LEVEL, command);
+        run(InitShard { root_layout: Layout::standard(1) }.into());
+        let share = |n: u64| Share {
+            drive: n.into(),
+            target: n.into(),
+            serial: 1,
+            clusters: 8,
+            addresses: 8,
+            reserve: None,
+        };
+        run(WantShares { shares: (1..=3).map(share).collect() }.into());
+        run(Shares { shares: (1..=3).map(share).collect() }.into());
+        let writer: WriterId = expect_reply(run(OpenWriter {}.into())).unwrap();
+        let columns = vec![PlacedColumn { drives: vec![1.into()] }];
+        let place = PlaceSegment {
+            writer,
+            chunk_bytes: 4096,
+            strip_clusters: 1,
+            columns,
+            ..PlaceSegment::default()
+        };
+        let Segment { id: segment, epoch, version, .. } = expect_reply(run(place.into())).unwrap();
+        let mut commit = Commit { writer: Some(writer), ..write("f", b"") };
+        let place = BlobPlace { segment, length: 4096, ..BlobPlace::default() };
+        commit.files[0].pieces[0].content = Some(Content::Blob(NewBlob { place, epoch }));
+        run(commit.into());
+        run(Seal { writer, segment, epoch, sent_bytes: 4096 }.into());
+
+        let [claimed, unclaimed] =
+            [2, 3].map(|n| Strip { drive: n.into(), first_cluster: 0, clusters: 1 });
+        run(ClaimStrips { writer, strips: vec![claimed], allowance: 0 }.into());
+        let mut swap = |version, new| {
+            let swaps = vec![Swap { column: 0, old: None, new }];
+            expect_reply::<Done>(run(SwapStrips { writer, segment, version, swaps }.into()))
+                .map_err(|it| it.code())
+        };
+        assert_eq!(swap(version, claimed), Err(Code::Stale));
+        assert_eq!(swap(version + 1, unclaimed), Err(Code::LeaseLost));
+        assert_eq!(swap(version + 1, claimed), Ok(Done {}));
         Ok(())
     };
     store.apply(LogPosition::default(), work).unwrap();

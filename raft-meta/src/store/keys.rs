@@ -4,8 +4,9 @@ use std::marker::PhantomData;
 
 use flashweave_proto::{
     Admission, Blob, BlobId, BlockNamespace, Cluster, Counter, DirectoryEntry, Done, Drive,
-    DriveId, DriveSpace, Extent, Garbage, Holder, HolderId, Inode, InodeId, Locks, Response,
-    Segment, SegmentId, Session, SessionId, Strip, Target, TargetId, Writer, WriterId, Xattrs,
+    DriveId, DriveSpace, Extent, Flaws, Garbage, Holder, HolderId, Inode, InodeId, Locks, Members,
+    Response, Scrub, Segment, SegmentId, Session, SessionId, Settings, Strip, Target, TargetId,
+    Writer, WriterId, Xattrs,
 };
 
 /// The snapshot epoch that ends the keys of inodes, directory entries, extents and extended
@@ -14,9 +15,10 @@ const EPOCH: u64 = 1;
 
 const INODE: u8 = 0x20;
 const ENTRY: u8 = 0x21;
+const EXTENT: u8 = 0x22;
 
-/// A record that a log entry wrote or deleted, of a kind that holders must hear of. Whatever
-/// changes a file's extents or extended attributes changes its inode too.
+/// A record that a log entry wrote or deleted, of a kind that holders or compaction must hear of.
+/// Whatever changes a file's bytes or extended attributes changes its inode too.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Touched {
     /// A holder began or ended.
@@ -27,6 +29,10 @@ pub enum Touched {
     Inode(InodeId),
     /// A name in a directory.
     Name(InodeId, Vec<u8>),
+    /// A file's extent at this offset, unless it is a new one at the file's start.
+    Extent(InodeId, u64),
+    /// A segment.
+    Segment(SegmentId),
 }
 
 pub(super) fn touched(key: &[u8], existed: bool) -> Option<Touched> {
@@ -35,6 +41,11 @@ pub(super) fn touched(key: &[u8], existed: bool) -> Option<Touched> {
         INODE if existed => Some(Touched::Inode(id.into())),
         INODE => Some(Touched::Created(id.into())),
         ENTRY => Some(Touched::Name(id.into(), Key::from_bytes(key).name().to_vec())),
+        EXTENT => {
+            let offset = u64::from_be_bytes(*key[9..].first_chunk()?);
+            (existed || offset > 0).then(|| Touched::Extent(id.into(), offset))
+        }
+        kind if kind == segments().0[0] => Some(Touched::Segment(id.into())),
         kind if kind == holders().0[0] => Some(Touched::Holder(id.into())),
         _ => None,
     }
@@ -168,6 +179,10 @@ kinds! {
     0x34: holders(), holder(id: HolderId) -> Holder;
     0x35: locks(), locks_on(inode: InodeId) -> Locks;
     0x36: files_locked(holder: HolderId), file_locked(inode: InodeId) -> Done;
+
+    0x37: all_flaws(), flaws(segment: SegmentId) -> Flaws;
+    /// Segments with fewer copies than they should have.
+    0x38: short_segments(), short_segment(id: SegmentId) -> SegmentId;
 }
 
 /// What identifiers are counted out for.
@@ -183,8 +198,32 @@ pub(crate) enum Sequence {
     Holder = 8,
 }
 
+impl Sequence {
+    /// Those that clients and targets remember, and that may use all 64 bits.
+    pub(crate) const UNBOUNDED: [Self; 5] =
+        [Self::Session, Self::Blob, Self::Segment, Self::Writer, Self::Holder];
+}
+
 pub(crate) fn counter(sequence: Sequence) -> Key<Counter> {
     Key::new(0x01).and(sequence as u64)
+}
+
+/// Absent while the members are the founders.
+pub(crate) fn members() -> Key<Members> {
+    Key::new(0x04)
+}
+
+pub(crate) fn settings() -> Key<Settings> {
+    Key::new(0x14)
+}
+
+pub(crate) fn scrub() -> Key<Scrub> {
+    Key::new(0x39)
+}
+
+/// Present while data is being moved to even the drives out.
+pub(crate) fn rebalancing() -> Key<Done> {
+    Key::new(0x3a)
 }
 
 pub(crate) fn cluster() -> Key<Cluster> {
@@ -219,8 +258,12 @@ pub(crate) fn inode(id: InodeId) -> Key<Inode> {
     inodes().and(id.value).and(EPOCH)
 }
 
+pub(crate) fn all_entries() -> Key<DirectoryEntry> {
+    Key::new(ENTRY)
+}
+
 pub(crate) fn entries(directory: InodeId) -> Key<DirectoryEntry> {
-    Key::new(ENTRY).and(directory.value)
+    all_entries().and(directory.value)
 }
 
 /// No name holds a zero byte, so one ends the name without upsetting the order.
@@ -242,7 +285,12 @@ impl Key<DirectoryEntry> {
 }
 
 pub(crate) fn all_extents() -> Key<Extent> {
-    Key::new(0x22)
+    Key::new(EXTENT)
+}
+
+/// The extents of this file from this offset on, and those of all later files.
+pub(crate) fn extents_from(inode: InodeId, offset: u64) -> KeyRange<Extent> {
+    KeyRange { start: extents(inode).and(offset), end: all_extents().all().end }
 }
 
 pub(crate) fn extents(inode: InodeId) -> Key<Extent> {

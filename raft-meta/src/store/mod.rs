@@ -3,25 +3,28 @@
 //! Applying entries does not sync, because the log can bring them back. A checkpoint does, and only
 //! then may the log be compacted.
 
+mod backend;
+mod guard;
 pub(crate) mod keys;
 mod records;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use flashweave_proto::{KeyValue, LogPosition, StoreIdentity};
 use prost::Message;
 use redb::{
-    BackendError, Database, Durability, ReadableDatabase, ReadableTable, TableDefinition,
+    Database, Durability, ReadableDatabase, ReadableTable, TableDefinition, TableError,
     WriteTransaction,
 };
 
+use self::backend::Backend;
 pub(crate) use self::records::{Change, Record, Records};
 use crate::{DurableFile, Error};
 
 type Bytes = &'static [u8];
 
-/// Version 2 only adds kinds of records and fields, so a store of version 1 is just relabelled.
-const FORMAT_VERSION: u32 = 2;
+/// Each version has only added kinds of records and fields, so an older store is just relabelled.
+pub const STORE_VERSION: u32 = 3;
 const CACHE_BYTES: usize = 24 << 20;
 const RECORDS: TableDefinition<Bytes, Bytes> = TableDefinition::new("records");
 /// A snapshot, while it arrives.
@@ -32,6 +35,7 @@ const APPLIED: &str = "applied";
 
 pub(crate) struct Store {
     database: Database,
+    rot: Arc<OnceLock<String>>,
 }
 
 /// The records as they stood at one moment.
@@ -40,44 +44,55 @@ pub struct View {
 }
 
 impl Store {
-    /// Opens or creates a store, and tells how far it has come.
-    pub(crate) fn open(
-        file: Arc<dyn DurableFile>,
-        identity: StoreIdentity,
-    ) -> Result<(Self, LogPosition), Error> {
-        let database =
-            Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(Backend(file))?;
-        let store = Self { database };
-        let identity = StoreIdentity { format_version: FORMAT_VERSION, ..identity };
-        let applied = store.write(true, |transaction| {
+    /// Opens or creates a store, and checks all of it.
+    pub(crate) fn open(file: Arc<dyn DurableFile>) -> Result<Self, Error> {
+        let rot = Arc::<OnceLock<_>>::default();
+        let backend = Backend::new(file, rot.clone());
+        guard::guarded(move || {
+            let mut database =
+                Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(backend)?;
+            // If this goes back to an earlier checkpoint, the log either makes that good or shows the gap.
+            database.check_integrity()?;
+            Ok(Self { database, rot })
+        })
+    }
+
+    /// Whose it is, unless it is blank.
+    pub(crate) fn identity(&self) -> Result<Option<StoreIdentity>, Error> {
+        match self.local::<StoreIdentity>(IDENTITY)? {
+            Some(StoreIdentity { format_version, .. }) if format_version > STORE_VERSION => {
+                Err(Error::Newer(format!("the metadata store has format version {format_version}")))
+            }
+            identity => Ok(identity),
+        }
+    }
+
+    /// Says whose it is, durably, and readies it for use. It blocks.
+    pub(crate) fn claim(&self, identity: &StoreIdentity) -> Result<(), Error> {
+        let identity = StoreIdentity { format_version: STORE_VERSION, ..identity.clone() };
+        self.write(true, |transaction| {
             transaction.open_table(RECORDS)?;
             transaction.delete_table(INCOMING)?;
-            let mut local = transaction.open_table(LOCAL)?;
-            let stored = local
-                .get(IDENTITY)?
-                .map(|bytes| decode::<StoreIdentity>(bytes.value()))
-                .transpose()?;
-            match stored {
-                Some(stored) if stored.format_version > FORMAT_VERSION => {
-                    return Err(Error::Newer(format!(
-                        "the metadata store has format version {}",
-                        stored.format_version
-                    )));
-                }
-                Some(stored)
-                    if StoreIdentity { format_version: FORMAT_VERSION, ..stored.clone() }
-                        != identity =>
-                {
-                    return Err(Error::Foreign {
-                        stored: describe(&stored),
-                        configured: describe(&identity),
-                    });
-                }
-                _ => drop(local.insert(IDENTITY, identity.encode_to_vec().as_slice())?),
-            }
-            local.get(APPLIED)?.map_or(Ok(LogPosition::default()), |bytes| decode(bytes.value()))
-        })?;
-        Ok((store, applied))
+            transaction.open_table(LOCAL)?.insert(IDENTITY, identity.encode_to_vec().as_slice())?;
+            Ok(())
+        })
+    }
+
+    /// How far it has come.
+    pub(crate) fn applied(&self) -> Result<LogPosition, Error> {
+        Ok(self.local(APPLIED)?.unwrap_or_default())
+    }
+
+    /// Fails once a read has met a block that has rotted.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.rot.get().map_or(Ok(()), |rot| Err(Error::Damaged(rot.clone())))
+    }
+
+    fn local<M: Message + Default>(&self, key: &str) -> Result<Option<M>, Error> {
+        match self.database.begin_read()?.open_table(LOCAL) {
+            Err(TableError::TableDoesNotExist(_)) => Ok(None),
+            table => table?.get(key)?.map(|bytes| decode(bytes.value())).transpose(),
+        }
     }
 
     pub(crate) fn view(&self) -> Result<View, Error> {
@@ -143,7 +158,7 @@ impl Store {
 
 impl View {
     /// About `max_bytes` of records whose keys are above `after`. None are left if it is empty.
-    pub(crate) fn export(&self, after: &[u8], max_bytes: usize) -> Result<Vec<KeyValue>, Error> {
+    pub fn export(&self, after: &[u8], max_bytes: usize) -> Result<Vec<KeyValue>, Error> {
         let (mut records, mut bytes) = (Vec::new(), 0);
         for item in self.table.range([after, &[0]].concat().as_slice()..)? {
             let (key, value) = item?;
@@ -170,34 +185,4 @@ fn set_applied(transaction: &WriteTransaction, applied: LogPosition) -> Result<(
 
 fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Error> {
     M::decode(bytes).map_err(|error| Error::Damaged(error.to_string()))
-}
-
-fn describe(identity: &StoreIdentity) -> String {
-    let StoreIdentity { cluster, group, node, voters, .. } = identity;
-    format!("node {node} of the nodes {voters:?} in group {group} of cluster {cluster:?}")
-}
-
-#[derive(Debug)]
-struct Backend(Arc<dyn DurableFile>);
-
-impl redb::StorageBackend for Backend {
-    fn len(&self) -> Result<u64, BackendError> {
-        Ok(self.0.size()?)
-    }
-
-    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        Ok(self.0.read(offset, out)?)
-    }
-
-    fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        Ok(self.0.resize(len)?)
-    }
-
-    fn sync_data(&self) -> Result<(), BackendError> {
-        Ok(self.0.sync()?)
-    }
-
-    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        Ok(self.0.write(offset, data)?)
-    }
 }

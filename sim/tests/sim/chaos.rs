@@ -1,11 +1,28 @@
 use flashweave_sim::chaos;
 
+const SEEDS: u64 = 200;
+
 #[test]
 fn nothing_is_lost_or_leaked_under_faults() {
-    for seed in 1..=12 {
-        eprintln!("seed {seed}");
-        assert!(chaos(seed, 12).operations > 50, "seed {seed} did almost nothing");
-    }
+    let next = std::sync::atomic::AtomicU64::new(1);
+    let run = || {
+        let mut operations = 0;
+        while let seed @ ..=SEEDS = next.fetch_add(1, std::sync::atomic::Ordering::Relaxed) {
+            // Most are short, since starting and ending a run is where many faults show.
+            let faults = if seed % 20 == 0 { 12 } else { 2 };
+            let outcome = std::panic::catch_unwind(|| chaos(seed, faults));
+            operations +=
+                outcome.unwrap_or_else(|_| panic!("seed {seed} with {faults} faults")).operations;
+        }
+        operations
+    };
+    let operations: u64 = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..std::thread::available_parallelism().unwrap().get())
+            .map(|_| scope.spawn(run))
+            .collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+    });
+    assert!(operations > 50 * SEEDS, "the seeds did almost nothing");
 }
 
 #[test]

@@ -9,9 +9,13 @@ use flashweave_reactor::Handle;
 use flashweave_sim::{Cluster, Machine, Shape, World};
 
 pub(crate) const MIB: usize = 1 << 20;
+/// A file of this size fills its clusters, so compaction leaves it alone, and has four short columns.
+pub(crate) const DENSE: usize = 8 * MIB - 16384;
 pub(crate) const ONE_TARGET: Shape =
     Shape { fsds: 1, targets: 1, drive_bytes: 32 << 20, buffer_bytes: 16 << 20 };
 pub(crate) const TWO_TARGETS: Shape = Shape { fsds: 3, targets: 2, ..ONE_TARGET };
+
+pub(crate) const FOUR_TARGETS: Shape = Shape { targets: 4, drive_bytes: 256 << 20, ..TWO_TARGETS };
 
 pub(crate) struct Sim {
     pub(crate) world: Rc<World>,
@@ -24,6 +28,9 @@ pub(crate) struct Sim {
 
 /// Runs a script under so many seeds, since what a power cut loses is a matter of chance.
 pub(crate) fn simulate(seeds: u64, shape: Shape, script: impl AsyncFn(&Sim) + Copy + 'static) {
+    if std::env::var_os("FLASHWEAVE_LOG").is_some() {
+        drop(tracing_subscriber::fmt().without_time().try_init());
+    }
     for seed in 0..seeds {
         World::run(seed, async move |world, handle| {
             let cluster = Cluster::start(&world, &handle, shape).await;
@@ -72,6 +79,60 @@ impl Sim {
     pub(crate) async fn cycle_power(&self, nodes: &[Machine]) {
         nodes.iter().for_each(|&node| self.cluster.cut_power(node));
         self.cluster.restart_dead().await;
+    }
+
+    /// Waits until the status satisfies a condition, for at most so many seconds.
+    pub(crate) async fn until(
+        &self,
+        seconds: u64,
+        holds: impl Fn(&ClusterStatus) -> bool,
+    ) -> ClusterStatus {
+        let deadline = self.world.elapsed() + Duration::from_secs(seconds);
+        loop {
+            let status = self.cluster.status().await;
+            if holds(&status) {
+                return status;
+            }
+            assert!(self.world.elapsed() < deadline, "gave up waiting, at {:?}", status.health);
+            self.sleep(0.05).await;
+        }
+    }
+
+    pub(crate) async fn set(&self, settings: Settings) {
+        self.engine.change_registry(settings).await.unwrap();
+    }
+
+    /// Writes files of this size named `/0`, `/1` and so on, waits until their segments are sealed,
+    /// and returns their contents.
+    pub(crate) async fn fill(&self, count: usize, len: usize) -> Vec<Vec<u8>> {
+        let files: Vec<_> = (0..count).map(|_| self.world.bytes(len)).collect();
+        for (number, data) in files.iter().enumerate() {
+            self.put(&format!("/{number}"), data).await.unwrap();
+        }
+        self.sleep(11.0).await;
+        files
+    }
+
+    pub(crate) async fn check(&self, files: &[Vec<u8>]) {
+        for (number, data) in files.iter().enumerate() {
+            assert!(self.get(&format!("/{number}")).await.unwrap() == *data, "/{number} differs");
+        }
+    }
+
+    pub(crate) async fn map_of(&self, path: &str) -> FileMap {
+        self.engine.query(Lookup { at: at(path), follow: true, map_from: Some(0) }).await.unwrap()
+    }
+
+    pub(crate) async fn set_service(&self, target: Machine, service: Service) {
+        let drives = vec![drive_of(&self.cluster.status().await, target).drive.id];
+        self.engine.change_registry(SetService { drives, service: service.into() }).await.unwrap();
+    }
+
+    /// Runs a scrub to its end, and waits until what it found is mended.
+    pub(crate) async fn scrub(&self) -> Health {
+        self.engine.change(StartScrub { requested: true }).await.unwrap();
+        let is_over = |it: &Health| it.scrub.unwrap().finished_ns.is_some() && it.bad_copies == 0;
+        self.until(100, |status| is_over(&status.health)).await.health
     }
 
     /// Clusters that the shard counts as used, and that the targets have mapped.
@@ -162,6 +223,15 @@ impl Sim {
                 .unwrap(),
         )
     }
+}
+
+/// The first drive that a target has had.
+pub(crate) fn drive_of(status: &ClusterStatus, target: Machine) -> &DriveStatus {
+    &status.targets.iter().find(|it| it.target.info.name == format!("t{target}")).unwrap().drives[0]
+}
+
+pub(crate) fn after(seconds: u64) -> Settings {
+    Settings { repair_after_ms: Some(seconds * 1000), ..Settings::default() }
 }
 
 /// A commit that appends the block at `offset` of a segment to a file, which it creates if need be.

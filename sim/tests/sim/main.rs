@@ -2,8 +2,11 @@
 
 mod block;
 mod chaos;
+mod compaction;
 mod drive_rules;
 mod harness;
+mod healing;
 mod leases;
+mod members;
 mod metadata;
 mod writer_rules;

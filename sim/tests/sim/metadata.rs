@@ -22,6 +22,21 @@ fn a_failover_takes_under_three_seconds_of_virtual_time() {
 }
 
 #[test]
+fn connections_between_nodes_that_have_gone_silent_are_made_anew() {
+    simulate(2, TWO_TARGETS, async |sim| {
+        let [dead, a, b] = sim.cluster.fsds()[..] else { unreachable!() };
+        sim.cluster.kill(dead);
+        sim.put("/before", b"x").await.unwrap();
+        sim.world.silence_connections(a, b);
+        sim.handle
+            .timeout(Duration::from_secs(15), sim.put("/after", b"y"))
+            .await
+            .unwrap()
+            .unwrap();
+    });
+}
+
+#[test]
 fn a_deposed_leader_answers_no_read() {
     simulate(4, TWO_TARGETS, async |sim| {
         sim.put("/f", b"old").await.unwrap();

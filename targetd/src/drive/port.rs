@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
-use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES};
 use flashweave_proto::{Catalog, Reservations};
 use flashweave_reactor::{Disk, DiskOp, Handle, Pool};
 use futures_util::future::join_all;
@@ -20,6 +21,9 @@ use crate::lock;
 
 /// Blocks of the map that are written at once.
 const MAP_WRITE_DEPTH: usize = 64;
+
+/// A drive that takes this long over one block has hung. Linux's NVMe driver allows the same.
+const HUNG_SECONDS: u64 = 30;
 
 pub(crate) struct Port {
     pub(crate) drive: Arc<Drive>,
@@ -287,6 +291,21 @@ impl Port {
         Ok(Ok(output))
     }
 
+    /// Reads the label, so that a drive which has died or hung fails even while nobody uses it.
+    pub(crate) async fn feel(&self) -> io::Result<()> {
+        self.drive.check()?;
+        let buffer = self.pool.borrow_mut().take(BLOCK_BYTES);
+        let mut read = std::pin::pin!(self.vital(0, DiskOp::Read(buffer, 0..BLOCK_BYTES)));
+        // Counted a second at a time, so that a process which was stopped does not blame its drive.
+        for _ in 0..HUNG_SECONDS {
+            if let Some(outcome) = self.handle.timeout(Duration::from_secs(1), &mut read).await {
+                return outcome;
+            }
+        }
+        self.drive.fail(&io::Error::other(format!("it has not answered for {HUNG_SECONDS} s")));
+        self.drive.check()
+    }
+
     /// Frees the clusters of a volume that the catalog no longer has.
     pub(crate) async fn erase(&self, volume: &Volume) -> io::Result<()> {
         volume.deleted.store(true, SeqCst);
@@ -299,7 +318,7 @@ impl Port {
         self.vital(offset, DiskOp::Write(buffer, 0..bytes.len())).await
     }
 
-    /// Runs a sync, or a write of the drive's own records. If it fails, so does the drive.
+    /// Runs a sync, or I/O on the drive's own records. If it fails, so does the drive.
     async fn vital(&self, offset: u64, op: DiskOp) -> io::Result<()> {
         let buffer = self.disk.run(offset, op).await.inspect_err(|error| self.drive.fail(error))?;
         buffer.into_iter().for_each(|buffer| self.pool.borrow_mut().give(buffer));

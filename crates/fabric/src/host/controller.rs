@@ -121,6 +121,11 @@ impl Controller {
         self.admin.is_alive() && self.io.is_alive()
     }
 
+    /// Returns when the target has answered a Keep Alive, however busy its drives are.
+    pub async fn ping(&self) -> Result<(), Error> {
+        self.admin.execute(Command::new(admin::KEEP_ALIVE, 0), Data::None).await.map(drop)
+    }
+
     /// Where it is connected.
     pub fn portal(&self) -> Portal {
         self.portal

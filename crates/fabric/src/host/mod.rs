@@ -58,6 +58,11 @@ impl Host {
         }
     }
 
+    /// The reactor that it runs on.
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
     /// What its I/O queues have moved so far.
     pub fn traffic(&self) -> Traffic {
         self.traffic.get()

@@ -7,7 +7,7 @@ use flashweave_proto::limits::BLOCK_BYTES;
 use flashweave_proto::{DriveId, Span};
 use futures_util::future::{join, join_all};
 
-use super::{Blob, ReadError, Reader};
+use super::{Blob, IMPATIENCE, ReadError, Reader, Turns};
 use crate::checksum;
 
 /// The drive that gave some blocks, and the CRCs that they should have.
@@ -46,7 +46,8 @@ impl Reader {
         avoid: &[DriveId],
     ) -> Result<DriveId, ReadError> {
         let mut error = ReadError { unreachable: false, findings: Vec::new() };
-        for strip in self.copies_by_preference(blob, span) {
+        let mut turns = Turns::new(self.copies_by_preference(blob, span));
+        while let Some((strip, is_last)) = turns.next() {
             let delivery = async {
                 let (_busy, (controller, namespace)) =
                     (self.occupy(strip.drive, to.len), self.connect(blob.map, strip.drive).await?);
@@ -54,7 +55,10 @@ impl Reader {
             };
             let finding = match avoid.contains(&strip.drive) {
                 true => "wrong checksum".to_owned(),
-                false => match delivery.await {
+                false => match self.heed(strip.drive, is_last, delivery).await {
+                    Err(flashweave_fabric::Error::Stalled(IMPATIENCE)) if !is_last => {
+                        turns.defer(strip)
+                    }
                     Ok(()) => return Ok(strip.drive),
                     // The drive is not at fault.
                     Err(failure @ flashweave_fabric::Error::Undeliverable(_)) => {

@@ -1,9 +1,11 @@
 //! Reading: ask the least busy copy, check every block, and go to the next copy for what fails.
 
 mod deliver;
+mod salvage;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -12,15 +14,20 @@ use flashweave_fabric::host::{Controller, Host, Namespace};
 use flashweave_fabric::{Digests, Error};
 use flashweave_nvme::{Portal, Status};
 use flashweave_proto::limits::{BLOCK_BYTES, MAX_SMALL_BLOB_BYTES};
-use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Mirrored, SegmentId, Span, Strip};
+use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Mirrored, SegmentId, Span, Strip, Suspect};
 use flashweave_reactor::Handle;
 use futures_util::FutureExt;
 use futures_util::future::{try_join, try_join_all, try_join3};
 
+pub use self::salvage::{Salvage, Salvaged};
 use crate::connections::Connections;
 use crate::{Buffers, checksum};
 
 const PATIENCE: Duration = Duration::from_secs(3);
+/// While there is another copy to ask, a drive that answers no read for this long is left.
+const IMPATIENCE: Duration = Duration::from_millis(500);
+/// The most strips that are remembered as having given wrong bytes.
+const SUSPECTS: usize = 1024;
 /// A drive that has failed a read is asked last for this long.
 const SUSPICION: Duration = Duration::from_secs(10);
 /// Enough for 8 GiB of data.
@@ -53,12 +60,41 @@ pub struct Reader {
     buffers: Buffers,
     drives: RefCell<BTreeMap<DriveId, DriveLoad>>,
     pages: RefCell<PageCache>,
+    /// The strips that have given wrong bytes lately, and how many of them have been handed out.
+    suspects: RefCell<(Vec<Suspect>, usize)>,
+}
+
+/// The copies that a read has yet to ask.
+struct Turns {
+    waiting: VecDeque<Strip>,
+    /// Those that were left for being slow. In the end they are waited for.
+    slow: Vec<Strip>,
+}
+
+impl Turns {
+    fn new(copies: Vec<Strip>) -> Self {
+        Self { waiting: copies.into(), slow: Vec::new() }
+    }
+
+    /// The next copy, and whether this is its last chance.
+    fn next(&mut self) -> Option<(Strip, bool)> {
+        match self.waiting.pop_front() {
+            Some(strip) => Some((strip, self.waiting.is_empty() && self.slow.is_empty())),
+            None => self.slow.pop().map(|strip| (strip, true)),
+        }
+    }
+
+    fn defer(&mut self, strip: Strip) -> String {
+        self.slow.push(strip);
+        Error::Stalled(IMPATIENCE).to_string()
+    }
 }
 
 #[derive(Clone, Copy, Default)]
 struct DriveLoad {
     busy_bytes: usize,
     failed_at: Option<Instant>,
+    answers: u64,
 }
 
 /// Blobs never change and segments' numbers are never used again, so nothing here goes stale. The key
@@ -73,11 +109,19 @@ impl Reader {
     /// A reader that is not yet connected to anything.
     pub fn new(handle: &Handle, host: &Host, buffers: &Buffers) -> Self {
         // The blobs' own checksums cover the data, from the writer's memory to ours.
-        let connections =
-            Connections::new(host, Digests { header: true, data: false }, PATIENCE, true);
+        Self::with(handle, host, buffers, Digests { header: true, data: false })
+    }
+
+    /// A reader for repair, which must not take a bit that flips in the network for rot.
+    pub fn for_repair(handle: &Handle, host: &Host, buffers: &Buffers) -> Self {
+        Self::with(handle, host, buffers, Digests::BOTH)
+    }
+
+    fn with(handle: &Handle, host: &Host, buffers: &Buffers, digests: Digests) -> Self {
         Self {
             handle: handle.clone(),
-            connections,
+            connections: Connections::new(host, digests, PATIENCE, true),
+            suspects: RefCell::default(),
             buffers: buffers.clone(),
             drives: RefCell::default(),
             pages: RefCell::default(),
@@ -87,6 +131,14 @@ impl Reader {
     /// Closes the connections that were not used since the last call.
     pub fn close_unused(&self) {
         self.connections.close_unused();
+        // A report may have been lost with a leader, so those that fail again are reported again.
+        self.suspects.take();
+    }
+
+    /// The strips that have given wrong bytes since the last call.
+    pub fn new_suspects(&self) -> Vec<Suspect> {
+        let (all, handed_out) = &mut *self.suspects.borrow_mut();
+        all[std::mem::replace(handed_out, all.len())..].to_vec()
     }
 
     /// Connects to a drive's target. Tells where, and why that is not over RDMA if it could have been.
@@ -208,35 +260,75 @@ impl Reader {
         to: &mut [u8],
         check: impl AsyncFn(usize, &[u8]) -> Result<usize, ReadError>,
     ) -> Result<(), ReadError> {
-        let copies = self.copies_by_preference(blob, &span);
+        let mut turns = Turns::new(self.copies_by_preference(blob, &span));
         let mut error = ReadError { unreachable: false, findings: Vec::new() };
         let mut done = 0;
-        for strip in copies.iter().cycle() {
+        while let Some((strip, is_last)) = turns.next() {
             let offset = strip.bytes().start + span.strip_offset + done as u64;
-            let finding =
-                match self.read_drive(blob.map, strip.drive, offset, &mut to[done..]).await {
-                    Ok(()) => match check(done, &to[done..]).await? {
-                        good if done + good == to.len() => return Ok(()),
-                        good => {
-                            if good > 0 {
-                                done += good;
-                                error = ReadError { unreachable: false, findings: Vec::new() };
-                            }
-                            "wrong checksum".to_owned()
+            let read = self.read_drive(blob.map, strip.drive, offset, &mut to[done..]);
+            let finding = match self.heed(strip.drive, is_last, read).await {
+                Ok(()) => match check(done, &to[done..]).await? {
+                    good if done + good == to.len() => return Ok(()),
+                    good => {
+                        if good > 0 {
+                            done += good;
+                            error = ReadError { unreachable: false, findings: Vec::new() };
+                            turns = Turns::new(self.copies_by_preference(blob, &span));
+                            turns.waiting.retain(|other| *other != strip);
                         }
-                    },
-                    Err(failure) => {
-                        error.unreachable |=
-                            !matches!(failure, Error::Status(Status::UNRECOVERED_READ_ERROR));
-                        failure.to_string()
+                        self.suspect(blob, strip);
+                        "wrong checksum".to_owned()
                     }
-                };
+                },
+                Err(Error::Stalled(IMPATIENCE)) if !is_last => turns.defer(strip),
+                Err(failure @ Error::Status(Status::UNRECOVERED_READ_ERROR)) => {
+                    self.suspect(blob, strip);
+                    failure.to_string()
+                }
+                Err(_) if blob.map.drive(strip.drive).is_some_and(|it| it.is_gone_for_good()) => {
+                    "the drive is gone".to_owned()
+                }
+                Err(failure) => {
+                    error.unreachable = true;
+                    failure.to_string()
+                }
+            };
             self.blame(blob, strip.drive, &finding, &mut error);
-            if error.findings.len() == copies.len() {
-                break;
-            }
         }
         Err(error)
+    }
+
+    /// Waits for a read; but unless it is the last chance, only while its drive answers some.
+    async fn heed(
+        &self,
+        drive: DriveId,
+        is_last: bool,
+        read: impl Future<Output = Result<(), Error>>,
+    ) -> Result<(), Error> {
+        const LOOKS: u32 = 2;
+        let answers = || self.drives.borrow().get(&drive).map_or(0, |load| load.answers);
+        let (mut read, mut quiet_looks) = (pin!(read), 0);
+        while quiet_looks < LOOKS {
+            let before = answers();
+            let outcome = match is_last {
+                true => Some(read.as_mut().await),
+                false => self.handle.timeout(IMPATIENCE / LOOKS, read.as_mut()).await,
+            };
+            if let Some(outcome) = outcome {
+                self.drives.borrow_mut().entry(drive).or_default().answers += 1;
+                return outcome;
+            }
+            quiet_looks = if answers() == before { quiet_looks + 1 } else { 0 };
+        }
+        Err(Error::Stalled(IMPATIENCE))
+    }
+
+    fn suspect(&self, blob: Blob<'_>, strip: Strip) {
+        let (suspect, (all, _)) =
+            (Suspect { segment: blob.place.segment, strip }, &mut *self.suspects.borrow_mut());
+        if all.len() < SUSPECTS && !all.contains(&suspect) {
+            all.push(suspect);
+        }
     }
 
     fn copies_by_preference(&self, blob: Blob<'_>, span: &Span) -> Vec<Strip> {

@@ -15,6 +15,8 @@ use crate::output::word;
 /// Below the ports that Linux gives to outgoing connections, which could take a stopped node's.
 const PORTS: std::ops::Range<u16> = 10_000..32_000;
 const FOUNDED: &str = "founded";
+pub(super) const MAX_TARGETS: u16 = 64;
+pub(super) const MAX_META: u16 = 7;
 const MIN_DRIVE_SIZE: Size = Size(16 << 20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Deserialize, Serialize)]
@@ -56,6 +58,9 @@ struct Shape {
     #[serde(default)]
     engine: Engine,
     rdma: Option<IpAddr>,
+    /// These have ports of their own, which only their files name.
+    added_targets: Option<u16>,
+    added_meta: Option<u16>,
 }
 
 /// A lab, locked against any other `up` or `down`.
@@ -130,7 +135,9 @@ impl Lab {
     fn load(folder: &Path, lock: File, is_new: bool) -> Result<Self> {
         let shape: Shape = flashweave_config::load(&folder.join("lab.toml"))?;
         ensure!(
-            shape.meta <= 5 && shape.targets <= 64 && PORTS.contains(&shape.first_port),
+            shape.meta.saturating_add(shape.added_meta.unwrap_or(0)) <= MAX_META
+                && shape.targets.saturating_add(shape.added_targets.unwrap_or(0)) <= MAX_TARGETS
+                && PORTS.contains(&shape.first_port),
             "lab.toml is not as `flashweave up` wrote it"
         );
         Ok(Self { folder: folder.canonicalize()?, shape, is_new, _lock: lock })
@@ -145,15 +152,22 @@ impl Lab {
         write_if_missing(&self.folder.join(FOUNDED), "")
     }
 
-    /// A metadata node that started empty would have forgotten its votes and what it had
-    /// acknowledged, and could help to elect a leader that lacks committed files.
+    pub(super) fn is_founded(&self) -> bool {
+        self.folder.join(FOUNDED).exists()
+    }
+
+    /// A metadata node that has lost its data fetches it from the others. If all have, they would
+    /// found an empty cluster.
     pub(super) fn check_may_start(&self, node: &Node) -> Result<()> {
-        if node.daemon == "fsd" && self.folder.join(FOUNDED).exists() {
-            let data = flashweave_fsd::Config::load(&node.config_file())?.data_dir;
+        if node.daemon == "fsd" && self.is_founded() {
+            let has_state = |number| {
+                let config = flashweave_fsd::Config::load(&self.node("fsd", number).config_file());
+                config.is_ok_and(|config| flashweave_fsd::has_state(&config.data_dir))
+            };
+            flashweave_fsd::Config::load(&node.config_file())?;
             ensure!(
-                flashweave_fsd::has_state(&data),
-                "{} has lost its data, and could make the others lose files. Put it back; until then they serve if they are a majority",
-                data.display()
+                (1..=self.count("fsd")).any(has_state),
+                "every metadata node has lost its data. Put it back, or see `flashweave meta restore --help`"
             );
         }
         Ok(())
@@ -161,22 +175,32 @@ impl Lab {
 
     /// The metadata nodes, and then the targets.
     pub(super) fn nodes(&self) -> Vec<Node> {
-        let fsds = (1..=self.shape.meta).map(|n| (format!("fsd{n}"), "fsd"));
-        let targets = (1..=self.shape.targets).map(|n| (format!("t{n}"), "targetd"));
-        fsds.chain(targets)
-            .map(|(name, daemon)| Node { folder: self.folder.join(&name), name, daemon })
-            .collect()
+        let all = |daemon| (1..=self.count(daemon)).map(move |number| self.node(daemon, number));
+        all("fsd").chain(all("targetd")).collect()
+    }
+
+    pub(super) fn count(&self, daemon: &str) -> u16 {
+        match daemon {
+            "fsd" => self.shape.meta + self.shape.added_meta.unwrap_or(0),
+            _ => self.shape.targets + self.shape.added_targets.unwrap_or(0),
+        }
+    }
+
+    pub(super) fn node(&self, daemon: &'static str, number: u16) -> Node {
+        let name = format!("{}{number}", if daemon == "fsd" { "fsd" } else { "t" });
+        Node { folder: self.folder.join(&name), name, daemon }
+    }
+
+    pub(super) fn record_addition(&mut self, node: &Node) -> Result<()> {
+        let Shape { added_meta, added_targets, .. } = &mut self.shape;
+        *if node.daemon == "fsd" { added_meta } else { added_targets }.get_or_insert(0) += 1;
+        replace_file(&self.folder.join("lab.toml"), &toml::to_string(&self.shape)?)
     }
 
     /// Files that exist stay as they are, so that they can be edited.
     fn write_configurations(&self) -> Result<()> {
-        let Shape { cluster, first_port, targets, meta, drive, drive_size, engine, rdma, .. } =
-            &self.shape;
-        let mut ports = *first_port..;
-        let mut next_port = || ports.next().unwrap_or_default();
-        let local = |port| format!("\"127.0.0.1:{port}\"");
-        let fsds: Vec<_> = (0..*meta).map(|_| local(next_port())).collect();
-        let common = format!("version = 1\ncluster = \"{cluster}\"\n");
+        let Shape { first_port, targets, meta, .. } = self.shape;
+        let fsds: Vec<_> = (first_port..first_port + meta).map(local).collect();
         let metadata = format!("metadata = [{}]\n", fsds.join(", "));
         let members: String = (1..)
             .zip(&fsds)
@@ -184,41 +208,50 @@ impl Lab {
                 format!("\n[[node]]\nid = {id}\nname = \"fsd{id}\"\naddress = {address}\n")
             })
             .collect();
-        let medium =
-            if *drive == DriveKind::File { "path = \"d0.img\"" } else { "kind = \"memory\"" };
-        let drive = format!(
-            "\n[[drive]]\nname = \"d0\"\n{medium}\nsize = {}\n",
-            serde_json::to_string(drive_size)?
-        );
-        for node in self.nodes() {
-            let own = match node.daemon {
-                "fsd" => {
-                    format!("data_dir = \"data\"\ndefault_copies = {}\n{members}", targets.min(&2))
-                }
-                _ => {
-                    let (nvme, manage) = (next_port(), next_port());
-                    let rdma = rdma.map(|ip| {
-                        format!(
-                            "listen_rdma = \"{}\"\nallow_remote = true\n",
-                            SocketAddr::new(ip, nvme)
-                        )
-                    });
-                    let (engine, rdma) = (word(engine), rdma.unwrap_or_default());
-                    format!(
-                        "listen = {}\n{rdma}manage = {}\n{metadata}engine = \"{engine}\"\n{drive}",
-                        local(nvme),
-                        local(manage)
-                    )
-                }
-            };
-            fs::create_dir_all(&node.folder)?;
-            write_if_missing(
-                &node.config_file(),
-                &format!("{common}name = \"{}\"\npid_file = \"pid\"\n{own}", node.name),
+        for number in 1..=meta {
+            let keys =
+                format!("data_dir = \"data\"\ndefault_copies = {}\n{members}", targets.min(2));
+            self.write_node(&self.node("fsd", number), &keys)?;
+        }
+        for (number, port) in (1..=targets).zip((first_port + meta..).step_by(2)) {
+            self.write_node(
+                &self.node("targetd", number),
+                &self.target_keys(port, port + 1, &metadata)?,
             )?;
         }
-        write_if_missing(&self.cluster_file(), &format!("{common}{metadata}"))
+        write_if_missing(&self.cluster_file(), &format!("{}{metadata}", self.common_keys()))
     }
+
+    fn common_keys(&self) -> String {
+        format!("version = 1\ncluster = \"{}\"\n", self.shape.cluster)
+    }
+
+    pub(super) fn target_keys(&self, nvme: u16, manage: u16, metadata: &str) -> Result<String> {
+        let Shape { drive, drive_size, engine, rdma, .. } = &self.shape;
+        let rdma = rdma.map(|ip| {
+            format!("listen_rdma = \"{}\"\nallow_remote = true\n", SocketAddr::new(ip, nvme))
+        });
+        let medium =
+            if *drive == DriveKind::File { "path = \"d0.img\"" } else { "kind = \"memory\"" };
+        let (engine, rdma, size) =
+            (word(engine), rdma.unwrap_or_default(), serde_json::to_string(drive_size)?);
+        let (nvme, manage) = (local(nvme), local(manage));
+        Ok(format!(
+            "listen = {nvme}\n{rdma}manage = {manage}\n{metadata}engine = \"{engine}\"\n\n[[drive]]\nname = \"d0\"\n{medium}\nsize = {size}\n"
+        ))
+    }
+
+    pub(super) fn write_node(&self, node: &Node, keys: &str) -> Result<()> {
+        fs::create_dir_all(&node.folder)?;
+        let text =
+            format!("{}name = \"{}\"\npid_file = \"pid\"\n{keys}", self.common_keys(), node.name);
+        write_if_missing(&node.config_file(), &text)
+    }
+}
+
+/// A loopback address, as TOML.
+pub(super) fn local(port: u16) -> String {
+    format!("\"127.0.0.1:{port}\"")
 }
 
 impl Shape {
@@ -233,6 +266,8 @@ impl Shape {
             drive: wishes.drive.unwrap_or(DriveKind::File),
             drive_size: wishes.drive_size.unwrap_or(Size(4 << 30)),
             engine: wishes.engine.unwrap_or_default(),
+            added_targets: None,
+            added_meta: None,
             rdma: wishes.rdma,
         })
     }
@@ -264,7 +299,7 @@ impl Shape {
         let differences: Vec<_> = differences.into_iter().flatten().collect();
         ensure!(
             differences.is_empty(),
-            "it was made with {}; leave that option out, or choose another --dir",
+            "it was made with {}; leave that option out, or choose another --dir. --add-targets and --add-meta make it grow",
             differences.join(" and ")
         );
         Ok(())
@@ -279,7 +314,7 @@ fn lock(folder: &Path) -> Result<File> {
 
 /// The first of `count` free ports in a row. Runs start on a grid, so that a lab with even one node
 /// running keeps others off all of its ports.
-fn free_ports(count: u16) -> Result<u16> {
+pub(super) fn free_ports(count: u16) -> Result<u16> {
     const GRID: u16 = 16;
     let count = count.next_multiple_of(GRID);
     for _ in 0..200 {
@@ -301,6 +336,10 @@ fn free_ports(count: u16) -> Result<u16> {
 }
 
 fn write_if_missing(path: &Path, text: &str) -> Result<()> {
+    if path.exists() { Ok(()) } else { replace_file(path, text) }
+}
+
+pub(super) fn replace_file(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let draft = path.with_extension("new");
         let mut file = File::create(&draft)?;
@@ -308,9 +347,5 @@ fn write_if_missing(path: &Path, text: &str) -> Result<()> {
         file.sync_all()?;
         fs::rename(draft, path)
     };
-    if path.exists() {
-        Ok(())
-    } else {
-        write().with_context(|| format!("cannot write {}", path.display()))
-    }
+    write().with_context(|| format!("cannot write {}", path.display()))
 }

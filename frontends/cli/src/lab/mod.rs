@@ -1,6 +1,7 @@
 //! A cluster on one machine, in one folder: `up` and `down`.
 
 mod folder;
+mod growth;
 mod processes;
 
 use std::net::IpAddr;
@@ -29,6 +30,12 @@ pub(crate) struct Up {
     /// How many metadata nodes: 1, 3 or 5 [default: 3]
     #[arg(long)]
     meta: Option<u16>,
+    /// Add so many targets to the cluster in this folder
+    #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
+    add_targets: u16,
+    /// Add so many metadata nodes to it
+    #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
+    add_meta: u16,
     /// What the drives are made of [default: file]
     #[arg(long)]
     drive: Option<DriveKind>,
@@ -56,7 +63,14 @@ impl Up {
             drive: self.drive,
             drive_size: self.drive_size,
         };
-        let lab = Lab::open_or_create(&self.dir, &wishes)?;
+        let grows = self.add_targets > 0 || self.add_meta > 0;
+        if grows {
+            drop(Lab::open(&self.dir)?);
+        }
+        let mut lab = Lab::open_or_create(&self.dir, &wishes)?;
+        if grows {
+            lab.grow(self.add_targets, self.add_meta)?;
+        }
         let mut processes = Processes::new(&lab, false);
         let (status, started) = processes.start_dead()?;
         if !status.healthy {

@@ -68,10 +68,11 @@ impl<'a> Processes<'a> {
                 Err(error) => error.to_string(),
                 Ok(status) => {
                     let is_up = |node: &&Node| {
-                        status
-                            .nodes
-                            .iter()
-                            .any(|it| it.name == node.name && it.state == NodeState::Up)
+                        status.removed.contains(&node.name)
+                            || status
+                                .nodes
+                                .iter()
+                                .any(|it| it.name == node.name && it.state == NodeState::Up)
                     };
                     match nodes.iter().find(|node| !is_up(node)) {
                         None => return self.lab.mark_founded().map(|()| status),

@@ -5,10 +5,10 @@
 
 mod namespaces;
 
-use flashweave_proto::limits::MAX_NSID;
+use flashweave_proto::limits::{HEALING_LEVEL, MAX_NSID};
 use flashweave_proto::{
     Cluster, ClusterMap, Code, Command, Drive, Fileset, Grant, GroupId, InodeId, Reply,
-    RequestShares, Share, Shares, Target, TargetInfo,
+    RequestShares, Service, SetService, Share, Shares, Target, TargetInfo,
 };
 
 use super::{done, next, wrong_group};
@@ -26,8 +26,47 @@ pub(super) fn execute(change: &mut Change<'_>, command: Command) -> Result<Reply
         Command::DeleteNamespace(delete) => namespaces::delete(change, &delete).map(Reply::from),
         Command::ForgetNamespaces(forget) => Ok(done(namespaces::forget(change, &forget.uuids)?)),
         Command::RequestShares(request) => grant(change, &request).map(Reply::from),
+        Command::SetService(set) => set_service(change, &set).map(done),
+        Command::Settings(wanted) => {
+            let settings = change.get(&keys::settings())?.unwrap_or_default().changed(&wanted)?;
+            change.put(&keys::settings(), &settings)?;
+            Ok(settings.into())
+        }
         _ => wrong_group(),
     }
+}
+
+/// Targets refuse a configuration that is older than their last, so every version leaps ahead.
+pub(super) fn refound(change: &mut Change<'_>) -> Result<(), Error> {
+    for target in change.values(keys::targets().all())? {
+        let version = change.index.max(target.version + 1);
+        change.put(&keys::target(target.id), &Target { version, ..target })?;
+    }
+    Ok(())
+}
+
+fn set_service(change: &mut Change<'_>, set: &SetService) -> Result<(), Fault> {
+    for &id in &set.drives {
+        let mut drive = change.get(&keys::drive(id))?.ok_or(Code::NotFound)?;
+        if drive.is_removed() && set.service() != Service::Removed {
+            let name = &drive.info.name;
+            return refuse(
+                Code::Invalid,
+                format!("drive {name} was removed; wipe it to add it anew"),
+            );
+        }
+        drive.service = Some(set.service);
+        if drive.is_removed() {
+            (drive.grants, drive.block_clusters) = Default::default();
+            for namespace in change.values(keys::block_namespaces().all())? {
+                if namespace.drive == id {
+                    change.delete(&keys::block_namespace(&namespace.name))?;
+                }
+            }
+        }
+        change.put(&keys::drive(id), &drive)?;
+    }
+    Ok(())
 }
 
 impl View {
@@ -39,6 +78,7 @@ impl View {
             targets: self.values(keys::targets().all())?,
             drives: self.values(keys::drives().all())?,
             namespaces: self.values(keys::block_namespaces().all())?,
+            settings: self.get(&keys::settings())?.unwrap_or_default(),
         }))
     }
 }
@@ -61,8 +101,11 @@ fn find_target(change: &Change<'_>, name: &str) -> Result<Option<Target>, Error>
 }
 
 fn register(change: &mut Change<'_>, info: TargetInfo) -> Result<(), Fault> {
+    let mut known = change.values(keys::drives().all())?;
+    let is_in_use =
+        |target: &Target| known.iter().any(|it| it.target == target.id && !it.is_removed());
     let mut target = match find_target(change, &info.name)? {
-        Some(known) if known.info.failure_domain != info.failure_domain => {
+        Some(known) if known.info.failure_domain != info.failure_domain && is_in_use(&known) => {
             let (name, domain) = (&info.name, &known.info.failure_domain);
             return refuse(
                 Code::Invalid,
@@ -72,9 +115,12 @@ fn register(change: &mut Change<'_>, info: TargetInfo) -> Result<(), Fault> {
             );
         }
         Some(target) => target,
-        None => Target { id: next(change, Sequence::Target)?, ..Target::default() },
+        // After a restore, a target may have seen versions that the registry does not know of.
+        None => {
+            let version = if change.level >= HEALING_LEVEL { change.index } else { 0 };
+            Target { id: next(change, Sequence::Target)?, version, ..Target::default() }
+        }
     };
-    let mut known = change.values(keys::drives().all())?;
     known
         .iter_mut()
         .filter(|drive| drive.target == target.id)
@@ -147,6 +193,7 @@ fn grant(change: &mut Change<'_>, request: &RequestShares) -> Result<Shares, Fau
             serial: grant.serial,
             clusters: grant.clusters,
             addresses: drive.address_clusters(),
+            reserve: Some(drive.reserve_clusters()),
         });
     }
     Ok(Shares { shares })

@@ -1,10 +1,10 @@
 //! Block namespaces. Each has its whole size set aside on one drive.
 
 use flashweave_config::{Name, Size};
-use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::limits::{CLUSTER_BYTES, HEALING_LEVEL};
 use flashweave_proto::{
-    Access, BlockNamespace, Code, CreateNamespace, DeleteNamespace, Drive, Failure, Target,
-    UpdateNamespace,
+    Access, BlockNamespace, Code, CreateNamespace, DeleteNamespace, Drive, Failure, Service,
+    Target, UpdateNamespace,
 };
 
 use super::find_target;
@@ -46,7 +46,12 @@ pub(super) fn create(
     };
     let drives = change.values(keys::drives().all())?.into_iter();
     let drives = drives.filter(|drive| drive.target == target.id && !drive.missing);
-    let Some(drive) = drives.filter(has_room).max_by_key(Drive::spare_clusters) else {
+    let drives: Vec<_> = drives.filter(|drive| drive.service() == Service::InUse).collect();
+    if drives.is_empty() && change.level >= HEALING_LEVEL {
+        let name = &target.info.name;
+        return refuse(Code::NoSpace, format!("no drive of {name} is in service"));
+    }
+    let Some(drive) = drives.into_iter().filter(has_room).max_by_key(Drive::spare_clusters) else {
         let name = &target.info.name;
         return refuse(
             Code::NoSpace,

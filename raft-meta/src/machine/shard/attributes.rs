@@ -28,10 +28,10 @@ pub(super) fn set(change: &mut Change<'_>, set: &SetAttributes) -> Result<Inode,
 
 pub(super) fn set_layout(change: &mut Change<'_>, set: &SetLayout) -> Result<Inode, Fault> {
     let mut inode = path::find(change, &set.at, true)?;
-    if inode.kind() != FileKind::Directory {
+    if inode.kind() != FileKind::Directory && !set.migrating() {
         return refuse(
             Code::NotDirectory,
-            "Not a directory: a file keeps the layout that it was created with",
+            "Not a directory: `layout migrate` changes the layout of a file",
         );
     }
     inode.layout = inode.layout.changed(set);

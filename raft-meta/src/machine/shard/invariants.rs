@@ -1,6 +1,7 @@
-//! What must hold of a shard after every entry. The check reads everything into memory, so it is for tests.
+//! What must hold of a shard after every entry. The check reads all inodes into memory, so no node
+//! runs it: `fsck` does, on a copy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flashweave_proto::{BlobId, FileKind, InodeId, SegmentId, Strip};
 
@@ -22,6 +23,37 @@ impl View {
         self.check_attachments()?;
         self.check_blobs(self.count_references()?)?;
         self.check_space()
+    }
+
+    /// Checks a shard against a state of the registry that is no older.
+    pub fn check_against(&self, registry: &Self) -> Result<(), Error> {
+        let map = registry.cluster_map()?.unwrap_or_default();
+        for space in self.values(keys::spaces().all())? {
+            let drive = map.drive(space.drive).filter(|drive| drive.target == space.target);
+            ensure!(drive.is_some(), "the registry does not know drive {}", space.drive);
+        }
+        for drive in map.drives.iter().filter(|drive| !drive.is_removed()) {
+            let granted: u64 = drive.grants.iter().map(|grant| grant.clusters).sum();
+            ensure!(
+                granted <= drive.file_clusters(),
+                "more of {} is granted than it has",
+                map.drive_name(drive.id)
+            );
+        }
+        for segment in self.segments_after(SegmentId::default())? {
+            let segment = segment?;
+            for column in segment.columns().filter(|column| column.clusters() > 0) {
+                let targets =
+                    column.copies.iter().filter_map(|it| map.target(map.drive(it.drive)?.target));
+                let domains = BTreeSet::from_iter(targets.map(|it| &it.info.failure_domain));
+                ensure!(
+                    domains.len() == column.copies.len(),
+                    "two copies of segment {} share a failure domain",
+                    segment.id
+                );
+            }
+        }
+        Ok(())
     }
 
     fn check_tree(&self) -> Result<(), Error> {
@@ -146,6 +178,13 @@ impl View {
                 counted == (segment.live_blobs, segment.live_bytes),
                 "segment {id} has wrong totals"
             );
+            ensure!(
+                self.get(&keys::short_segment(id))?.is_some() == segment.wanted_copies.is_some(),
+                "segment {id} is wrongly listed as short of copies, or not"
+            );
+            for strip in segment.strips().filter(|strip| strip.clusters > 0) {
+                self.require(&keys::space(strip.drive))?;
+            }
             match segment.holder {
                 Some(writer) => ensure!(
                     self.has_writer(writer)?
@@ -154,6 +193,9 @@ impl View {
                 ),
                 None => ensure!(segment.live_blobs > 0, "segment {id} is sealed and empty"),
             }
+        }
+        for id in self.all_flaws()?.into_keys().chain(self.short_segments()?) {
+            self.require(&keys::segment(id))?;
         }
         Ok(())
     }
@@ -185,7 +227,10 @@ impl View {
                 total(&garbage) == space.garbage && total(&live) + space.garbage == space.used,
                 "the accounts of drive {drive} are wrong"
             );
-            ensure!(space.used <= space.quota, "drive {drive} is used beyond its grant");
+            ensure!(
+                space.used <= space.quota + space.reserve(),
+                "drive {drive} is used beyond its grant and its reserve"
+            );
             let mut all = [live, garbage, self.values(keys::free_runs(drive).all())?].concat();
             all.sort_by_key(|strip| strip.first_cluster);
             let end = all.iter().try_fold(0, |end, strip| {

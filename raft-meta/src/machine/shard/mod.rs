@@ -1,7 +1,7 @@
 //! A shard: the tree of files, and the segments and space that hold their data.
 //!
-//! Each module uses only those after it: `ranges`, `commit`, `locks`, `attributes`, `tree`, `path`,
-//! `inodes`, `extents`, `writers`, `segments`, `space`.
+//! Each module uses only those after it: `losses`, `rounds`, `mending`, `moving`, `ranges`, `commit`,
+//! `locks`, `attributes`, `tree`, `path`, `inodes`, `extents`, `writers`, `segments`, `space`.
 
 mod attributes;
 mod commit;
@@ -9,22 +9,45 @@ mod extents;
 mod inodes;
 mod invariants;
 mod locks;
+mod losses;
+mod mending;
+mod moving;
 mod path;
 mod query;
 mod ranges;
+mod rounds;
 mod segments;
 mod space;
 mod tree;
 mod writers;
 
-use flashweave_proto::{Command, Reply, SessionId};
+use flashweave_proto::{Command, Counter, DriveSpace, Reply, SessionId};
 
 pub(super) use self::inodes::discard_staged_files;
+pub use self::moving::Window;
 pub use self::space::OpenSpace;
 pub use self::writers::AllowList;
 use super::{done, wrong_group};
-use crate::Fault;
-use crate::store::Change;
+use crate::store::{Change, Records, keys};
+use crate::{Error, Fault};
+
+/// The records may be older than what the drives hold. So all writers are fenced, free addresses are
+/// deallocated before they are used, and a scrub finds the files whose data has gone since.
+pub(super) fn refound(change: &mut Change<'_>) -> Result<(), Error> {
+    for holder in change.scan(keys::holders().all(), usize::MAX)? {
+        locks::end_holder(change, holder.key.number(0).into())?;
+    }
+    for writer in change.scan(keys::writers().all(), usize::MAX)? {
+        writers::end(change, writer.key.number(0).into(), false)?;
+    }
+    for space in change.values(keys::spaces().all())? {
+        let serial = change.index.max(space.serial);
+        let space = DriveSpace { serial, asking: true, unswept: Some(true), ..space };
+        change.put(&keys::space(space.drive), &space)?;
+        change.put(&keys::allow_list_version(space.target), &Counter { value: change.index })?;
+    }
+    rounds::start_scrub(change, true).map(drop)
+}
 
 pub(super) fn execute(
     change: &mut Change<'_>,
@@ -59,6 +82,16 @@ pub(super) fn execute(
         Command::FreeGarbage(free) => done(writers::free_garbage(change, &free.claim)?),
         Command::WantShares(want) => space::want(change, &want.shares)?.into(),
         Command::GrantedShares(granted) => done(space::granted(change, &granted.shares)?),
+        Command::MarkDrive(mark) => done(mending::mark_drive(change, &mark)?),
+        Command::ForgetDrive(forget) => done(mending::forget_drive(change, &forget)?),
+        Command::ClaimStrips(claim) => mending::claim(change, &claim)?.into(),
+        Command::SwapStrips(swap) => done(mending::swap(change, &swap)?),
+        Command::NoteFlaws(note) => done(mending::note_flaws(change, &note)?),
+        Command::MoveBlobs(moves) => done(moving::move_blobs(change, &moves)?),
+        Command::Rewrite(rewrite) => done(moving::rewrite(change, rewrite)?),
+        Command::StartScrub(start) => rounds::start_scrub(change, start.requested)?.into(),
+        Command::Scrub(scrub) => done(rounds::save_scrub(change, &scrub)?),
+        Command::SetRebalancing(set) => done(rounds::set_rebalancing(change, set)?),
         _ => return wrong_group(),
     })
 }

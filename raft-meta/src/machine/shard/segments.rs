@@ -37,6 +37,14 @@ pub(super) fn held(
 
 /// Records a blob, with one reference, in a segment whose lease has been checked.
 pub(super) fn add_blob(change: &mut Change<'_>, place: BlobPlace) -> Result<BlobId, Fault> {
+    let id = next(change, Sequence::Blob)?;
+    occupy(change, id, Blob { place, references: 1 })?;
+    Ok(id)
+}
+
+/// Stores a blob's record, and gives it its place in a segment whose lease has been checked.
+pub(super) fn occupy(change: &mut Change<'_>, id: BlobId, blob: Blob) -> Result<(), Fault> {
+    let place = blob.place;
     let mut segment = change.require(&keys::segment(place.segment))?;
     let len = place.length as usize;
     let before = change.last(keys::blobs_in(segment.id).within(0..place.end()))?;
@@ -60,14 +68,12 @@ pub(super) fn add_blob(change: &mut Change<'_>, place: BlobPlace) -> Result<Blob
             format!("no blob of {len} bytes can lie at {} in segment {}", place.offset, segment.id),
         );
     }
-    let id = next(change, Sequence::Blob)?;
-    change.put(&keys::blob(id), &Blob { place, references: 1 })?;
+    change.put(&keys::blob(id), &blob)?;
     change.put(&keys::blob_in(segment.id, place.offset), &id)?;
     segment.committed_bytes = segment.committed_bytes.max(place.end());
     segment.live_blobs += 1;
-    segment.live_bytes += place.end() - place.offset;
-    change.put(&keys::segment(segment.id), &segment)?;
-    Ok(id)
+    segment.live_bytes += place.footprint();
+    Ok(change.put(&keys::segment(segment.id), &segment)?)
 }
 
 pub(super) fn add_references(change: &mut Change<'_>, id: BlobId, count: i32) -> Result<(), Error> {
@@ -77,10 +83,15 @@ pub(super) fn add_references(change: &mut Change<'_>, id: BlobId, count: i32) ->
         return change.put(&keys::blob(id), &Blob { place, references });
     }
     change.delete(&keys::blob(id))?;
+    vacate(change, place)
+}
+
+/// A blob has left this place.
+pub(super) fn vacate(change: &mut Change<'_>, place: BlobPlace) -> Result<(), Error> {
     change.delete(&keys::blob_in(place.segment, place.offset))?;
     let mut segment = change.require(&keys::segment(place.segment))?;
     segment.live_blobs -= 1;
-    segment.live_bytes -= place.end() - place.offset;
+    segment.live_bytes -= place.footprint();
     if segment.live_blobs == 0 && segment.holder.is_none() {
         return trim(change, segment, u64::MAX);
     }
@@ -107,14 +118,25 @@ pub(super) fn seal(change: &mut Change<'_>, mut segment: Segment, sent: Sent) ->
     trim(change, segment, touched_bytes)
 }
 
+/// Cuts a segment off after its last blob, if it is sealed.
+pub(super) fn shorten(change: &mut Change<'_>, id: SegmentId) -> Result<(), Error> {
+    let segment = change.get(&keys::segment(id))?.filter(|segment| segment.holder.is_none());
+    let Some((segment, last)) = segment.zip(change.last(keys::blobs_in(id).all())?) else {
+        return Ok(());
+    };
+    let committed_bytes = change.require(&keys::blob(last.value))?.place.end();
+    if committed_bytes == segment.committed_bytes {
+        return Ok(());
+    }
+    trim(change, Segment { committed_bytes, ..segment }, u64::MAX)
+}
+
 /// Cuts a sealed segment down to what is live. What lies beyond `touched_bytes` was never written,
 /// so it needs no Deallocate and is free at once.
 fn trim(change: &mut Change<'_>, mut segment: Segment, touched_bytes: u64) -> Result<(), Error> {
     let kept_bytes = if segment.live_blobs == 0 { 0 } else { segment.committed_bytes };
     let touched_bytes = touched_bytes.min(segment.capacity_bytes);
-    for strip in segment.strips() {
-        change.delete(&keys::segment_on(strip.drive, segment.id))?;
-    }
+    unlist(change, &segment)?;
     let Some(Geometry::Mirrored(geometry)) = &mut segment.geometry else {
         return Err(Error::Newer(format!("segment {} has an unknown geometry", segment.id)));
     };
@@ -133,6 +155,7 @@ fn trim(change: &mut Change<'_>, mut segment: Segment, touched_bytes: u64) -> Re
         }
     }
     if kept_bytes == 0 {
+        change.delete(&keys::flaws(segment.id))?;
         return change.delete(&keys::segment(segment.id));
     }
     segment.capacity_bytes = kept_bytes;
@@ -140,8 +163,25 @@ fn trim(change: &mut Change<'_>, mut segment: Segment, touched_bytes: u64) -> Re
     store(change, &segment)
 }
 
-/// Stores a segment, and lists it under the drives that it lies on.
+/// Takes a segment out of the lists that [`store`] puts it in.
+pub(super) fn unlist(change: &mut Change<'_>, segment: &Segment) -> Result<(), Error> {
+    for strip in segment.strips() {
+        change.delete(&keys::segment_on(strip.drive, segment.id))?;
+    }
+    change.delete(&keys::short_segment(segment.id))
+}
+
+/// Stores a segment, and lists it under the drives that it lies on, and as short of copies if it is.
 pub(super) fn store(change: &mut Change<'_>, segment: &Segment) -> Result<(), Error> {
+    let is_enough = |wanted: &mut u32| {
+        segment.columns().all(|it| it.clusters() == 0 || it.copies.len() >= *wanted as usize)
+    };
+    let mut segment = segment.clone();
+    segment.wanted_copies.take_if(is_enough);
+    let segment = &segment;
+    if segment.wanted_copies.is_some() {
+        change.put(&keys::short_segment(segment.id), &segment.id)?;
+    }
     for strip in segment.strips().filter(|strip| strip.clusters > 0) {
         change.put(&keys::segment_on(strip.drive, segment.id), &segment.id)?;
     }
@@ -149,10 +189,44 @@ pub(super) fn store(change: &mut Change<'_>, segment: &Segment) -> Result<(), Er
 }
 
 impl View {
+    /// A segment, unless it has gone.
+    pub fn segment(&self, id: SegmentId) -> Result<Option<Segment>, Error> {
+        self.get(&keys::segment(id))
+    }
+
+    /// The segments after this one, in order.
+    pub fn segments_after(
+        &self,
+        after: SegmentId,
+    ) -> Result<impl Iterator<Item = Result<Segment, Error>>, Error> {
+        let all = self.iter(keys::segments().from(after.value.saturating_add(1)))?;
+        Ok(all.map(|record| Ok(record?.value)))
+    }
+
+    /// The segments that have a strip on this drive.
+    pub fn segments_on(
+        &self,
+        drive: DriveId,
+    ) -> Result<impl Iterator<Item = Result<Segment, Error>>, Error> {
+        let ids = self.iter(keys::segments_on(drive).all())?;
+        Ok(ids.map(|record| self.require(&keys::segment(record?.value))))
+    }
+
+    /// A segment's blobs, in the order that they lie in.
+    pub fn blobs_in(
+        &self,
+        segment: SegmentId,
+    ) -> Result<impl DoubleEndedIterator<Item = Result<(BlobId, BlobPlace), Error>>, Error> {
+        Ok(self.iter(keys::blobs_in(segment).all())?.map(|record| {
+            let id = record?.value;
+            Ok((id, self.require(&keys::blob(id))?.place))
+        }))
+    }
+
     /// Whether a copy of any file's data lies on this drive.
     pub fn holds_data(&self, drive: DriveId) -> Result<bool, Error> {
-        for record in self.iter(keys::segments_on(drive).all())? {
-            if self.require(&keys::segment(record?.value))?.live_blobs > 0 {
+        for segment in self.segments_on(drive)? {
+            if segment?.live_blobs > 0 {
                 return Ok(true);
             }
         }

@@ -1,10 +1,11 @@
 //! The shard's space on each drive: how many clusters it may use, and which addresses are free.
 //!
 //! Its quota is never above what the registry has granted. So it lowers the quota before it tells
-//! the registry, and raises it only after the registry has answered.
+//! the registry, and raises it only after the registry has answered. The drive's reserve lies beyond
+//! all grants, and only `fsd`'s own workers reach into it.
 
 use flashweave_proto::{
-    Code, DriveId, DriveSpace, Garbage, Share, Shares, Strip, TargetId, WriterId,
+    Allowance, Code, DriveId, DriveSpace, Garbage, Share, Shares, Strip, TargetId, WriterId,
 };
 
 use crate::error::refuse;
@@ -16,8 +17,14 @@ use crate::{Error, Fault, View};
 pub struct OpenSpace {
     /// The accounts.
     pub space: DriveSpace,
+    longest_run: u64,
+}
+
+impl OpenSpace {
     /// The longest strip that could be allocated now.
-    pub longest_strip: u64,
+    pub fn longest_strip(&self, allowance: Allowance) -> u64 {
+        self.longest_run.min(self.space.room(allowance))
+    }
 }
 
 pub(super) fn want(change: &mut Change<'_>, wishes: &[Share]) -> Result<Shares, Error> {
@@ -56,7 +63,13 @@ pub(super) fn granted(change: &mut Change<'_>, shares: &[Share]) -> Result<(), E
         )?;
         change.put(
             &keys::space(space.drive),
-            &DriveSpace { quota: share.clusters, asking: false, addresses, ..space },
+            &DriveSpace {
+                quota: share.clusters,
+                asking: false,
+                addresses,
+                reserve: share.reserve,
+                ..space
+            },
         )?;
     }
     Ok(())
@@ -67,9 +80,9 @@ pub(super) fn allocate(
     change: &mut Change<'_>,
     drive: DriveId,
     clusters: u64,
+    allowance: Allowance,
 ) -> Result<(Strip, TargetId), Fault> {
-    let space =
-        change.get(&keys::space(drive))?.filter(|space| space.used + clusters <= space.quota);
+    let space = change.get(&keys::space(drive))?.filter(|space| clusters <= space.room(allowance));
     let run = change.first(keys::free_runs_by_length(drive).from(clusters))?;
     let (Some(space), Some(run)) = (space, run.map(|record| record.value)) else {
         return refuse(Code::Busy, "another writer took the space first");
@@ -100,15 +113,33 @@ pub(super) fn discard(
     account(change, strip.drive, |space| space.garbage += strip.clusters)
 }
 
-/// Frees garbage that has been deallocated and flushed.
-pub(super) fn reclaim(change: &mut Change<'_>, strip: Strip) -> Result<(), Error> {
-    change.delete(&keys::garbage(strip.drive, strip.first_cluster))?;
-    account(change, strip.drive, |space| space.garbage -= strip.clusters)?;
-    free(change, strip)
+/// Takes a strip out of the garbage, if that is where this writer's claim has it.
+pub(super) fn redeem(change: &mut Change<'_>, strip: Strip, writer: WriterId) -> Result<(), Fault> {
+    let key = keys::garbage(strip.drive, strip.first_cluster);
+    if change.get(&key)? != Some(Garbage { strip, after: Some(writer) }) {
+        return Err(Code::LeaseLost.into());
+    }
+    change.delete(&key)?;
+    Ok(account(change, strip.drive, |space| space.garbage -= strip.clusters)?)
+}
+
+/// Drops all records of a drive on which there is only garbage.
+pub(super) fn forget(change: &mut Change<'_>, drive: DriveId) -> Result<(), Error> {
+    for garbage in change.scan(keys::garbage_on(drive).all(), usize::MAX)? {
+        change.delete(&garbage.key)?;
+    }
+    for run in change.values(keys::free_runs(drive).all())? {
+        remove_free_run(change, run)?;
+    }
+    change.delete(&keys::space(drive))
 }
 
 /// Frees a strip that takes no space on its drive, and that no command is on its way to.
 pub(super) fn free(change: &mut Change<'_>, strip: Strip) -> Result<(), Error> {
+    // A column with no clusters is never moved, so its drive may have been removed.
+    if strip.clusters == 0 {
+        return Ok(());
+    }
     account(change, strip.drive, |space| space.used -= strip.clusters)?;
     add_free_run(change, strip)
 }
@@ -153,6 +184,11 @@ impl View {
         let space = self.get(&keys::space(drive))?.unwrap_or_default();
         let longest_run =
             self.last(keys::free_runs_by_length(drive).all())?.map_or(0, |run| run.value.clusters);
-        Ok(OpenSpace { space, longest_strip: longest_run.min(space.quota - space.used) })
+        Ok(OpenSpace { space, longest_run })
+    }
+
+    /// A drive's free addresses.
+    pub fn free_runs(&self, drive: DriveId) -> Result<Vec<Strip>, Error> {
+        self.values(keys::free_runs(drive).all())
     }
 }

@@ -95,7 +95,8 @@ pub(super) fn lease(change: &mut Change<'_>, place: &PlaceSegment) -> Result<Seg
     for column in &place.columns {
         let mut copies = Vec::new();
         for &drive in &column.drives {
-            let (strip, target) = space::allocate(change, drive, place.strip_clusters)?;
+            let (strip, target) =
+                space::allocate(change, drive, place.strip_clusters, place.allowance())?;
             admit(change, place.writer, target)?;
             copies.push(strip);
         }
@@ -106,6 +107,7 @@ pub(super) fn lease(change: &mut Change<'_>, place: &PlaceSegment) -> Result<Seg
         epoch: 1,
         version: 1,
         holder: Some(place.writer),
+        wanted_copies: place.wanted_copies,
         capacity_bytes: strip_bytes * columns.len() as u64,
         geometry: Some(Geometry::Mirrored(Mirrored { chunk_bytes: place.chunk_bytes, columns })),
         ..Segment::default()
@@ -131,17 +133,13 @@ pub(super) fn claim_garbage(change: &mut Change<'_>, claim: &ClaimGarbage) -> Re
 pub(super) fn free_garbage(change: &mut Change<'_>, claim: &Claim) -> Result<(), Fault> {
     change.get(&keys::writer(claim.writer))?.ok_or(Code::LeaseLost)?;
     for &strip in &claim.strips {
-        if change.get(&keys::garbage(strip.drive, strip.first_cluster))?
-            != Some(Garbage { strip, after: Some(claim.writer) })
-        {
-            return Err(Code::LeaseLost.into());
-        }
-        space::reclaim(change, strip)?;
+        space::redeem(change, strip, claim.writer)?;
+        space::free(change, strip)?;
     }
     Ok(end(change, claim.writer, true)?)
 }
 
-fn admit(change: &mut Change<'_>, id: WriterId, target: TargetId) -> Result<(), Fault> {
+pub(super) fn admit(change: &mut Change<'_>, id: WriterId, target: TargetId) -> Result<(), Fault> {
     let mut writer = change.get(&keys::writer(id))?.ok_or(Code::LeaseLost)?;
     if !writer.targets.contains(&target) {
         writer.targets.push(target);

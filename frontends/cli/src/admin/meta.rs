@@ -1,0 +1,155 @@
+//! `meta`.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use flashweave_client::{Client, to_nanos};
+use flashweave_fsd::backup::{self, Occasion};
+use serde_json::json;
+
+use crate::connect::Connection;
+use crate::interrupt;
+use crate::output::{self, say};
+
+const AFTERWARDS: &str = "Keep all other metadata nodes stopped, and empty their data folders. Start this node, and \
+    then the others, which join it. Restart all clients and mounts. `flashweave scrub --wait` then lists the files \
+    whose data is gone.";
+
+/// Back the metadata up, bring it back, or remove a metadata node. To add one, start it with `join = true`
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  flashweave meta backup metadata.fwb")]
+pub(crate) enum MetaCommand {
+    /// Write all metadata to a local file, while the cluster runs. It holds no data of files above 512 bytes
+    #[command(after_help = "Example:\n  flashweave meta backup /backups/$(date +%F).fwb")]
+    Backup {
+        /// It is replaced only by a whole backup
+        file: PathBuf,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Fill a stopped node's empty data folder from a backup, when no node has the metadata any more
+    ///
+    /// That brings back every name and attribute of the time of the backup, and the data of the files
+    /// that have not been deleted, overwritten, compacted or repaired since. Whatever was written after
+    /// the backup is lost, and is erased from the drives when the node starts.
+    #[command(after_help = format!("{AFTERWARDS}\n\nExample:\n  flashweave meta restore metadata.fwb --config /etc/flashweave/fsd.toml"))]
+    Restore {
+        /// What `flashweave meta backup` wrote
+        file: PathBuf,
+        #[command(flatten)]
+        node: Node,
+    },
+    /// Make one stopped node the only metadata node, when a majority of them is lost for good
+    ///
+    /// That keeps all that this node had heard of, which is everything unless it was down or behind
+    /// when the others were lost. Whatever it had not heard of is lost, and is erased from the drives
+    /// when the node starts.
+    #[command(after_help = format!("{AFTERWARDS}\n\nExample:\n  flashweave meta recover --config /etc/flashweave/fsd.toml"))]
+    Recover {
+        #[command(flatten)]
+        node: Node,
+    },
+    /// Remove a metadata node, dead or alive, while the cluster runs
+    #[command(after_help = "Example:\n  flashweave meta remove fsd3")]
+    Remove {
+        /// As `flashweave status` lists it
+        name: String,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Node {
+    /// The node's configuration file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl MetaCommand {
+    pub(crate) fn run(self, connection: &Connection) -> Result<()> {
+        match self {
+            Self::Backup { file, json } => {
+                let bytes = save(&connection.client()?, &file)
+                    .with_context(|| format!("cannot back up to {}", file.display()))?;
+                match json {
+                    true => {
+                        output::json(&json!({ "file": file.to_string_lossy(), "bytes": bytes }))
+                    }
+                    false => say(format!(
+                        "Wrote {} to {}.",
+                        flashweave_config::Size(bytes),
+                        file.display()
+                    )),
+                }
+            }
+            Self::Restore { file, node } => node.refound(|config, occasion| {
+                let taken_ns = backup::restore(config, &file, occasion);
+                taken_ns.map(Some).with_context(|| format!("cannot restore {}", file.display()))
+            }),
+            Self::Recover { node } => {
+                node.refound(|config, occasion| Ok(backup::recover(config, occasion)?))
+            }
+            Self::Remove { name, json } => {
+                connection.client()?.remove_metadata_node(&name)?;
+                match json {
+                    true => output::json(&json!({ "removed": name })),
+                    false => say(format!(
+                        "{name} is removed. Stop it, and take it off the lists in the configuration files."
+                    )),
+                }
+            }
+        }
+    }
+}
+
+impl Node {
+    fn refound(
+        &self,
+        action: impl FnOnce(&flashweave_fsd::Config, Occasion) -> Result<Option<i64>>,
+    ) -> Result<()> {
+        let config = flashweave_fsd::Config::load(&self.config)?;
+        let now_ns = to_nanos(SystemTime::now()).context("the clock is wrong")?;
+        let as_of = action(&config, Occasion { now_ns, random: fastrand::u64(..) })?.map(|nanos| {
+            humantime::format_rfc3339_seconds(
+                SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos.max(0) as u64),
+            )
+            .to_string()
+        });
+        if self.json {
+            return output::json(&json!({ "node": config.name.to_string(), "as_of": as_of }));
+        }
+        let as_of = as_of.map_or(String::new(), |time| format!(", with the metadata as of {time}"));
+        say(format!("{} is now the only metadata node{as_of}.", config.name)).and(say(AFTERWARDS))
+    }
+}
+
+fn save(client: &Client, path: &Path) -> Result<u64> {
+    let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    interrupt::catch()?;
+    let draft = tempfile::NamedTempFile::new_in(folder)?;
+    export(client, draft.as_file())?;
+    draft.as_file().sync_all()?;
+    let file = draft.persist(path).map_err(|failed| failed.error)?;
+    File::open(folder)?.sync_all()?;
+    Ok(file.metadata()?.len())
+}
+
+pub(super) fn export(client: &Client, to: &File) -> Result<()> {
+    let (bar, mut to) = (output::progress(None).with_message("metadata"), BufWriter::new(to));
+    let mut writer = backup::Writer::new(&mut to)?;
+    client.export_metadata(|part| -> Result<()> {
+        interrupt::check()?;
+        bar.inc(writer.add(part)? as u64);
+        Ok(())
+    })?;
+    Ok(to.flush()?)
+}

@@ -1,0 +1,87 @@
+//! Following the work that the cluster does by itself.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use flashweave_client::Client;
+use flashweave_client::admin::{Status, Work, WorkKind};
+use flashweave_config::Size;
+
+use crate::output::{self, say, word};
+use crate::place::in_cluster;
+
+const POLL: Duration = Duration::from_millis(100);
+/// Work that has stood still for this long will not go on by itself soon.
+const STUCK: Duration = Duration::from_secs(10);
+const SHOWN_FILES: usize = 20;
+
+/// Waits, with a progress bar, until the status satisfies `is_done`. It fails if the work is stuck.
+pub(super) fn follow(
+    client: &Client,
+    what: &'static str,
+    kinds: &[WorkKind],
+    is_done: impl Fn(&Status) -> bool,
+) -> Result<Status> {
+    let bar = output::progress(Some(0)).with_message(what);
+    let (mut moving_at, mut pause) = (Instant::now(), POLL / 4);
+    loop {
+        let status = client.status()?;
+        if is_done(&status) {
+            return Ok(status);
+        }
+        let work: Vec<_> = status.work.iter().filter(|work| kinds.contains(&work.kind)).collect();
+        let left: u64 = work.iter().map(|work| work.left_bytes).sum();
+        // The leader counts what is done afresh after a failover, and the bar must not.
+        let total = bar.length().unwrap_or(0).max(bar.position() + left);
+        bar.set_length(total);
+        bar.set_position(total - left);
+        match work.iter().map(|work| work.obstacle.as_ref()).collect::<Option<Vec<_>>>().as_deref()
+        {
+            Some([obstacle, ..]) if moving_at.elapsed() > STUCK => {
+                bail!(
+                    "{what} is stuck, with {} left: {obstacle}. It goes on by itself when that changes",
+                    Size(left)
+                )
+            }
+            Some([_, ..]) => {}
+            _ => moving_at = Instant::now(),
+        }
+        pause = (pause + POLL / 4).min(5 * POLL);
+        std::thread::sleep(pause);
+    }
+}
+
+pub(crate) fn describe_work(work: &Work) -> String {
+    let outlook = match (&work.obstacle, work.seconds_left) {
+        (Some(obstacle), _) => format!(", and stuck: {obstacle}"),
+        (_, Some(seconds)) => {
+            format!(", about {}", humantime::format_duration(Duration::from_secs(seconds)))
+        }
+        _ => String::new(),
+    };
+    format!(
+        "{}: {} done, {} left{outlook}",
+        word(work.kind),
+        Size(work.done_bytes),
+        Size(work.left_bytes)
+    )
+}
+
+pub(crate) fn show_lost_files(status: &Status) -> Result<()> {
+    if !status.lost_files.is_empty() {
+        say("These bytes have no good copy that can be read. The rest of each file does:")?;
+    }
+    for file in status.lost_files.iter().take(SHOWN_FILES) {
+        let name = file
+            .path
+            .as_deref()
+            .map_or_else(|| format!("inode {} (no name)", file.inode), in_cluster);
+        let ranges: Vec<_> =
+            file.ranges.iter().map(|it| format!("{}-{}", it.start, it.end - 1)).collect();
+        say(format!("  {name}: {}", ranges.join(", ")))?;
+    }
+    if status.lost_files.len() > SHOWN_FILES || status.more_lost_files {
+        say("  and more: `flashweave status --json` lists up to 1000 at a time")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! `repair` and `rebalance`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use flashweave_client::Client;
+use flashweave_client::admin::{Settings, SettingsChange, Status, WorkKind};
+use flashweave_config::Size;
+
+use super::progress::{follow, show_lost_files};
+use crate::connect::parse_time;
+use crate::output::{self, say, table};
+
+/// Show or set how the cluster repairs itself, or wait until it has
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  flashweave repair set --after 10m --max-bandwidth 500MiB/s")]
+pub(crate) enum RepairCommand {
+    /// Show the settings
+    #[command(after_help = "Example:\n  flashweave repair show")]
+    Show {
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Change settings, for the whole cluster and at once
+    #[command(after_help = "Example:\n  flashweave repair set --after 10m --min-copies 2")]
+    Set {
+        #[command(flatten)]
+        change: Change,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Wait until all data has all its copies. It fails if repair cannot get there
+    #[command(after_help = "Example:\n  flashweave repair wait && reboot")]
+    Wait {
+        /// Report the status then, as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(required = true)]
+pub(crate) struct Change {
+    /// How long a drive may be away before its data is copied again, such as 5m
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    after: Option<Duration>,
+    /// For how much of the time repair, draining, rebalancing, scrubbing and compaction may run, such as 40%
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    share: Option<u32>,
+    /// A limit on all of that together, such as 500MiB/s; or none
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    max_bandwidth: Option<u64>,
+    /// With too few failure domains up, writes go on with as few copies as this
+    #[arg(long, value_name = "COUNT")]
+    min_copies: Option<u32>,
+    /// How often all data is read and checked, such as 14d; or never
+    #[arg(long, value_name = "TIME", value_parser = parse_period)]
+    scrub_every: Option<Duration>,
+}
+
+impl RepairCommand {
+    pub(crate) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Show { json } => show(&client.settings()?, json),
+            Self::Set {
+                change: Change { after, share, max_bandwidth, min_copies, scrub_every },
+                json,
+            } => {
+                let mut change = SettingsChange::default();
+                (change.repair_after, change.share_percent) = (after, share);
+                (change.max_bytes_per_second, change.min_copies) = (max_bandwidth, min_copies);
+                change.scrub_every = scrub_every;
+                show(&client.change_settings(change)?, json)
+            }
+            Self::Wait { json } => {
+                let status = follow(client, "repair", &[WorkKind::Repair], |it| {
+                    it.healthy || is_beyond_repair(it)
+                })?;
+                match json {
+                    true => output::json(&status)?,
+                    false if status.healthy => say(crate::status::health(&status))?,
+                    false => show_lost_files(&status)?,
+                }
+                ensure!(status.healthy, "{}", crate::status::health(&status));
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Only what repair cannot help is left: lost files, or block namespaces on a drive that is away.
+fn is_beyond_repair(status: &Status) -> bool {
+    let mut drives = status.nodes.iter().flat_map(|node| &node.drives);
+    status.short_segments + status.bad_copies == 0
+        && drives.all(|it| {
+            it.state == flashweave_client::admin::DriveState::Up || it.used_bytes == it.block_bytes
+        })
+}
+
+fn show(settings: &Settings, json: bool) -> Result<()> {
+    if json {
+        return output::json(settings);
+    }
+    let time = |seconds| humantime::format_duration(Duration::from_secs_f64(seconds)).to_string();
+    let rows = [
+        ("--after", time(settings.repair_after_seconds)),
+        ("--share", format!("{}%", settings.share_percent)),
+        (
+            "--max-bandwidth",
+            settings.max_bytes_per_second.map_or("none".into(), |it| format!("{}/s", Size(it))),
+        ),
+        ("--min-copies", settings.min_copies.to_string()),
+        ("--scrub-every", settings.scrub_every_seconds.map_or("never".into(), time)),
+    ];
+    table(["SETTING", "VALUE"], rows.map(|(name, value)| [name.to_owned(), value]))
+}
+
+fn parse_percent(text: &str) -> Result<u32, std::num::ParseIntError> {
+    text.trim_end_matches('%').trim().parse()
+}
+
+fn parse_rate(text: &str) -> Result<u64> {
+    match text.trim().trim_end_matches("/s") {
+        "none" | "unlimited" => Ok(0),
+        size => Ok(size.parse::<Size>()?.0),
+    }
+}
+
+fn parse_period(text: &str) -> Result<Duration, humantime::DurationError> {
+    if text == "never" { Ok(Duration::ZERO) } else { parse_time(text) }
+}
+
+/// Move data from the fuller drives of each pool to the emptier ones. That starts by itself when
+/// they differ by a tenth of their size
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  flashweave rebalance --wait")]
+pub(crate) struct Rebalance {
+    /// Return only when it is done
+    #[arg(long)]
+    wait: bool,
+    /// Report the status as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Rebalance {
+    pub(crate) fn run(&self, client: &Client) -> Result<()> {
+        client.start_rebalancing()?;
+        let kinds = [WorkKind::Rebalance, WorkKind::Repair, WorkKind::Drain];
+        let status = follow(client, "rebalancing", &kinds, |it| !self.wait || !it.rebalancing)?;
+        match (self.json, self.wait) {
+            (true, _) => output::json(&status),
+            (_, true) => say("The drives are as even as whole strips allow."),
+            _ => say("Rebalancing has started; `flashweave status` shows how far it is."),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! `target`.
+
+use std::cell::Cell;
+
+use anyhow::{Context, Result};
+use flashweave_client::Client;
+use flashweave_client::admin::{DriveState, DriveStatus, Status, WorkKind};
+use serde_json::json;
+
+use super::progress::follow;
+use crate::output::{self, say};
+
+/// Take a target, or one of its drives, out of the cluster. To add one, just start it
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  flashweave target drain t1 --wait")]
+pub(crate) enum TargetCommand {
+    /// Move its data elsewhere, and give it no more. If it is dead, rebuild its data from the mirrors now
+    #[command(after_help = "Example:\n  flashweave target drain t1/d0 --wait")]
+    Drain {
+        #[command(flatten)]
+        which: Which,
+        /// Return only when no file has data on it
+        #[arg(long)]
+        wait: bool,
+    },
+    /// End a drain, so that it takes data again
+    #[command(after_help = "Example:\n  flashweave target resume t1")]
+    Resume {
+        #[command(flatten)]
+        which: Which,
+    },
+    /// Drain it, wait for that, and remove it for good
+    #[command(after_help = "Example:\n  flashweave target remove t1")]
+    Remove {
+        #[command(flatten)]
+        which: Which,
+        /// Remove it at once. Whatever only it holds is LOST, block namespaces too
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Which {
+    /// A target, such as t1; or one drive, such as t1/d0
+    name: String,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl TargetCommand {
+    pub(crate) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Drain { which, wait } => {
+                let drives = client.drain(&which.name)?;
+                let status = if wait { await_drain(client, &drives)? } else { client.status()? };
+                for drive in draining(&status, &drives).filter(|drive| drive.block_bytes > 0) {
+                    tracing::warn!(
+                        "the block namespaces on {} stay: they cannot be moved",
+                        drive.name
+                    );
+                }
+                which.report(if wait { "drained" } else { "draining" }, &drives)
+            }
+            Self::Resume { which } => which.report("resumed", &client.resume(&which.name)?),
+            Self::Remove { which, force } => {
+                if !force {
+                    await_drain(client, &client.drain(&which.name)?).with_context(|| {
+                        format!(
+                            "{} is not removed; --force gives up whatever only it holds",
+                            which.name
+                        )
+                    })?;
+                }
+                which.report("removed", &client.remove_drives(&which.name, force)?)
+            }
+        }
+    }
+}
+
+impl Which {
+    fn report(&self, state: &str, drives: &[String]) -> Result<()> {
+        match self.json {
+            true => output::json(&json!({ "state": state, "drives": drives })),
+            false => say(format!("{}: {state}.", drives.join(", "))),
+        }
+    }
+}
+
+fn draining<'a>(status: &'a Status, names: &'a [String]) -> impl Iterator<Item = &'a DriveStatus> {
+    let drives = status.nodes.iter().flat_map(|node| &node.drives);
+    drives.filter(|drive| names.contains(&drive.name) && drive.draining)
+}
+
+fn await_drain(client: &Client, names: &[String]) -> Result<Status> {
+    // A missing drive is no longer shown once it is empty. Any other is, for as long as it is draining.
+    let must_be_shown = Cell::new(false);
+    let is_done = |status: &Status| {
+        if draining(status, names).next().is_some() {
+            must_be_shown.set(draining(status, names).any(|it| it.state != DriveState::Missing));
+        }
+        draining(status, names).all(|it| it.used_bytes == it.block_bytes)
+    };
+    let status = follow(client, "draining", &[WorkKind::Drain, WorkKind::Repair], is_done)?;
+    let was_resumed = must_be_shown.get() && draining(&status, names).next().is_none();
+    anyhow::ensure!(!was_resumed, "the drain was ended by `flashweave target resume`");
+    Ok(status)
+}

@@ -1,0 +1,65 @@
+//! What status says of the data.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use event_listener::Event;
+use flashweave_proto::{Failure, Health, LostFile};
+
+use crate::node::Node;
+use crate::survey::Condition;
+
+const LISTED_FILES: usize = 1000;
+/// Status waits this long for a search, and otherwise gives what the last one found.
+const WAIT: Duration = Duration::from_millis(300);
+
+/// The search for files that have lost bytes.
+#[derive(Default)]
+pub(super) struct Losses {
+    found: RefCell<Option<(Vec<LostFile>, bool)>>,
+    is_searching: Cell<bool>,
+    ended: Event,
+}
+
+impl Node {
+    pub(crate) async fn health(&self) -> Result<Health, Failure> {
+        let (survey, view) = (self.survey().await?, self.shard.view()?);
+        let flaws = view.all_flaws()?;
+        let mut health = Health {
+            short_segments: view.short_segments()?.len() as u64,
+            bad_copies: flaws.values().map(|flaws| flaws.bad.len() as u64).sum(),
+            work: self.healing.meters.read(),
+            scrub: view.scrub()?,
+            rebalancing: view.is_rebalancing()?,
+            ..Health::default()
+        };
+        let dead = survey.drives.values().filter(|it| {
+            matches!(it.condition, Condition::Lost | Condition::Gone)
+                && !it.answers
+                && it.open.space.live() > 0
+        });
+        let (dead, losses) =
+            (BTreeSet::from_iter(dead.map(|it| it.drive.id)), self.healing.losses.clone());
+        if dead.is_empty() && flaws.values().all(|flaws| flaws.lost.is_empty()) {
+            losses.found.take();
+            return Ok(health);
+        }
+        let ended = losses.ended.listen();
+        if !losses.is_searching.replace(true) {
+            let (handle, losses) = (self.handle.clone(), losses.clone());
+            self.handle.detach(async move {
+                losses.found.replace(
+                    handle.blocking(move || view.lost_files(&dead, LISTED_FILES)).await.ok(),
+                );
+                losses.is_searching.set(false);
+                losses.ended.notify(usize::MAX);
+            });
+        }
+        self.handle.timeout(WAIT, ended).await;
+        let is_certain = flaws.values().any(|flaws| !flaws.lost.is_empty());
+        (health.lost_files, health.more_lost) =
+            losses.found.borrow().clone().unwrap_or((Vec::new(), is_certain));
+        Ok(health)
+    }
+}

@@ -1,0 +1,58 @@
+//! How far each kind of work has come.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use flashweave_proto::{Work, WorkKind};
+use flashweave_reactor::Handle;
+
+pub(super) struct Meters {
+    handle: Handle,
+    /// Only the kinds that have something left, each with its start.
+    running: RefCell<BTreeMap<WorkKind, (Work, Instant)>>,
+}
+
+impl Meters {
+    pub(super) fn new(handle: &Handle) -> Self {
+        Self { handle: handle.clone(), running: RefCell::default() }
+    }
+
+    pub(super) fn clear(&self) {
+        self.running.take();
+    }
+
+    pub(super) fn set_left(&self, kind: WorkKind, bytes: u64) {
+        let mut running = self.running.borrow_mut();
+        if bytes == 0 {
+            running.remove(&kind);
+        } else {
+            let start = || (Work { kind: kind.into(), ..Work::default() }, self.handle.now());
+            running.entry(kind).or_insert_with(start).0.left_bytes = bytes;
+        }
+    }
+
+    pub(super) fn advance(&self, kind: WorkKind, bytes: u64) {
+        if let Some((work, _)) = self.running.borrow_mut().get_mut(&kind) {
+            work.left_bytes = work.left_bytes.saturating_sub(bytes);
+            work.done_bytes += bytes;
+            work.obstacle = None;
+        }
+    }
+
+    /// The time that it stands still is not counted in its speed.
+    pub(super) fn hinder(&self, kind: WorkKind, obstacle: String) {
+        if let Some((work, started)) = self.running.borrow_mut().get_mut(&kind) {
+            (work.obstacle, work.done_bytes, *started) = (Some(obstacle), 0, self.handle.now());
+        }
+    }
+
+    pub(super) fn read(&self) -> Vec<Work> {
+        let (running, now) = (self.running.borrow(), self.handle.now());
+        let elapsed_ms = |started: Instant| (now - started).as_millis() as u64;
+        running
+            .values()
+            .map(|(work, at)| Work { elapsed_ms: elapsed_ms(*at), ..work.clone() })
+            .collect()
+    }
+}

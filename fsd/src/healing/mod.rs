@@ -1,0 +1,80 @@
+//! The shard leader's care for the data: repair, draining, rebalancing, scrubbing and compaction.
+//!
+//! None of it keeps a plan that matters. Each round starts from the records and a survey of the
+//! drives, moves a bounded batch through a `worker`, and commits it with a command that checks what
+//! it read. So any step can be cut off, and the next leader goes on from there.
+
+mod changes;
+mod compact;
+mod defragment;
+mod examine;
+mod health;
+mod mend;
+mod meter;
+mod pace;
+mod rebalance;
+mod repair;
+mod scrub;
+mod worker;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use event_listener::Event;
+use flashweave_proto::SegmentId;
+use flashweave_segment::{Buffers, Host, Reader};
+
+pub(crate) use self::changes::Changes;
+use self::compact::Pressure;
+use self::health::Losses;
+use self::meter::Meters;
+use self::pace::Pace;
+use self::repair::Setbacks;
+
+pub(crate) struct Healing {
+    host: Host,
+    reader: Reader,
+    buffers: Buffers,
+    pace: Pace,
+    meters: Meters,
+    changes: Rc<Changes>,
+    pressure: Pressure,
+    /// Segments whose copies are all to be read and compared.
+    suspects: RefCell<BTreeSet<SegmentId>>,
+    setbacks: RefCell<Setbacks>,
+    losses: Rc<Losses>,
+    /// A worker has ended. What it has left behind should be reclaimed before the next takes more.
+    pub(crate) made_garbage: Event,
+}
+
+impl Healing {
+    pub(crate) fn new(host: &Host, changes: Rc<Changes>) -> Self {
+        let buffers = Buffers::default();
+        Self {
+            host: host.clone(),
+            reader: Reader::for_repair(host.handle(), host, &buffers),
+            buffers,
+            pace: Pace::new(host.handle()),
+            meters: Meters::new(host.handle()),
+            changes,
+            pressure: Pressure::default(),
+            suspects: RefCell::default(),
+            setbacks: RefCell::default(),
+            losses: Rc::default(),
+            made_garbage: Event::new(),
+        }
+    }
+
+    /// Forgets what it made of an earlier term.
+    pub(crate) fn start_term(&self) {
+        self.meters.clear();
+        self.setbacks.take();
+    }
+
+    /// Lets go of connections and memory that it has not used since the last call.
+    pub(crate) fn rest(&self) {
+        self.reader.close_unused();
+        self.buffers.trim();
+    }
+}

@@ -1,0 +1,131 @@
+//! Moving strips from the fuller drives of a pool to the emptier ones.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::{Allowance, Code, Done, DriveId, Failure, SetRebalancing, WorkKind};
+
+use super::mend::Mend;
+use super::repair::{BATCH_CLUSTERS, BATCH_SEGMENTS};
+use crate::node::{Node, propose};
+use crate::survey::{Condition, Survey, Surveyed};
+
+/// It starts by itself when two drives of a pool differ in fullness by this much of their size.
+const TRIGGER: f64 = 0.1;
+/// A drive is left alone once it is no more than this much above the pool's mean, in parts of that mean.
+const TOLERANCE: f64 = 0.03;
+/// How long it does not look again by itself, when drives differ and no strip can move.
+const PAUSE: Duration = Duration::from_secs(30);
+
+fn fullness(drive: &Surveyed, more_clusters: i64) -> f64 {
+    drive.filled().saturating_add_signed(more_clusters) as f64
+        / drive.drive.info.clusters.max(1) as f64
+}
+
+fn peers<'a>(survey: &'a Survey, pool: &'a str) -> impl Iterator<Item = &'a Surveyed> {
+    survey.pool(pool).filter(|it| it.condition == Condition::Up)
+}
+
+/// How many clusters a drive has above its pool's mean, if that is more than is tolerated.
+fn excess(survey: &Survey, drive: DriveId) -> u64 {
+    let it = &survey.drives[&drive];
+    let peers = || peers(survey, &it.drive.info.pool);
+    let size = peers().map(|peer| peer.drive.info.clusters).sum::<u64>().max(1);
+    let share = peers().map(Surveyed::filled).sum::<u64>() as f64 * it.drive.info.clusters as f64
+        / size as f64;
+    let excess = it.filled() as f64 - share;
+    if it.condition == Condition::Up && excess > share * TOLERANCE { excess as u64 } else { 0 }
+}
+
+fn is_uneven(survey: &Survey) -> bool {
+    let pools = BTreeSet::from_iter(survey.drives.values().map(|it| &it.drive.info.pool));
+    pools.into_iter().any(|pool| {
+        let all = || peers(survey, pool).map(|it| fullness(it, 0));
+        all().fold(0.0, f64::max) - all().fold(1.0, f64::min) > TRIGGER
+    })
+}
+
+impl Node {
+    /// Moves one batch if that is called for, and tells whether it did.
+    pub(super) async fn rebalance(&self, is_needed: bool) -> Result<bool, Failure> {
+        let (mut survey, now) = (self.survey().await?, self.handle.now());
+        let is_on = self.shard.view()?.is_rebalancing()?;
+        let may_start =
+            self.healing.setbacks.borrow().rebalance_after.is_none_or(|after| after <= now)
+                && survey.drives.values().all(|it| it.condition != Condition::Away);
+        if !(is_on || is_needed || may_start && is_uneven(&survey)) {
+            return Ok(false);
+        }
+        if self.balance_shares().await.is_ok() {
+            survey = self.survey().await?;
+        }
+        let left: u64 = survey.drives.keys().map(|&drive| excess(&survey, drive)).sum();
+        let batch = self.plan_moves(&mut survey)?;
+        self.healing
+            .meters
+            .set_left(WorkKind::Rebalance, if batch.is_empty() { 0 } else { left * CLUSTER_BYTES });
+        if is_on == batch.is_empty() {
+            propose::<Done>(&self.shard, SetRebalancing { on: !is_on }).await?;
+        }
+        if batch.is_empty() {
+            self.healing.setbacks.borrow_mut().rebalance_after = Some(now + PAUSE);
+            return Ok(false);
+        }
+        let outcomes = self.mend_all(&survey, &batch).await?;
+        for (mend, outcome) in batch.iter().zip(&outcomes) {
+            let failure =
+                outcome.as_ref().err().filter(|it| !matches!(it.code(), Code::Stale | Code::Busy));
+            failure.into_iter().for_each(|failure| self.note_setback(mend, failure.clone()));
+        }
+        if let [Err(failure), ..] = &outcomes[..]
+            && outcomes.iter().all(Result::is_err)
+        {
+            self.healing.meters.hinder(WorkKind::Rebalance, failure.message.clone());
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    /// A strip moves only to a drive that is then no fuller than the one it leaves, so this ends.
+    fn plan_moves(&self, survey: &mut Survey) -> Result<Vec<Mend>, Failure> {
+        let (view, mut batch) = (self.shard.view()?, Vec::<Mend>::new());
+        let mut sources: Vec<_> =
+            survey.drives.keys().map(|&it| (excess(survey, it), it)).collect();
+        sources.sort_unstable_by(|a, b| b.cmp(a));
+        for (_, source) in sources {
+            for segment in view.segments_on(source)? {
+                let segment = segment?;
+                let is_full = batch.len() == BATCH_SEGMENTS
+                    || batch.iter().map(Mend::clusters).sum::<u64>() >= BATCH_CLUSTERS;
+                if is_full || excess(survey, source) == 0 {
+                    break;
+                }
+                if segment.holder.is_some()
+                    || self.healing.setbacks.borrow().segments.contains_key(&segment.id)
+                    || batch.iter().any(|mend| mend.segment.id == segment.id)
+                {
+                    continue;
+                }
+                let columns = segment.columns().enumerate();
+                let strips = columns
+                    .flat_map(|(number, it)| it.copies.iter().map(move |strip| (number, *strip)));
+                let strips: Vec<_> =
+                    strips.filter(|(_, it)| it.drive == source && it.clusters > 0).collect();
+                let mut mend = Mend { kind: WorkKind::Rebalance, segment, swaps: Vec::new() };
+                for (column, strip) in strips {
+                    let left_at = fullness(&survey.drives[&source], -(strip.clusters as i64));
+                    let room = |it: &Surveyed| {
+                        u64::from(fullness(it, strip.clusters as i64) <= left_at)
+                            * it.room(Allowance::Quota)
+                    };
+                    if excess(survey, source) > 0 {
+                        mend.add(survey, column, Some(strip), || self.handle.random(), room);
+                    }
+                }
+                batch.extend(Some(mend).filter(|mend| !mend.swaps.is_empty()));
+            }
+        }
+        Ok(batch)
+    }
+}

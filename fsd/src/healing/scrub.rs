@@ -1,0 +1,85 @@
+//! Reading all data now and then, so that rot is found while another copy is still good.
+
+use std::time::Duration;
+
+use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::{Code, Done, Failure, Scrub, StartScrub, WorkKind};
+
+use crate::node::{Node, propose};
+
+/// How much of its work a scrub may have to do again after a failover.
+const SAVE_EVERY: Duration = Duration::from_secs(10);
+/// A scrub that nobody has asked for is spread over half of its period, but is no slower than this.
+const GENTLE_BYTES_PER_SECOND: f64 = (8 << 20) as f64;
+
+impl Node {
+    pub(crate) async fn scrub(&self) -> Result<(), Failure> {
+        let every = self.map()?.settings.scrub_every();
+        let is_due = |last: Option<Scrub>| {
+            let age = |last: Scrub| {
+                Duration::from_nanos(self.handle.unix_nanos().abs_diff(last.started_ns))
+            };
+            every.is_some_and(|every| last.is_none_or(|last| age(last) >= every))
+        };
+        let last = self.shard.view()?.scrub()?;
+        let scrub = match last {
+            Some(scrub) if scrub.finished_ns.is_none() => {
+                Some(scrub).filter(|it| it.requested || every.is_some())
+            }
+            last if is_due(last) => {
+                Some(propose(&self.shard, StartScrub { requested: false }).await?)
+            }
+            _ => None,
+        };
+        let outcome = match scrub {
+            Some(scrub) => self.go_on(scrub).await,
+            None => Ok(()),
+        };
+        self.healing.meters.set_left(WorkKind::Scrub, 0);
+        outcome.or_else(|failure| if failure.code() == Code::Stale { Ok(()) } else { Err(failure) })
+    }
+
+    async fn go_on(&self, mut scrub: Scrub) -> Result<(), Failure> {
+        let (meters, mut saved_at) = (&self.healing.meters, self.handle.now());
+        let round = scrub.round;
+        let is_superseded = || {
+            self.shard
+                .view()
+                .and_then(|it| it.scrub())
+                .is_ok_and(|it| it.is_some_and(|it| it.round != round))
+        };
+        while !is_superseded() {
+            meters.set_left(
+                WorkKind::Scrub,
+                scrub.total_bytes.saturating_sub(scrub.checked_bytes).max(1),
+            );
+            let next = self.shard.view()?.segments_after(scrub.after)?.next().transpose()?;
+            let Some(segment) = next.filter(|segment| segment.id <= scrub.last) else {
+                scrub.finished_ns = Some(self.handle.unix_nanos());
+                return propose::<Done>(&self.shard, scrub).await.map(drop);
+            };
+            let (started, found) = (self.handle.now(), self.examine(segment.id).await?);
+            let bytes = segment.strips().map(|strip| strip.clusters * CLUSTER_BYTES).sum::<u64>();
+            (scrub.after, scrub.checked_bytes) = (segment.id, scrub.checked_bytes + bytes);
+            scrub.bad_copies += found.flaws.bad.len() as u64;
+            scrub.skipped_copies += found.skipped.len() as u64;
+            meters.advance(WorkKind::Scrub, bytes);
+            if self.handle.now() - saved_at >= SAVE_EVERY {
+                propose::<Done>(&self.shard, scrub).await?;
+                saved_at = self.handle.now();
+            }
+            if !scrub.requested {
+                let Some(every) = self.map()?.settings.scrub_every() else { return Ok(()) };
+                let rate = GENTLE_BYTES_PER_SECOND
+                    .max(2.0 * scrub.total_bytes as f64 / every.as_secs_f64());
+                let until = started + Duration::from_secs_f64(bytes as f64 / rate);
+                while self.handle.now() < until && !is_superseded() {
+                    self.handle
+                        .sleep_until(until.min(self.handle.now() + Duration::from_millis(250)))
+                        .await;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,259 @@
+//! Getting a replica of one group to run: from its files, by founding the group, or by joining it.
+//!
+//! A node whose files are blank or damaged may have promised things that it no longer knows of. So it
+//! never again runs under the same number in Raft, and it gives up what is left of its files only
+//! when the others have shown that they have a quorum without it.
+
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use flashweave_proto::{
+    Call, Code, Done, Failure, GetMembers, GetReplica, GroupId, Join, Member, Members, Reply,
+};
+use flashweave_raft_meta::{Error, Group, GroupFiles, Membership, Start, Stored};
+use flashweave_reactor::Handle;
+use flashweave_rpc::Quorum;
+use futures_util::future::join_all;
+
+use crate::Config;
+use crate::peers::Peers;
+
+/// The pause between attempts grows from the first to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(1)];
+
+const REMOVED: &str =
+    "this node was removed from the cluster. Stop it; to add it again, empty its data folder";
+
+pub(crate) struct Replica {
+    handle: Handle,
+    config: Config,
+    membership: Membership,
+    peers: Rc<Peers>,
+    quorum: Rc<Quorum>,
+    group: OnceCell<Rc<Group>>,
+    /// Known if its files turned out to be of no use.
+    is_blank: Cell<Option<bool>>,
+}
+
+impl Replica {
+    pub(crate) fn new(
+        handle: &Handle,
+        config: &Config,
+        group: GroupId,
+        peers: &Rc<Peers>,
+        quorum: &Rc<Quorum>,
+    ) -> Self {
+        Self {
+            handle: handle.clone(),
+            config: config.clone(),
+            membership: config.membership(group),
+            peers: peers.clone(),
+            quorum: quorum.clone(),
+            group: OnceCell::new(),
+            is_blank: Cell::new(None),
+        }
+    }
+
+    /// Returns when there is a replica to run. Until it has a vote, [`Replica::join`] must run too.
+    pub(crate) async fn open(&self, files: GroupFiles) -> Result<Rc<Group>, Error> {
+        let stored = match self.read(&files, Start::Resume).await {
+            Err(error @ Error::Blank) => self.read(&files, self.choose_start(error).await?).await?,
+            Err(error) if error.is_damage() => {
+                self.read(&files, self.choose_start(error).await?).await?
+            }
+            stored => stored?,
+        };
+        let group = Group::new(&self.handle, stored, self.peers.clone(), self.config.log_size.0)?;
+        let is_listed =
+            |it: &&Member| self.membership.listed.iter().any(|listed| listed.node == it.node);
+        for Member { name, .. } in group.members().members.iter().filter(|it| !is_listed(it)) {
+            tracing::warn!(
+                "add {name} to this node's [[node]] tables: it must know where to rejoin from"
+            );
+        }
+        Ok(self.group.get_or_init(|| group).clone())
+    }
+
+    /// It takes as long as reading all of the store does, and the other group must not wait.
+    async fn read(&self, files: &GroupFiles, start: Start) -> Result<Stored, Error> {
+        let (membership, files, salt) =
+            (self.membership.clone(), files.clone(), self.handle.random());
+        self.handle.blocking(move || Stored::open(membership, files, start, salt)).await
+    }
+
+    async fn choose_start(&self, problem: Error) -> Result<Start, Error> {
+        let Membership { group, own, listed, .. } = &self.membership;
+        let others: Vec<_> = listed.iter().filter(|node| node.node != own.node).collect();
+        let is_blank = matches!(problem, Error::Blank);
+        self.is_blank.set(Some(is_blank));
+        if !is_blank {
+            if others.is_empty() {
+                return Err(problem);
+            }
+            tracing::error!("group {group}: {problem}. It will be fetched from the other nodes");
+        }
+        let mut patience = Patience::default();
+        loop {
+            let asks = others.iter().map(|it| self.peers.ask(&it.address, *group, GetReplica {}));
+            let answers = join_all(asks).await;
+            let has_history = answers.iter().flatten().any(|replica| replica.has_history);
+            let obstacle = if has_history || self.config.join || !is_blank {
+                match self.quorum.call(*group, GetMembers {}).await {
+                    Ok(Members { members, retired })
+                        if !is_blank
+                            && members.iter().all(|it| it.node != own.node)
+                            && retired.iter().any(|it| it.node == own.node) =>
+                    {
+                        REMOVED.to_owned()
+                    }
+                    Ok(_) => return Ok(Start::Join(new_raft_id(self.handle.random()))),
+                    Err(failure) => format!(
+                        "group {group} can be joined only while the other nodes have a quorum: {failure}. If they have lost theirs for good, see `flashweave meta recover --help`"
+                    ),
+                }
+            } else {
+                // The one that is silent may be the only one that still has its data.
+                match answers.into_iter().find_map(Result::err) {
+                    None if [1, 3, 5].contains(&listed.len()) => return Ok(Start::Found),
+                    None => format!(
+                        "a cluster is founded by 1, 3 or 5 metadata nodes, not by {}",
+                        listed.len()
+                    ),
+                    Some(failure) => format!(
+                        "a cluster is founded when all of its metadata nodes answer: {failure}"
+                    ),
+                }
+            };
+            patience.wait(&self.handle, Some(obstacle)).await;
+        }
+    }
+
+    /// Asks to be admitted, until this replica has had its vote.
+    pub(crate) async fn join(&self) {
+        let Some(group) = self.group.get() else { return };
+        let (member, mut patience) = (group.own(), Patience::default());
+        let has_vote = |members: &Members| members.get(member.raft_id).is_some_and(|it| it.votes);
+        while !has_vote(&group.members()) {
+            match self.quorum.call(group.id(), Join { member: member.clone() }).await {
+                Ok(members) if members.is_retired(member.raft_id) => {
+                    return tracing::error!("{REMOVED}");
+                }
+                Ok(members) if has_vote(&members) => {
+                    return tracing::info!("has joined group {}", group.id());
+                }
+                outcome => {
+                    let obstacle =
+                        outcome.err().map(|it| format!("cannot join group {}: {it}", group.id()));
+                    patience.wait(&self.handle, obstacle).await;
+                }
+            }
+        }
+    }
+
+    /// Answers what needs no leader and no other group. Any other call is given back.
+    pub(crate) async fn answer(&self, call: Call) -> Result<Result<Reply, Failure>, Call> {
+        let running = || self.group.get().ok_or_else(starting);
+        let done = |()| Done {}.into();
+        Ok(match call {
+            // It has yet to find out.
+            Call::GetReplica(_) if running().is_err() && self.is_blank.get().is_none() => {
+                Err(starting())
+            }
+            Call::GetReplica(_) => Ok(flashweave_proto::Replica {
+                raft_id: running().ok().map(|group| group.own().raft_id),
+                has_history: running()
+                    .map_or(self.is_blank.get() == Some(false), |group| group.has_history()),
+            }
+            .into()),
+            Call::Raft(message) => running().map(|group| group.step(message)).map(done),
+            Call::SnapshotChunk(chunk) => {
+                async { running()?.receive_chunk(chunk).await }.await.map(done)
+            }
+            Call::GetMembers(_) => {
+                async { running()?.read().await.and(running()).map(|it| it.members().into()) }.await
+            }
+            Call::Join(join) => {
+                async { self.admit(running()?, join.member).await }.await.map(Reply::from)
+            }
+            Call::RemoveMember(remove) => {
+                async { self.remove(running()?, &remove.name).await }.await.map(Reply::from)
+            }
+            other => return Err(other),
+        })
+    }
+
+    async fn admit(&self, group: &Group, new: Member) -> Result<Members, Failure> {
+        group.check_leading().await?;
+        // The call may be an old one, from a replica that has itself been replaced since.
+        if !self.runs(&new).await {
+            return Err(Failure::new(
+                Code::Unavailable,
+                format!("{} does not answer at {}", new.name, new.address),
+            ));
+        }
+        if let Some(old) = group.members().predecessor(&new)
+            && self.runs(old).await
+        {
+            let message = format!(
+                "{} has this node's name or id, and is running at {}",
+                old.name, old.address
+            );
+            return Err(Failure::new(Code::Exists, message));
+        }
+        group.admit(new).await
+    }
+
+    async fn remove(&self, group: &Group, name: &str) -> Result<Members, Failure> {
+        drop(group.read().await?);
+        let members = group.members();
+        let Some(leaving) = members.members.iter().find(|member| member.name == name) else {
+            return Ok(members);
+        };
+        let staying: Vec<_> =
+            members.members.iter().filter(|it| it.votes && *it != leaving).collect();
+        let running = join_all(staying.iter().map(|member| self.runs(member))).await;
+        let count = running.into_iter().filter(|&runs| runs).count();
+        if 2 * count <= staying.len() {
+            let message = format!(
+                "without {name}, {count} of {} metadata nodes would be running, which is no quorum",
+                staying.len()
+            );
+            return Err(Failure::new(Code::Invalid, message));
+        }
+        group.remove(leaving.raft_id).await
+    }
+
+    async fn runs(&self, member: &Member) -> bool {
+        let answer = self.peers.ask(&member.address, self.membership.group, GetReplica {}).await;
+        answer.is_ok_and(|replica| replica.raft_id == Some(member.raft_id))
+    }
+}
+
+/// A number that no other replica has had, and that no configuration gives a founder.
+pub(crate) fn new_raft_id(random: u64) -> u64 {
+    random | 1 << 63
+}
+
+/// Makes the caller try another node.
+pub(crate) fn starting() -> Failure {
+    Failure::new(Code::NotLeader, "it is starting, or waits for the other nodes: see its log")
+}
+
+/// Pauses that grow, and a word in the log once the wait has become long.
+#[derive(Default)]
+struct Patience {
+    pause: Duration,
+    said: Option<String>,
+}
+
+impl Patience {
+    async fn wait(&mut self, handle: &Handle, obstacle: Option<String>) {
+        self.pause = (self.pause * 5 / 4).clamp(PAUSES[0], PAUSES[1]);
+        if self.pause > PAUSES[1] / 4 && obstacle != self.said {
+            obstacle.iter().for_each(|obstacle| tracing::warn!("{obstacle}"));
+            self.said = obstacle;
+        }
+        handle.sleep(self.pause).await;
+    }
+}

@@ -1,0 +1,133 @@
+//! Compaction and migration: the same bytes in another place. No file's contents or times change,
+//! so no cache is recalled. A map that has gone stale fails its checksums, and is fetched again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use flashweave_proto::limits::MAX_BLOB_BYTES;
+use flashweave_proto::piece::Content;
+use flashweave_proto::{
+    Blob, BlobId, Code, Extent, InodeId, Layout, MappedExtent, Move, MoveBlobs, Rewrite,
+};
+
+use super::{commit, extents, segments};
+use crate::store::{Change, Records, keys};
+use crate::{Error, Fault, View};
+
+/// The extents that start in one aligned part of a file.
+#[derive(Clone, Debug)]
+pub struct Window {
+    /// The file.
+    pub inode: InodeId,
+    /// The file's layout.
+    pub layout: Layout,
+    /// In order.
+    pub extents: Vec<MappedExtent>,
+    /// Their part in the space that their blobs take.
+    pub held_bytes: u64,
+}
+
+impl Window {
+    /// Its size.
+    pub const BYTES: u64 = MAX_BLOB_BYTES as u64;
+}
+
+pub(super) fn move_blobs(change: &mut Change<'_>, request: &MoveBlobs) -> Result<(), Fault> {
+    let mut sources = BTreeSet::new();
+    for &Move { blob: id, from, to } in &request.moves {
+        segments::held(change, request.writer, to.place.segment, to.epoch)?;
+        if to.place.length != from.length {
+            return Err(Code::Invalid.into());
+        }
+        if let Some(blob) = change.get(&keys::blob(id))?.filter(|blob| blob.place == from) {
+            segments::vacate(change, from)?;
+            segments::occupy(change, id, Blob { place: to.place, ..blob })?;
+            sources.insert(from.segment);
+        }
+    }
+    Ok(sources.into_iter().try_for_each(|source| segments::shorten(change, source))?)
+}
+
+pub(super) fn rewrite(change: &mut Change<'_>, rewrite: Rewrite) -> Result<(), Fault> {
+    let Rewrite { writer, inode, old, pieces } = rewrite;
+    for piece in pieces {
+        let Some(Content::Blob(new)) = piece.content else { return Err(Code::Invalid.into()) };
+        segments::held(change, writer, new.place.segment, new.epoch)?;
+        let range = piece.offset..commit::end_of(piece.offset, new.place.length.into())?;
+        let parts = unchanged(change, inode, &old, range)?;
+        if parts.is_empty() {
+            continue;
+        }
+        let blob = segments::add_blob(change, new.place)?;
+        segments::add_references(change, blob, parts.len() as i32 - 1)?;
+        for part in parts {
+            let (length, blob_offset) =
+                ((part.end - part.start) as u32, (part.start - piece.offset) as u32);
+            extents::punch(change, inode, part.clone())?;
+            change.put(&keys::extent(inode, part.start), &Extent { length, blob, blob_offset })?;
+        }
+    }
+    Ok(())
+}
+
+/// The parts of a range in which a file still has the bytes of the blobs that `old` names.
+fn unchanged(
+    change: &Change<'_>,
+    inode: InodeId,
+    old: &[MappedExtent],
+    range: Range<u64>,
+) -> Result<Vec<Range<u64>>, Error> {
+    // Where in the file the blob's first byte would be.
+    let origin =
+        |offset: u64, extent: Extent| (extent.blob, offset.wrapping_sub(extent.blob_offset.into()));
+    let mut parts = Vec::<Range<u64>>::new();
+    for record in extents::touching(change, inode, range.clone(), usize::MAX)? {
+        let (offset, extent) = (record.key.offset(), record.value);
+        let (start, end) =
+            (offset.max(range.start), range.end.min(offset + u64::from(extent.length)));
+        let first = old.partition_point(|old| old.range().end <= start);
+        for old in old[first..].iter().take_while(|old| old.offset < end) {
+            let part = start.max(old.offset)..end.min(old.range().end);
+            match parts.last_mut() {
+                _ if part.is_empty()
+                    || origin(old.offset, old.extent) != origin(offset, extent) => {}
+                Some(last) if part.start <= last.end => last.end = last.end.max(part.end),
+                _ => parts.push(part),
+            }
+        }
+    }
+    Ok(parts)
+}
+
+impl View {
+    /// The window of this number in a file, unless the file is gone.
+    pub fn window(&self, inode: InodeId, number: u64) -> Result<Option<Window>, Error> {
+        /// A window of more extents is dealt with a part at a time.
+        const EXTENTS: usize = 2048;
+        let Some(file) = self.get(&keys::inode(inode))? else { return Ok(None) };
+        let range = number * Window::BYTES..(number + 1) * Window::BYTES;
+        let mut window = Window { inode, layout: file.layout, extents: Vec::new(), held_bytes: 0 };
+        let mut blobs = BTreeMap::<BlobId, Blob>::new();
+        for record in self.scan(keys::extents(inode).within(range), EXTENTS)? {
+            let (offset, extent) = (record.key.offset(), record.value);
+            let blob = match blobs.get(&extent.blob) {
+                Some(&blob) => blob,
+                None => self.require(&keys::blob(extent.blob))?,
+            };
+            blobs.insert(extent.blob, blob);
+            window.held_bytes += blob.place.footprint() / u64::from(blob.references);
+            window.extents.push(MappedExtent { offset, extent, place: blob.place });
+        }
+        Ok(Some(window))
+    }
+
+    /// The first window from this one on, in any file, in which an extent starts.
+    pub fn next_window(
+        &self,
+        inode: InodeId,
+        number: u64,
+    ) -> Result<Option<(InodeId, u64)>, Error> {
+        let first = self.first(keys::extents_from(inode, number * Window::BYTES))?;
+        Ok(first.map(|it| (it.key.number(0).into(), it.key.offset() / Window::BYTES)))
+    }
+}
