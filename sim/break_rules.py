@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Takes out each rule of docs/safety.md in turn, and checks that a test in sim/ then fails.
+"""Takes out each rule of docs/safety.md in turn, and checks that one of its tests then fails.
 
 It edits the source in place and puts it back, so run it on a checkout that nothing else is using.
 """
@@ -61,6 +61,13 @@ BREAKS = [
         ".flush(map, &BTreeSet::new())",
     ),
     Break(
+        4,
+        "a swap ignores the version",
+        f"{SHARD}/mending.rs",
+        "segment.version == version",
+        "segment.version >= version",
+    ),
+    Break(
         5,
         "a silent writer keeps its segment",
         "fsd/src/duties/expire.rs",
@@ -73,6 +80,13 @@ BREAKS = [
         f"{SHARD}/segments.rs",
         "part(kept, touched), segment.unconfirmed",
         "part(kept, touched), None",
+    ),
+    Break(
+        6,
+        "garbage is free at once",
+        f"{SHARD}/segments.rs",
+        "discard(change, part(kept, touched), segment.unconfirmed)",
+        "free(change, part(kept, touched))",
     ),
     Break(
         7,
@@ -113,7 +127,8 @@ BREAKS = [
 
 
 def failing_tests(rule: int) -> list[str]:
-    command = ["cargo", "test", "-p", "flashweave-sim", "--test", "sim", "--", f"rule_{rule}_"]
+    packages = ["-p", "flashweave-sim", "-p", "flashweave-raft-meta", "--lib", "--test", "sim"]
+    command = ["cargo", "test", "--no-fail-fast", *packages, "--", f"rule_{rule}_"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if "test result" not in done.stdout:
         sys.exit(f"the tests did not run:\n{done.stderr}")

@@ -69,9 +69,12 @@ fn settings_out_of_range_are_refused_and_change_nothing() {
     lab.fails("repair set --min-copies 4", &["1 to 3"]);
     lab.fails("repair set --max-bandwidth 1KiB/s", &["at least 1MiB/s"]);
     lab.fails("repair set --after 500years", &["365days"]);
+    lab.fails("repair set --after 5M", &["5m", "months"]);
+    lab.run("namespace create kept --target t1 --size 1MiB --allow-any-host");
+    lab.fails("target remove t1", &["block namespace kept"]);
     lab.fails("target drain t9", &["no target or drive \"t9\""]);
     lab.fails("target drain t1", &["add a target first"]);
-    lab.fails("meta remove fsd1", &["no quorum"]);
+    lab.fails("meta remove fsd1", &["the last metadata node"]);
     assert_eq!(lab.json("repair show"), before);
     assert!(lab.json("repair set --scrub-every never")["scrub_every_seconds"].is_null());
 }
@@ -158,8 +161,8 @@ fn what_only_a_dead_target_has_is_given_up_only_by_force() {
     lab.client().write("/f", random_bytes(1, 9000)).unwrap();
     let target = lab.client().placement("/f").unwrap().drives[0].replace("/d0", "");
     lab.kill(&[&target]);
-    lab.fails(&format!("target remove {target}"), &["--force", "which cannot be read"]);
-    lab.run(&format!("target remove {target} --force"));
+    lab.fails(&format!("target remove {target}"), &["--force", "that cannot be read"]);
+    assert!(lab.run(&format!("target remove {target} --force")).contains("fw:/f: 0-8999"));
     assert_eq!(lab.json("status")["lost_files"][0]["path"], "/f");
     lab.fails("cat fw:/f", &["Input/output error"]);
     lab.run("rm fw:/f");

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 
 use flashweave_proto::{BackupPart, Code, Export, Failure};
 use flashweave_raft_meta::{Group, STORE_VERSION, View};
-
-use crate::node::Node;
+use flashweave_reactor::Handle;
 
 const PART_BYTES: usize = 1 << 20;
 /// A view keeps the store from using its old pages again, so one that is left is soon dropped.
@@ -28,11 +27,11 @@ impl Exports {
     pub(crate) fn tidy(&self, now: Instant) {
         self.0.borrow_mut().retain(|_, transfer| now - transfer.used_at < IDLE);
     }
-}
 
-impl Node {
-    pub(crate) async fn export(
+    pub(crate) async fn next_part(
         &self,
+        handle: &Handle,
+        cluster: &str,
         group: &Group,
         export: Export,
     ) -> Result<BackupPart, Failure> {
@@ -41,29 +40,29 @@ impl Node {
                 view: group.read().await?,
                 heading: BackupPart {
                     group: group.id(),
-                    cluster: self.config.cluster.to_string(),
+                    cluster: cluster.to_owned(),
                     store_version: STORE_VERSION,
-                    taken_ns: self.handle.unix_nanos(),
+                    taken_ns: handle.unix_nanos(),
                     position: group.applied(),
                     records: Vec::new(),
                 },
-                used_at: self.handle.now(),
+                used_at: handle.now(),
             };
-            let mut transfers = self.exports.0.borrow_mut();
+            let mut transfers = self.0.borrow_mut();
             if transfers.len() == MAX_TRANSFERS {
                 let oldest = transfers.iter().min_by_key(|(_, it)| it.used_at).map(|(id, _)| *id);
                 transfers.remove(&oldest.unwrap_or_default());
             }
             transfers.insert(export.transfer, transfer);
         }
-        let mut transfers = self.exports.0.borrow_mut();
+        let mut transfers = self.0.borrow_mut();
         let Some(transfer) = transfers.get_mut(&export.transfer) else {
             return Err(Failure::new(
                 Code::Busy,
                 "the leader changed while the metadata was being read; try again",
             ));
         };
-        transfer.used_at = self.handle.now();
+        transfer.used_at = handle.now();
         let records = transfer.view.export(&export.after, PART_BYTES)?;
         Ok(BackupPart { records, ..transfer.heading.clone() })
     }

@@ -11,9 +11,10 @@ use flashweave_proto::{
 };
 use futures_util::future::try_join_all;
 
+use crate::condition::Condition;
 use crate::node::Node;
 use crate::placement::place;
-use crate::survey::{Condition, Survey, Surveyed};
+use crate::survey::{Survey, Surveyed};
 
 /// One lease takes at most this fraction of what a drive has left, so that it starves no other writer.
 const FAIR_DIVISOR: u64 = 4;
@@ -130,7 +131,7 @@ impl Node {
                     "too few failure domains of pool {pool} can take {copies} copies, with these drives down: {down}"
                 ),
             )
-        } else if self.healing.squeeze().await {
+        } else if self.healing.pressure.squeeze(&self.handle).await {
             (Code::Busy, format!("pool {pool} is full, and is being compacted"))
         } else {
             let full = names(&|it| potential(it) == 0);

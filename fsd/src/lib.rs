@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 pub mod backup;
+mod condition;
 mod config;
 mod daemon;
 mod duties;

@@ -67,6 +67,8 @@ pub(crate) struct Node {
     /// With the registry's index that it was read at.
     map: RefCell<Option<(u64, Rc<ClusterMap>)>>,
     has_root: Cell<bool>,
+    /// The targets obey a group that was founded anew, without this node. It must answer no client.
+    pub(crate) is_superseded: Cell<bool>,
     watches: RefCell<BTreeMap<TargetId, Rc<Watch>>>,
 }
 
@@ -96,6 +98,7 @@ impl Node {
             heard: RefCell::default(),
             map: RefCell::default(),
             has_root: Cell::new(false),
+            is_superseded: Cell::new(false),
             watches: RefCell::default(),
             config,
             peers,
@@ -166,4 +169,11 @@ pub(crate) async fn propose<R: TryFrom<Reply, Error = Reply>>(
 /// Makes the caller try again.
 pub(crate) fn still_starting() -> Failure {
     Failure::new(Code::NotLeader, "it is still catching up, or the cluster is being founded")
+}
+
+/// So does this, with the reason.
+pub(crate) fn superseded() -> Failure {
+    let message =
+        "its metadata is from before a restore or a recovery. Stop it, and empty its data folder";
+    Failure::new(Code::NotLeader, message)
 }

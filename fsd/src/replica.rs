@@ -214,7 +214,7 @@ impl Replica {
             members.members.iter().filter(|it| it.votes && *it != leaving).collect();
         let running = join_all(staying.iter().map(|member| self.runs(member))).await;
         let count = running.into_iter().filter(|&runs| runs).count();
-        if 2 * count <= staying.len() {
+        if 2 * count <= staying.len() && !staying.is_empty() {
             let message = format!(
                 "without {name}, {count} of {} metadata nodes would be running, which is no quorum",
                 staying.len()

@@ -10,7 +10,7 @@ use flashweave_raft_meta::Group;
 use flashweave_rpc::Peer;
 
 use crate::lease::check_layout;
-use crate::node::{Lease, Node, propose, still_starting};
+use crate::node::{Lease, Node, propose, still_starting, superseded};
 use crate::watch::{CALL_TIMEOUT, parse_address};
 
 impl Node {
@@ -24,13 +24,20 @@ impl Node {
             return Ok(self.report().into());
         }
         let group = if group == GroupId::REGISTRY { &self.registry } else { &self.shard };
+        if self.is_superseded.get() {
+            return Err(superseded());
+        }
         group.check_leading().await?;
         origin.into_iter().for_each(|origin| self.renew(group, Lease::Session(origin.session)));
         match call {
             Call::OpenSession(open) => group.propose(None, open.into()).await,
             Call::CloseSession(close) => change(group, origin, close).await,
             Call::Renew(renew) => self.renew_leases(group, renew).map(Reply::from),
-            Call::Export(export) => self.export(group, export).await.map(Reply::from),
+            Call::Export(export) => self
+                .exports
+                .next_part(&self.handle, &self.config.cluster, group, export)
+                .await
+                .map(Reply::from),
             call if group.id() == GroupId::REGISTRY => self.answer_registry(origin, call).await,
             call => self.answer_shard(origin, call).await,
         }

@@ -7,8 +7,8 @@ use flashweave_proto::{
 };
 use futures_util::future::{join, join_all};
 
+use crate::condition::Condition;
 use crate::node::Node;
-use crate::survey::Condition;
 
 impl Node {
     pub(crate) fn report(&self) -> NodeReport {

@@ -10,32 +10,15 @@ use flashweave_proto::{
 use flashweave_raft_meta::{OpenSpace, View};
 use futures_util::future::join_all;
 
-use crate::node::Node;
+use crate::condition::Condition;
+use crate::node::{Node, superseded};
 use crate::placement::Candidate;
 use crate::watch::serves;
 
 /// The shard's duties ask every target more often than this, so only a new leader has to.
 const REPORT_AGE: Duration = Duration::from_secs(5);
-
-/// What a drive is good for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Condition {
-    Up,
-    /// It serves, and is to be emptied: it is being drained, or fails many commands.
-    Leaving,
-    /// It does not serve, and is expected back.
-    Away,
-    /// Its data is to be copied again, though it may yet come back.
-    Lost,
-    /// It never will.
-    Gone,
-}
-
-impl Condition {
-    pub(crate) fn is_to_be_emptied(self) -> bool {
-        !matches!(self, Self::Up | Self::Away)
-    }
-}
+/// No replica lags this far behind a target's version. A recovery makes that leap further.
+const RECOVERY_GAP: u64 = 1 << 20;
 
 pub(crate) struct Surveyed {
     pub(crate) drive: Drive,
@@ -139,7 +122,11 @@ impl Node {
         if map.is_removed(target.id) && map.drives_of(target.id).all(is_empty) {
             return None;
         }
-        self.watch(target).ok()?.report(max_age).await
+        let report = self.watch(target).ok()?.report(max_age).await?;
+        if report.configured > target.version + RECOVERY_GAP && !self.is_superseded.replace(true) {
+            tracing::error!("{}", superseded());
+        }
+        Some(report)
     }
 
     /// One target's drives, by what it last said.

@@ -15,6 +15,8 @@ pub(crate) struct Known {
     pages: BTreeMap<u64, Rc<FileMap>>,
     /// Rises when the contents change, which outdates pages that are on their way.
     pub(super) resets: u64,
+    /// A page has been replaced, so whoever else has kept it has a stale one.
+    pub(crate) has_moved: bool,
 }
 
 impl Known {
@@ -23,6 +25,7 @@ impl Known {
             inode: page.inode.clone(),
             pages: BTreeMap::from([(page.start, Rc::new(page))]),
             resets: 0,
+            has_moved: false,
         }
     }
 
@@ -55,7 +58,8 @@ impl Known {
             if self.pages.len() == CACHED_MAP_PAGES {
                 self.pages.clear();
             }
-            self.pages.insert(page.start, page);
+            let old = self.pages.insert(page.start, page.clone());
+            self.has_moved |= old.is_some_and(|old| !old.extents.is_empty() && old != page);
         }
     }
 }

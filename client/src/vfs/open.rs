@@ -201,7 +201,9 @@ impl Drop for Open {
         self.vfs.open.files.borrow_mut().remove(&self.inode);
         let known = self.file.get_mut().known.borrow();
         // A small file's only page is in the cache already.
-        if known.pages().any(|page| page.start > 0 || page.extents.len() > FIRST_EXTENTS) {
+        if known.has_moved
+            || known.pages().any(|page| page.start > 0 || page.extents.len() > FIRST_EXTENTS)
+        {
             self.vfs.cache.borrow_mut().put_pages(self.inode, known.pages().cloned().collect());
         }
     }

@@ -31,7 +31,7 @@ pub(crate) fn run(
     let (mut failures, mut count, mut moved) = (Failures::default(), 0u64, 0);
     let is_tree = client.metadata(root)?.is_dir();
     let mut last: Option<(PathBuf, LayoutChange)> = None;
-    walk(client, root, &mut |directory, files| {
+    let walked = walk(client, root, &mut |directory, files| {
         if last.as_ref().is_none_or(|(path, _)| path != directory) {
             let layout = match &change {
                 Some(change) if is_tree => {
@@ -54,8 +54,14 @@ pub(crate) fn run(
             }
         }
         Ok(())
-    })?;
+    });
     bar.finish_and_clear();
+    if walked.is_err() && last.is_some() {
+        tracing::warn!(
+            "it stopped after {count} files, and has changed some layouts. Run it again to go on, or with the old layout to go back"
+        );
+    }
+    walked?;
     match json {
         true => output::json(&json!({ "files": count, "moved_bytes": moved }))?,
         false => say(format!("Files that have the layout now: {count}. Moved {}.", Size(moved)))?,

@@ -75,6 +75,12 @@ impl ShowStatus {
             ]
         });
         table(["DRIVE", "POOL", "STATE", "USED", "SIZE", "PATH"], drives)?;
+        if !status.removed.is_empty() {
+            say("").and(say(format!(
+                "Removed, and not used even if they run: {}.",
+                status.removed.join(", ")
+            )))?;
+        }
         warn_of_fallbacks(&status);
         Ok(())
     }
@@ -95,7 +101,8 @@ pub(crate) fn health(status: &Status) -> String {
         let wait =
             drive.repair_in_seconds.map(|it| humantime::format_duration(Duration::from_secs(it)));
         let wait = wait.map_or(String::new(), |wait| format!(" (repair starts in {wait})"));
-        format!("{} is {}{wait}", drive.name, word(drive.state))
+        let blocks = if drive.block_bytes > 0 { ", with block namespaces on it" } else { "" };
+        format!("{} is {}{blocks}{wait}", drive.name, word(drive.state))
     });
     let lost = status.lost_files.len() as u64;
     let counts = [

@@ -7,8 +7,8 @@ use flashweave_proto::{
 use flashweave_segment::Writer;
 
 use super::ROUND;
+use crate::condition::Condition;
 use crate::node::{Node, propose};
-use crate::survey::Condition;
 
 impl Node {
     /// Asks a target how it is, and logs what follows for its drives. Nothing else that it is asked

@@ -3,11 +3,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use flashweave_proto::{InodeId, SegmentId};
 use flashweave_raft_meta::{Effects, Touched, Window};
 
+/// What is being deleted or overwritten right now may soon need no moving at all.
+pub(super) const SETTLE: Duration = Duration::from_secs(3);
 const MAX_WINDOWS: usize = 1 << 17;
 
 /// A file, and the number of a window in it.

@@ -16,8 +16,7 @@ use flashweave_raft_meta::Window;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::changes::WindowId;
-use super::compact::SETTLE;
+use super::changes::{SETTLE, WindowId};
 use super::worker::{DEPTH, Destination};
 use crate::node::{Node, propose};
 
@@ -77,7 +76,7 @@ impl Node {
         step_bytes: u64,
     ) -> Result<bool, Failure> {
         let (changes, now, is_pressed) =
-            (&self.healing.changes, self.handle.now(), self.healing.is_pressed());
+            (&self.healing.changes, self.handle.now(), self.healing.pressure.is_pressed());
         if sweep.next.is_none() && changes.has_overflowed.take() {
             *sweep = Sweep::new(now);
         }
@@ -173,7 +172,7 @@ impl Node {
         start: u64,
         place: BlobPlace,
     ) -> Result<Option<NewBlob>, Failure> {
-        if !self.healing.is_pressed() {
+        if !self.healing.pressure.is_pressed() {
             self.pace(place.footprint() * u64::from(window.layout.copies())).await;
         }
         let (mut data, end) =

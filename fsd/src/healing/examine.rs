@@ -13,8 +13,9 @@ use flashweave_segment::{Blob, Salvage};
 use futures_util::{StreamExt, stream};
 
 use super::worker::DEPTH;
+use crate::condition::Condition;
 use crate::node::{Node, propose};
-use crate::survey::{Condition, Survey};
+use crate::survey::Survey;
 
 const MAX_SUSPECTS: usize = 1 << 16;
 const MAX_LOST_RANGES: usize = 4096;
@@ -175,8 +176,9 @@ impl Node {
                     .is_some_and(|now| now.version == segment.version)
             {
                 self.healing.suspects.borrow_mut().insert(segment.id);
-                let drives: Vec<_> =
+                let mut drives: Vec<_> =
                     found.flaws.bad.iter().map(|it| survey.map.drive_name(it.drive)).collect();
+                drives.dedup();
                 checked.problems.push(match found.flaws.lost.is_empty() {
                     true => format!(
                         "segment {} has wrong bytes on {}, which repair will rewrite",

@@ -1,26 +1,16 @@
 //! What status says of the data.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use event_listener::Event;
-use flashweave_proto::{Failure, Health, LostFile};
+use flashweave_proto::{Failure, Health};
 
+use crate::condition::Condition;
 use crate::node::Node;
-use crate::survey::Condition;
 
 const LISTED_FILES: usize = 1000;
 /// Status waits this long for a search, and otherwise gives what the last one found.
 const WAIT: Duration = Duration::from_millis(300);
-
-/// The search for files that have lost bytes.
-#[derive(Default)]
-pub(super) struct Losses {
-    found: RefCell<Option<(Vec<LostFile>, bool)>>,
-    is_searching: Cell<bool>,
-    ended: Event,
-}
 
 impl Node {
     pub(crate) async fn health(&self) -> Result<Health, Failure> {

@@ -12,9 +12,10 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::worker::{DEPTH, Worker};
+use crate::condition::Condition;
 use crate::node::{Node, propose};
 use crate::placement::place_copy;
-use crate::survey::{Condition, Survey, Surveyed};
+use crate::survey::{Survey, Surveyed};
 
 /// Segments that are being mended at once, so that one's flush and commits hold no drive idle.
 const SEGMENTS: usize = 3;
@@ -186,6 +187,6 @@ pub(super) fn only_copy(survey: &Survey, segment: &Segment, drive: DriveId, code
     let (id, name) = (segment.id, survey.map.drive_name(drive));
     Failure::new(
         code,
-        format!("only {name}, which cannot be read, may have a part of segment {id}"),
+        format!("a part of segment {id} is only on drives that cannot be read, such as {name}"),
     )
 }

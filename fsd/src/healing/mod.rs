@@ -12,25 +12,27 @@ mod health;
 mod mend;
 mod meter;
 mod pace;
+mod pressure;
 mod rebalance;
 mod repair;
 mod scrub;
+mod sparse;
 mod worker;
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Instant;
 
 use event_listener::Event;
-use flashweave_proto::SegmentId;
+use flashweave_proto::{DriveId, Failure, LostFile, SegmentId};
 use flashweave_segment::{Buffers, Host, Reader};
 
 pub(crate) use self::changes::Changes;
-use self::compact::Pressure;
-use self::health::Losses;
 use self::meter::Meters;
 use self::pace::Pace;
-use self::repair::Setbacks;
+use self::pressure::Pressure;
+use crate::condition::Condition;
 
 pub(crate) struct Healing {
     host: Host,
@@ -39,13 +41,32 @@ pub(crate) struct Healing {
     pace: Pace,
     meters: Meters,
     changes: Rc<Changes>,
-    pressure: Pressure,
+    pub(crate) pressure: Pressure,
     /// Segments whose copies are all to be read and compared.
     suspects: RefCell<BTreeSet<SegmentId>>,
     setbacks: RefCell<Setbacks>,
     losses: Rc<Losses>,
     /// A worker has ended. What it has left behind should be reclaimed before the next takes more.
     pub(crate) made_garbage: Event,
+}
+
+/// What has failed under the present conditions of the drives.
+#[derive(Default)]
+struct Setbacks {
+    conditions: Vec<(Condition, bool)>,
+    /// Until when each is left alone, and why.
+    segments: BTreeMap<SegmentId, (Instant, Failure)>,
+    /// The drives that a failed batch was writing to.
+    drives: BTreeSet<DriveId>,
+    rebalance_after: Option<Instant>,
+}
+
+/// The search for files that have lost bytes.
+#[derive(Default)]
+struct Losses {
+    found: RefCell<Option<(Vec<LostFile>, bool)>>,
+    is_searching: Cell<bool>,
+    ended: Event,
 }
 
 impl Healing {

@@ -8,8 +8,9 @@ use flashweave_proto::{Allowance, Code, Done, DriveId, Failure, SetRebalancing, 
 
 use super::mend::Mend;
 use super::repair::{BATCH_CLUSTERS, BATCH_SEGMENTS};
+use crate::condition::Condition;
 use crate::node::{Node, propose};
-use crate::survey::{Condition, Survey, Surveyed};
+use crate::survey::{Survey, Surveyed};
 
 /// It starts by itself when two drives of a pool differ in fullness by this much of their size.
 const TRIGGER: f64 = 0.1;

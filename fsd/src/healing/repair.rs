@@ -1,16 +1,18 @@
 //! Which segments need new strips, and in which order: the least redundant first.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
-    Allowance, Code, DriveId, Failure, Flaws, Segment, SegmentId, Service, Strip, WorkKind,
+    Allowance, Code, DriveId, Failure, Flaws, Segment, Service, Strip, WorkKind,
 };
 
+use super::Setbacks;
 use super::mend::{Mend, only_copy};
+use crate::condition::Condition;
 use crate::node::Node;
-use crate::survey::{Condition, Survey, Surveyed};
+use crate::survey::{Survey, Surveyed};
 
 /// One writer does about this much. The drives are surveyed again after each batch.
 pub(super) const BATCH_CLUSTERS: u64 = 1024;
@@ -21,17 +23,6 @@ const RETRY: Duration = Duration::from_secs(3);
 const LONG_RETRY: Duration = Duration::from_secs(300);
 /// A plan is followed for no longer than this, since what has gone wrong meanwhile may be more urgent.
 const PLAN_AGE: Duration = Duration::from_secs(30);
-
-/// What has failed under the present conditions of the drives.
-#[derive(Default)]
-pub(super) struct Setbacks {
-    conditions: Vec<(Condition, bool)>,
-    /// Until when each is left alone, and why.
-    pub(super) segments: BTreeMap<SegmentId, (Instant, Failure)>,
-    /// The drives that a failed batch was writing to.
-    drives: BTreeSet<DriveId>,
-    pub(super) rebalance_after: Option<Instant>,
-}
 
 /// The strips that one segment is to get.
 struct Need {

@@ -68,7 +68,7 @@ impl Node {
                 propose::<Done>(&self.shard, scrub).await?;
                 saved_at = self.handle.now();
             }
-            if !scrub.requested {
+            if !scrub.requested && scrub.after < scrub.last {
                 let Some(every) = self.map()?.settings.scrub_every() else { return Ok(()) };
                 let rate = GENTLE_BYTES_PER_SECOND
                     .max(2.0 * scrub.total_bytes as f64 / every.as_secs_f64());

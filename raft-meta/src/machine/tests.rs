@@ -24,6 +24,32 @@ fn write(path: &str, bytes: &[u8]) -> Commit {
     Commit { writer: None, files: vec![FileChange { subject, pieces, ..FileChange::default() }] }
 }
 
+/// Founds a shard with three drives, and leases one cluster of the first.
+fn lease(change: &mut Change<'_>) -> (WriterId, Segment) {
+    let mut run = |command: Command| run(change, FEATURE_LEVEL, command);
+    run(InitShard { root_layout: Layout::standard(1) }.into());
+    let share = |n: u64| Share {
+        drive: n.into(),
+        target: n.into(),
+        serial: 1,
+        clusters: 8,
+        addresses: 8,
+        reserve: None,
+    };
+    run(WantShares { shares: (1..=3).map(share).collect() }.into());
+    run(Shares { shares: (1..=3).map(share).collect() }.into());
+    let writer: WriterId = expect_reply(run(OpenWriter {}.into())).unwrap();
+    let columns = vec![PlacedColumn { drives: vec![1.into()] }];
+    let place = PlaceSegment {
+        writer,
+        chunk_bytes: 4096,
+        strip_clusters: 1,
+        columns,
+        ..PlaceSegment::default()
+    };
+    (writer, expect_reply(run(place.into())).unwrap())
+}
+
 fn first_file() -> InodeId {
     InodeId::ROOT.sibling(2).unwrap()
 }
@@ -87,28 +113,8 @@ fn rule_4_a_swap_needs_its_claim_and_the_version_that_it_read() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(&folder);
     let work = |change: &mut Change<'_>| {
+        let (writer, Segment { id: segment, epoch, version, .. }) = lease(change);
         let mut run = |command: Command| run(change, FEATURE_LEVEL, command);
-        run(InitShard { root_layout: Layout::standard(1) }.into());
-        let share = |n: u64| Share {
-            drive: n.into(),
-            target: n.into(),
-            serial: 1,
-            clusters: 8,
-            addresses: 8,
-            reserve: None,
-        };
-        run(WantShares { shares: (1..=3).map(share).collect() }.into());
-        run(Shares { shares: (1..=3).map(share).collect() }.into());
-        let writer: WriterId = expect_reply(run(OpenWriter {}.into())).unwrap();
-        let columns = vec![PlacedColumn { drives: vec![1.into()] }];
-        let place = PlaceSegment {
-            writer,
-            chunk_bytes: 4096,
-            strip_clusters: 1,
-            columns,
-            ..PlaceSegment::default()
-        };
-        let Segment { id: segment, epoch, version, .. } = expect_reply(run(place.into())).unwrap();
         let mut commit = Commit { writer: Some(writer), ..write("f", b"") };
         let place = BlobPlace { segment, length: 4096, ..BlobPlace::default() };
         commit.files[0].pieces[0].content = Some(Content::Blob(NewBlob { place, epoch }));
@@ -130,4 +136,21 @@ fn rule_4_a_swap_needs_its_claim_and_the_version_that_it_read() {
     };
     store.apply(LogPosition::default(), work).unwrap();
     store.view().unwrap().check_invariants().unwrap();
+}
+
+#[test]
+fn rule_6_garbage_is_not_handed_out_until_its_writer_is_fenced() {
+    let folder = tempfile::tempdir().unwrap();
+    let work = |change: &mut Change<'_>| {
+        let (writer, _) = lease(change);
+        let mut run = |command: Command| run(change, FEATURE_LEVEL, command);
+        let (target, drives) = (1.into(), vec![1.into()]);
+        let claim = Command::from(ClaimGarbage { target, drives });
+        run(EndWriter { writer, confirmed: false }.into());
+        assert_eq!(expect_reply::<Claim>(run(claim.clone())).unwrap().strips, []);
+        run(Fenced { target, writers: vec![writer] }.into());
+        assert_eq!(expect_reply::<Claim>(run(claim)).unwrap().strips.len(), 1);
+        Ok(())
+    };
+    open(&folder).apply(LogPosition::default(), work).unwrap();
 }

@@ -280,3 +280,30 @@ fn what_was_written_under_a_lost_lock_never_lands() {
         assert_eq!(first.run(async |vfs| number_in(&open(&vfs, "f").await).await).await, 2);
     });
 }
+
+#[test]
+fn a_cached_map_that_compaction_has_made_stale_costs_one_failed_read_and_no_more() {
+    simulate(1, ONE_TARGET, async |sim| {
+        let files = sim.fill(40, 100_000).await;
+        let node = Node::start(sim, 100, MIB);
+        let reads = async || {
+            let count = async || {
+                sim.cluster.status().await.targets[0].report.as_ref().unwrap().drives[0]
+                    .counters
+                    .reads
+            };
+            let before = count().await;
+            assert!(node.run(async |vfs| contents(&open(&vfs, "0").await).await).await == files[0]);
+            count().await - before
+        };
+        assert_eq!(reads().await, 1);
+        for number in 1..39 {
+            sim.engine
+                .change(Remove { at: at(&format!("/{number}")), directory: false })
+                .await
+                .unwrap();
+        }
+        sim.sleep(15.0).await;
+        assert_eq!([reads().await, reads().await], [2, 1]);
+    });
+}

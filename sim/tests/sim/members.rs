@@ -235,3 +235,18 @@ fn a_backup_brings_back_what_is_still_on_the_drives_and_names_what_is_not() {
         }
     });
 }
+
+#[test]
+fn old_nodes_that_meet_again_after_a_recovery_answer_no_client() {
+    simulate(2, TWO_TARGETS, async |sim| {
+        let [recovered, a, b] = sim.cluster.fsds()[..] else { unreachable!() };
+        sim.fill(1, 9000).await;
+        sim.cluster.fsds().into_iter().for_each(|fsd| sim.cluster.kill(fsd));
+        let (config, stored) = sim.cluster.fsd(recovered);
+        backup::recover_files(&config, stored, occasion(sim)).unwrap();
+        [recovered, a, b].into_iter().for_each(|fsd| sim.cluster.revive(fsd));
+        sim.sleep(10.0).await;
+        sim.cluster.kill(recovered);
+        assert!(sim.get("/0").await.unwrap_err().message.contains("from before a restore"));
+    });
+}

@@ -67,7 +67,11 @@ impl Fsck {
             let on_drives = status.map_or(String::new(), |_| {
                 format!(", and {} segments on the drives", report.segments)
             });
-            let verdict = if report.clean { ": clean" } else { "" };
+            let verdict = match (report.clean, report.skipped_copies) {
+                (true, 0) => ": clean",
+                (true, _) => ": clean, as far as the drives answer",
+                _ => "",
+            };
             say(format!("Checked {} files and directories{on_drives}{verdict}.", report.inodes))?;
         }
         ensure!(report.clean, "problems found: {problems}");

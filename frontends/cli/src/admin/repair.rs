@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use flashweave_client::Client;
-use flashweave_client::admin::{Settings, SettingsChange, Status, WorkKind};
+use flashweave_client::admin::{
+    DriveState, NodeState, Role, Settings, SettingsChange, Status, WorkKind,
+};
 use flashweave_config::Size;
 
 use super::progress::{follow, show_lost_files};
@@ -31,7 +33,7 @@ pub(crate) enum RepairCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Wait until all data has all its copies. It fails if repair cannot get there
+    /// Wait until all data has all its copies, and all metadata nodes are up. It fails if repair cannot get there
     #[command(after_help = "Example:\n  flashweave repair wait && reboot")]
     Wait {
         /// Report the status then, as JSON
@@ -44,7 +46,7 @@ pub(crate) enum RepairCommand {
 #[group(required = true)]
 pub(crate) struct Change {
     /// How long a drive may be away before its data is copied again, such as 5m
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = parse_grace)]
     after: Option<Duration>,
     /// For how much of the time repair, draining, rebalancing, scrubbing and compaction may run, such as 40%
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
@@ -75,8 +77,19 @@ impl RepairCommand {
                 show(&client.change_settings(change)?, json)
             }
             Self::Wait { json } => {
-                let status = follow(client, "repair", &[WorkKind::Repair], |it| {
-                    it.healthy || is_beyond_repair(it)
+                let has_said = std::cell::Cell::new(false);
+                let status = follow(client, "repair", &[WorkKind::Repair], |status| {
+                    let mut nodes = status.nodes.iter().filter(|node| node.role == Role::Fsd);
+                    let away = nodes.find(|node| node.state != NodeState::Up);
+                    let is_done = away.is_none() && (status.healthy || is_beyond_repair(status));
+                    if !is_done && !has_said.replace(true) {
+                        let cause = away.map(|node| format!("{} is not up", node.name));
+                        tracing::warn!(
+                            "waiting. {}",
+                            cause.unwrap_or_else(|| crate::status::health(status))
+                        );
+                    }
+                    is_done
                 })?;
                 match json {
                     true => output::json(&status)?,
@@ -94,9 +107,7 @@ impl RepairCommand {
 fn is_beyond_repair(status: &Status) -> bool {
     let mut drives = status.nodes.iter().flat_map(|node| &node.drives);
     status.short_segments + status.bad_copies == 0
-        && drives.all(|it| {
-            it.state == flashweave_client::admin::DriveState::Up || it.used_bytes == it.block_bytes
-        })
+        && drives.all(|it| it.state == DriveState::Up || it.used_bytes == it.block_bytes)
 }
 
 fn show(settings: &Settings, json: bool) -> Result<()> {
@@ -128,8 +139,14 @@ fn parse_rate(text: &str) -> Result<u64> {
     }
 }
 
-fn parse_period(text: &str) -> Result<Duration, humantime::DurationError> {
-    if text == "never" { Ok(Duration::ZERO) } else { parse_time(text) }
+fn parse_grace(text: &str) -> Result<Duration> {
+    // To the parser it is months, which would all but switch repair off.
+    ensure!(!text.contains('M'), "write minutes as in 5m, or spell out months");
+    Ok(parse_time(text)?)
+}
+
+fn parse_period(text: &str) -> Result<Duration> {
+    if text == "never" { Ok(Duration::ZERO) } else { parse_grace(text) }
 }
 
 /// Move data from the fuller drives of each pool to the emptier ones. That starts by itself when

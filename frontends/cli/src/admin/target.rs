@@ -4,10 +4,12 @@ use std::cell::Cell;
 
 use anyhow::{Context, Result};
 use flashweave_client::Client;
-use flashweave_client::admin::{DriveState, DriveStatus, Status, WorkKind};
+use flashweave_client::admin::{
+    DriveState, DriveStatus, Namespace, NamespaceState, Status, WorkKind,
+};
 use serde_json::json;
 
-use super::progress::follow;
+use super::progress::{follow, show_lost_files};
 use crate::output::{self, say};
 
 /// Take a target, or one of its drives, out of the cluster. To add one, just start it
@@ -65,6 +67,17 @@ impl TargetCommand {
             }
             Self::Resume { which } => which.report("resumed", &client.resume(&which.name)?),
             Self::Remove { which, force } => {
+                let mut namespaces = client.namespaces()?;
+                namespaces.retain(|it| {
+                    it.drive == which.name || it.drive.split('/').next() == Some(&which.name)
+                });
+
+                let in_the_way = namespaces.iter().find(|it| it.state != NamespaceState::Deleting);
+                if !force && let Some(Namespace { name, drive, .. }) = in_the_way {
+                    anyhow::bail!(
+                        "block namespace {name} lies on {drive}, and cannot be moved; delete it first"
+                    );
+                }
                 if !force {
                     await_drain(client, &client.drain(&which.name)?).with_context(|| {
                         format!(
@@ -73,7 +86,14 @@ impl TargetCommand {
                         )
                     })?;
                 }
-                which.report("removed", &client.remove_drives(&which.name, force)?)
+                which.report("removed", &client.remove_drives(&which.name, force)?)?;
+                let left = client.namespaces()?;
+                for gone in
+                    namespaces.iter().filter(|it| left.iter().all(|other| other.uuid != it.uuid))
+                {
+                    tracing::warn!("block namespace {} is gone with its drive", gone.name);
+                }
+                if which.json { Ok(()) } else { show_lost_files(&client.status()?) }
             }
         }
     }
