@@ -1,7 +1,9 @@
 //! Surviving a panic of `redb`, which reads some pages of a file before it has checked them.
 //!
 //! A release build aborts on any panic, so there is nothing to catch. Instead the work has a thread
-//! of its own, and the panic hook stops that thread for good before it can abort.
+//! of its own, and the panic hook stops that thread for good before it can abort. A build that
+//! unwinds lets the thread end, since one that stays in the hook keeps the hook from being replaced,
+//! which the test harness does as it exits.
 
 use std::cell::Cell;
 use std::sync::{Once, mpsc};
@@ -27,9 +29,7 @@ pub(super) fn guarded<T: Send + 'static>(
                 return usual(panic);
             };
             report(panic.payload_as_str().unwrap_or_default().to_owned());
-            loop {
-                thread::park();
-            }
+            while cfg!(panic = "abort") { thread::park(); }
         }));
     });
     let (sender, outcome) = mpsc::channel();
@@ -39,11 +39,13 @@ pub(super) fn guarded<T: Send + 'static>(
         REPORT.set(Some(Box::new(move |why| drop(on_panic.send(damaged(why))))));
         drop(sender.send(job()));
     };
-    thread::Builder::new()
-        .name("store check".into())
+    let thread = thread::Builder::new().name("store check".into())
         .spawn(run)
         .map_err(|error| Error::Store(redb::Error::Io(error)))?;
-    outcome.recv().expect("the thread reports either way")
+    if cfg!(panic = "unwind") {
+    drop(thread.join());
+}
+outcome.recv().expect("the thread reports either way")
 }
 
 #[cfg(test)]
