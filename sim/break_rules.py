@@ -92,8 +92,8 @@ BREAKS = [
         7,
         "a writer that has ended stays admitted",
         f"{SHARD}/writers.rs",
-        "(!confirmed).then_some(Admission { revoked: true })",
-        "Some(Admission { revoked: false })",
+        "(!confirmed).then_some(Admission { revoked: true, owner: writer.owner })",
+        "Some(Admission { revoked: false, owner: writer.owner })",
     ),
     Break(
         8,

@@ -75,19 +75,16 @@ fn a_mistyped_key_or_value_is_named() {
 }
 
 #[test]
-fn an_address_beyond_loopback_must_be_allowed_in_so_many_words() {
+fn a_node_may_listen_beyond_loopback_but_not_without_its_key() {
     let lab = Lab::small();
     // With --check nothing is bound and nothing is sent.
-    fails(
-        edited(&lab, "listen = \"127.0.0.1", "listen = \"192.0.2.1").arg("--check"),
-        &["not a loopback", "allow_remote"],
-    );
+    succeeds(edited(&lab, "listen = \"127.0.0.1", "listen = \"192.0.2.1").arg("--check"));
     succeeds(
         edited(&lab, "listen = \"127.0.0.1", "allow_remote = true\nlisten = \"192.0.2.1")
             .arg("--check"),
     );
     lab.write("fsd.toml", lab.text("lab/fsd1/fsd.toml").replace("127.0.0.1", "192.0.2.1"));
-    lab.fails("fsd --check --config fsd.toml", &["not a loopback", "allow_remote"]);
+    lab.fails("fsd --check --config fsd.toml", &["node.key", "key init"]);
 }
 
 #[test]

@@ -4,29 +4,18 @@ use std::time::Duration;
 
 use flashweave_fabric::host::{Data, Host, Options};
 use flashweave_fabric::{Digests, Error};
-use flashweave_nvme::fabrics::{DISCOVERY_NQN, DiscoveryEntry};
+use flashweave_nvme::fabrics::DISCOVERY_NQN;
 use flashweave_nvme::identify::{self, cns};
 use flashweave_nvme::log::{self, Event};
 use flashweave_nvme::reservation::{Kind, Report};
 use flashweave_nvme::{Command, Portal, Status, admin, io};
-use flashweave_proto::{Admit, Code, GetClusterMap, GroupId, ShardVersion};
+use flashweave_proto::{Admit, AdmittedWriter, Code, GroupId, KeyId, ShardVersion, TenantId};
 use flashweave_reactor::{Reactor, Spin};
 use flashweave_rpc::Peer;
 use futures_util::future::{join, join_all};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::support::*;
-
-macro_rules! on_both_engines {
-    ($($name:ident,)*) => {
-        mod native {
-            $(#[test] fn $name() { super::$name("native") })*
-        }
-        mod spdk {
-            $(#[test] fn $name() { if crate::support::has_spdk() { super::$name("spdk") } })*
-        }
-    };
-}
 
 on_both_engines! {
     data_and_identifiers_outlast_a_restart,
@@ -110,34 +99,46 @@ fn a_fenced_writer_is_shut_out_for_good_and_none_outlasts_a_restart(engine: &str
     let handle = reactor.handle().clone();
     reactor.block_on(async move {
         let (host, patience) = (Host::new(&handle), Duration::from_secs(60));
-        let name = lab.text("lab/cluster.toml").split('"').nth(1).unwrap().to_owned();
-        let fsd = Peer::new(&handle, lab.node("fsd1").address.parse().unwrap(), &name);
-        let map = fsd.call(GroupId::REGISTRY, GetClusterMap {}, patience).await.unwrap();
+        let nodes = lab.credentials(None);
+        let map = lab.map(&handle, &nodes).await;
         lab.kill(&["fsd1"]);
         let info = &map.targets[0].info;
-        let files =
-            Export { portal: info.portals()[0], nqn: map.cluster.files_nqn(map.targets[0].id) };
-        let admit = async |version, hosts: &[u8]| {
+        let files = Export::new(
+            info.portals()[0],
+            &map.cluster.files_nqn(map.targets[0].id, TenantId::DEFAULT),
+        );
+        let connect = async |nqn: String| {
+            attach(
+                &host,
+                Options {
+                    secret: Some(map.pass.secret(&nqn)),
+                    host_nqn: nqn,
+                    host_id: None,
+                    ..files.options(9)
+                },
+            )
+            .await
+        };
+        let as_writer =
+            async |n: u64| connect(map.cluster.writer_nqn(GroupId::ROOT_SHARD, n.into())).await;
+        let admit = async |version, hosts: &[u64]| {
             let (list, writers) = (
                 ShardVersion { shard: GroupId::ROOT_SHARD, version },
-                hosts.iter().map(|&n| host_nqn(n)).collect(),
+                hosts.iter().map(|&n| AdmittedWriter { writer: n.into(), owner: None }).collect(),
             );
             let call = Admit { cluster_id: map.cluster.id, target: "t1".into(), list, writers };
-            let target = Peer::new(&handle, info.manage_address.parse().unwrap(), &name);
+            let target = Peer::new(&handle, info.manage_address.parse().unwrap(), &nodes);
             target
                 .call(GroupId::REGISTRY, call, patience)
                 .await
                 .map(drop)
                 .map_err(|failure| failure.code())
         };
-        let as_reader = async || {
-            attach(&host, Options { host_nqn: map.cluster.reader_nqn(), ..files.options(9) }).await
-        };
+        let as_reader = async || connect(map.cluster.reader_nqn(KeyId::NODES)).await;
 
-        assert_eq!(status(files.connect_as(&host, 1).await), Status::CONNECT_INVALID_HOST);
+        assert_eq!(status(as_writer(1).await), Status::CONNECT_INVALID_HOST);
         admit(100, &[1, 2]).await.unwrap();
-        let (victim, bystander) =
-            (files.connect_as(&host, 1).await.unwrap(), files.connect_as(&host, 2).await.unwrap());
+        let (victim, bystander) = (as_writer(1).await.unwrap(), as_writer(2).await.unwrap());
         write(&victim, 0, &[1; 8 * MIB]).await.unwrap();
         let flood = join_all((0..8).map(async |n| {
             let mut round = 0u8;
@@ -152,7 +153,7 @@ fn a_fenced_writer_is_shut_out_for_good_and_none_outlasts_a_restart(engine: &str
         join(flood, fence).await;
         bystander.0.flush(bystander.1).await.unwrap();
         assert!(read(&as_reader().await.unwrap(), 0, 8 * MIB).await == vec![0xee; 8 * MIB]);
-        assert_eq!(status(files.connect_as(&host, 1).await), Status::CONNECT_INVALID_HOST);
+        assert_eq!(status(as_writer(1).await), Status::CONNECT_INVALID_HOST);
         assert_eq!(admit(100, &[1, 2]).await, Err(Code::Stale));
 
         lab.kill(&["t1"]);
@@ -165,11 +166,11 @@ fn a_fenced_writer_is_shut_out_for_good_and_none_outlasts_a_restart(engine: &str
             assert!(restarted.try_wait().unwrap().is_none());
             handle.sleep(Duration::from_millis(10)).await;
         }
-        assert_eq!(status(files.connect_as(&host, 2).await), Status::CONNECT_INVALID_HOST);
+        assert_eq!(status(as_writer(2).await), Status::CONNECT_INVALID_HOST);
         assert!(read(&as_reader().await.unwrap(), 0, 8 * MIB).await == vec![0xee; 8 * MIB]);
         assert_eq!(admit(100, &[1, 2]).await, Err(Code::Stale));
         admit(101, &[2]).await.unwrap();
-        files.connect_as(&host, 2).await.unwrap();
+        as_writer(2).await.unwrap();
         restarted.kill().and_then(|()| restarted.wait()).unwrap();
     });
 }
@@ -182,7 +183,7 @@ fn reused_space_reads_as_zeros(engine: &str) {
 
 fn reuse_space(lab: Lab) {
     // Each namespace takes nearly all of the drive, so it must get clusters that the last one had.
-    const LEN: usize = 110 * MIB;
+    const LEN: usize = 100 * MIB;
     on_host(async move |host| {
         let touch_and_check = async |attached: &Attached| {
             for cluster in 0..LEN / MIB {
@@ -191,7 +192,7 @@ fn reuse_space(lab: Lab) {
             assert!(read(attached, 0, LEN).await == vec![0; LEN]);
         };
         let attach_new = async |name| {
-            Export::create(&lab, name, "--size 110MiB --allow-any-host")
+            Export::create(&lab, name, "--size 100MiB --allow-any-host")
                 .connect_as(&host, 1)
                 .await
                 .unwrap()
@@ -259,12 +260,13 @@ fn hosts_are_allowed_and_removed_while_they_are_connected(engine: &str) {
     let lab = lab(engine);
     let export = Export::create(&lab, "a", "--size 8MiB");
     on_host(async move |host| {
+        assert_eq!(status(export.connect_as(&host, 1).await), Status::CONNECT_INVALID_HOST);
+        lab.run(&format!("namespace allow a {} {}", host_nqn(1), host_nqn(2)));
+        let export = export.with_secrets(&lab, "a");
         let is_refused = async |number| {
             status(export.connect_as(&host, number).await) == Status::CONNECT_INVALID_HOST
         };
         let works = async |attached: &Attached| write(attached, 0, &[1; 4096]).await.is_ok();
-        assert!(is_refused(1).await);
-        lab.run(&format!("namespace allow a {} {}", host_nqn(1), host_nqn(2)));
         let [one, two] = [
             export.connect_as(&host, 1).await.unwrap(),
             export.connect_as(&host, 2).await.unwrap(),
@@ -383,10 +385,7 @@ fn two_addresses_lead_to_one_namespace_and_discovery_stays_usable(engine: &str) 
     let lab = lab(engine);
     lab.add_address();
     let exports =
-        Export::all(&lab.json(&format!(
-            "namespace create a --target t1 --size 8MiB --allow-host {}",
-            host_nqn(1)
-        )));
+        Export::all(&lab.json("namespace create a --target t1 --size 8MiB --allow-any-host"));
     Export::create(&lab, "hidden", &format!("--size 8MiB --allow-host {}", host_nqn(2)));
     let mut discovery =
         raw::Queue::admin(&Export { nqn: DISCOVERY_NQN.into(), ..exports[1].clone() }, 2000);
@@ -399,20 +398,7 @@ fn two_addresses_lead_to_one_namespace_and_discovery_stays_usable(engine: &str) 
         .run(command(admin::GET_LOG_PAGE, 0, u32::from(log::DISCOVERY) | 2047 << 16, 0), 8192)
         .outcome()
         .unwrap();
-    let text = |field: &[u8]| String::from_utf8_lossy(field).trim_matches([' ', '\0']).to_owned();
-    let entries = <[DiscoveryEntry]>::ref_from_bytes(&discovery.data[1024..]).unwrap().iter();
-    let mut found: Vec<_> = entries
-        .filter(|entry| entry.subsystem_type == DiscoveryEntry::NVM_SUBSYSTEM)
-        .map(|it| {
-            (
-                Portal::tcp(
-                    format!("{}:{}", text(&it.address), text(&it.service_id)).parse().unwrap(),
-                ),
-                text(&it.subsystem_nqn),
-            )
-        })
-        .collect();
-    found.sort();
+    let found = subsystems_in(&discovery.data);
     assert_eq!(found, exports.iter().map(|it| (it.portal, it.nqn.clone())).collect::<Vec<_>>());
 
     on_host(async move |host| {

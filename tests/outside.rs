@@ -24,7 +24,7 @@ impl Drop for Running {
     }
 }
 
-fn free_address() -> SocketAddr {
+pub(crate) fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
@@ -49,10 +49,8 @@ fn linux_discovers_connects_and_verifies_ext4_with_and_without_digests() {
 
 #[test]
 fn our_host_works_against_nvmet() {
-    let (lab, export) = (
-        Lab::empty(),
-        Export { portal: Portal::tcp(free_address()), nqn: "nqn.2026-01.org.example:nvmet".into() },
-    );
+    let (lab, export) =
+        (Lab::empty(), Export::new(Portal::tcp(free_address()), "nqn.2026-01.org.example:nvmet"));
     let Some(mut guest) = Guest::new(
         &lab,
         &["--from-host", &format!("{}:4420", export.portal.address.port())],
@@ -123,7 +121,7 @@ fn our_host_works_against_spdks_target() {
     }
     let (folder, export) = (
         tempfile::tempdir().unwrap(),
-        Export { portal: Portal::tcp(free_address()), nqn: "nqn.2016-06.io.spdk:peer".into() },
+        Export::new(Portal::tcp(free_address()), "nqn.2016-06.io.spdk:peer"),
     );
     let call = |method, params| json!({ "method": method, "params": params });
     let address = json!({ "trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": export.portal.address.port().to_string() });

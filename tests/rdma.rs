@@ -59,7 +59,7 @@ fn our_host_works_against_nvmet_rdma_and_our_target_closes_on_bad_capsules() {
     }
     let lab = rdma_lab("--targets 1 --drive-size 128MiB");
     let portal = Portal::rdma(format!("{RDMA_ADDRESS}:4420").parse().unwrap());
-    let linux = Export { portal, nqn: "nqn.2026-01.org.example:nvmet".into() };
+    let linux = Export::new(portal, "nqn.2026-01.org.example:nvmet");
     let mut nvmet = script("nvmet.sh")
         .args(["rdma", RDMA_ADDRESS, &linux.nqn])
         .current_dir(lab.path(""))

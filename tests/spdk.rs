@@ -48,16 +48,6 @@ fn a_missing_or_older_nvmf_tgt_is_refused_with_the_reason() {
 }
 
 #[test]
-fn the_native_engine_refuses_caps_by_name() {
-    let lab = lab("native");
-    Export::create(&lab, "a", "--size 8MiB");
-    lab.fails(
-        "namespace limit a --max-iops 1000",
-        &["t1 runs the native engine, which has no caps"],
-    );
-}
-
-#[test]
 fn a_dead_nvmf_tgt_is_replaced_with_all_its_settings_and_none_outlives_its_parent() {
     if !has_spdk() {
         return;

@@ -178,12 +178,53 @@ fn a_malformed_or_oversized_message_closes_its_connection_alone() {
         .replace('"', "");
     for address in [lab.node("fsd1").address, manage] {
         let undecodable = frame(3, crc_fast::crc32_iscsi(&[0xff; 3]), &[0xff; 3]);
-        for bytes in
-            [random_bytes(2, 1000), frame((8 << 20) + 1, 0, &[]), frame(2, 0, &[8, 1]), undecodable]
-        {
-            assert_eq!(answer_to(&address, &bytes, false), [0; 0]);
+        let endless_handshake =
+            [&[22, 3, 1, 0x3f, 0xff, 1, 0, 0xff, 0xff][..], &[0; 16000]].concat();
+        for bytes in [random_bytes(2, 1000), undecodable, endless_handshake] {
+            // At most an alert of TLS.
+            assert!(answer_to(&address, &bytes, false).len() <= 7);
         }
     }
-    assert!(lab.text("lab/fsd1/log").contains("over the limit of 8388608"));
     client.write("/g", client.read("/f").unwrap()).unwrap();
+}
+
+#[test]
+fn a_crowd_that_never_authenticates_is_bounded_and_keeps_nobody_out() {
+    const CROWD: usize = 1500;
+    let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    limit.current = limit.maximum;
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+    let lab = Lab::start("--targets 1 --meta 1 --drive-size 128MiB");
+    let closed = Export::create(&lab, "a", &format!("--size 8MiB --allow-host {}", host_nqn(1)));
+    for (node, first_words) in
+        [("fsd1", vec![22, 3, 1, 2, 0]), ("t1", [ic_request(), connect(&closed, 0)].concat())]
+    {
+        let (address, process) = (lab.node(node).address, format!("/proc/{}", lab.pid(node)));
+        let descriptors = || std::fs::read_dir(format!("{process}/fd")).unwrap().count();
+        let kibibytes = || {
+            let status = std::fs::read_to_string(format!("{process}/status")).unwrap();
+            status
+                .split("RssAnon:")
+                .nth(1)
+                .unwrap()
+                .split_whitespace()
+                .next()
+                .unwrap()
+                .parse::<usize>()
+                .unwrap()
+        };
+        let (idle, lean) = (descriptors(), kibibytes());
+        let knock = |_| {
+            let mut stream = TcpStream::connect(&address).unwrap();
+            _ = stream.write_all(&first_words);
+            stream
+        };
+        let crowd: Vec<_> = (0..CROWD).map(knock).collect();
+        let client = lab.client();
+        client.write("/f", random_bytes(1, MIB)).unwrap();
+        assert!(client.read("/f").unwrap() == random_bytes(1, MIB));
+        assert!(descriptors() < idle + 1100 && kibibytes() < lean + (100 << 10), "{node}");
+        wait_until("their time is up", || descriptors() < idle + 20);
+        drop(crowd);
+    }
 }

@@ -1,26 +1,44 @@
 //! The cluster file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_config::{Address, Name, Version};
+use flashweave_config::{Address, Name, Version, relative_to};
+use flashweave_keys::{Key, Role, warn_unless_private};
+use flashweave_rpc::Credentials;
 use serde::{Deserialize, Deserializer, de};
 
 use crate::{Error, ErrorKind, Result, Transport};
 
 /// How to reach a cluster: the contents of a `cluster.toml`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug)]
 pub struct Config {
-    #[serde(default, rename = "version")]
-    _version: Version,
-    pub(crate) cluster: Name,
+    cluster: Name,
     pub(crate) metadata: Vec<Address>,
-    #[serde(default = "default_timeout", deserialize_with = "duration")]
     pub(crate) timeout: Duration,
-    #[serde(default)]
     pub(crate) transport: Transport,
     pub(crate) rdma_traffic_class: Option<u8>,
+    key: Key,
+    path: PathBuf,
+    /// The file that has the key: this one, or the one that it names.
+    key_path: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ClusterFile {
+    #[serde(default, rename = "version")]
+    _version: Version,
+    cluster: Name,
+    metadata: Vec<Address>,
+    key: Option<Key>,
+    key_file: Option<PathBuf>,
+    #[serde(default = "default_timeout", deserialize_with = "duration")]
+    timeout: Duration,
+    #[serde(default)]
+    transport: Transport,
+    rdma_traffic_class: Option<u8>,
 }
 
 impl Config {
@@ -32,16 +50,73 @@ impl Config {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let path = if path.is_dir() { &path.join("cluster.toml") } else { path };
-        let config: Self = flashweave_config::load(path)
-            .map_err(|error| Error::new(ErrorKind::InvalidInput, error.to_string()))?;
-        if config.metadata.is_empty() {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("{}: metadata must list at least one fsd node", path.display()),
-            ));
+        let invalid = |error: flashweave_config::Error| {
+            Error::new(ErrorKind::InvalidInput, error.to_string())
+        };
+        let refuse = |why: &str| {
+            Err(Error::new(ErrorKind::InvalidInput, format!("{}: {why}", path.display())))
+        };
+        let ClusterFile {
+            cluster,
+            metadata,
+            key,
+            key_file,
+            timeout,
+            transport,
+            rdma_traffic_class,
+            ..
+        } = flashweave_config::load(path).map_err(invalid)?;
+        if metadata.is_empty() {
+            return refuse("metadata must list at least one fsd node");
         }
-        let timeout = config.timeout;
+        let own_path = std::path::absolute(path).unwrap_or(path.to_owned());
+        let (key, key_path) = match (key, key_file.map(|file| relative_to(path, &file))) {
+            (Some(key), None) => {
+                warn_unless_private(path);
+                (key, own_path.clone())
+            }
+            (None, Some(file)) => (Key::load(&file).map_err(invalid)?, file),
+            (Some(_), Some(_)) => return refuse("set either key or key_file, not both"),
+            (None, None) => {
+                return refuse(
+                    "it has no key. An administrator makes a cluster file with `flashweave key create`; `flashweave up` adds the key to its own",
+                );
+            }
+        };
+        let config = Self {
+            cluster,
+            metadata,
+            timeout,
+            transport,
+            rdma_traffic_class,
+            key,
+            path: own_path,
+            key_path,
+        };
         Ok(config.with_timeout(timeout))
+    }
+
+    /// Whether its key may only read.
+    pub fn is_read_only(&self) -> bool {
+        self.key.role == Role::ReadOnly
+    }
+
+    /// Its key.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// The file that has its key: the cluster file, or the one that `key_file` names.
+    pub fn key_path(&self) -> &Path {
+        &self.key_path
+    }
+
+    /// When the cluster refuses the key, they look in the file for its successor.
+    pub(crate) fn credentials(&self) -> Rc<Credentials> {
+        let path = self.path.clone();
+        Credentials::renewable(&self.cluster, self.key.clone(), move || {
+            Some(Self::load(&path).ok()?.key)
+        })
     }
 
     /// Reads the cluster file that [`Config::ENV`] names.

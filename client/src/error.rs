@@ -55,6 +55,12 @@ pub enum ErrorKind {
     Stale,
     /// The caller stopped waiting: see [`interruptible`](crate::interruptible).
     Interrupted,
+    /// The key is unknown or revoked, or is not an administrator's.
+    PermissionDenied,
+    /// The key may only read.
+    ReadOnly,
+    /// The tenant has all the bytes or files that its policy gives it.
+    QuotaExceeded,
     /// Anything else.
     Other,
 }
@@ -112,6 +118,9 @@ impl Error {
             ErrorKind::NotPermitted => Errno::PERM,
             ErrorKind::Unsupported => Errno::OPNOTSUPP,
             ErrorKind::Stale => Errno::STALE,
+            ErrorKind::PermissionDenied => Errno::ACCESS,
+            ErrorKind::ReadOnly => Errno::ROFS,
+            ErrorKind::QuotaExceeded => Errno::DQUOT,
             // Not EINTR, after which callers try again.
             ErrorKind::Interrupted => Errno::CANCELED,
             ErrorKind::Damaged | ErrorKind::Unreachable | ErrorKind::Other => Errno::IO,
@@ -139,9 +148,13 @@ impl From<Failure> for Error {
             | Code::Pending
             | Code::NotLeader
             | Code::Busy
+            | Code::Throttled
             | Code::LeaseLost
             | Code::SessionExpired => ErrorKind::Unavailable,
             Code::NoAttribute => ErrorKind::NoAttribute,
+            Code::Denied => ErrorKind::PermissionDenied,
+            Code::ReadOnly => ErrorKind::ReadOnly,
+            Code::QuotaExceeded => ErrorKind::QuotaExceeded,
             Code::TooManyLinks => ErrorKind::TooManyLinks,
             Code::TooManyLocks => ErrorKind::TooManyLocks,
             Code::NotPermitted => ErrorKind::NotPermitted,

@@ -17,7 +17,7 @@
 //! ```
 //!
 //! [`Client`] and [`File`] block, and may be shared between threads. The work is done by [`engine`],
-//! on one reactor thread for each client. [`admin`] has status, layouts and block namespaces.
+//! on one reactor thread for each client. [`admin`] has status, layouts, tenants and block namespaces.
 //! A [`Listing`] lets a data loader read files without asking for them. [`gpu`] reads into GPU memory.
 //! [`vfs`] is what a mount is built on: calls by inode, with caches and locks.
 #![forbid(unsafe_code)]

@@ -64,7 +64,7 @@ pub(crate) fn start_engine<S: 'static>(
         fallback.iter().for_each(|fallback| tracing::warn!("{fallback}"));
         let handle = reactor.handle();
         build(
-            Engine::new(handle, &config.cluster, &addresses, config.timeout, transports),
+            Engine::new(handle, &config.credentials(), &addresses, config.timeout, transports),
             fallback,
         )
     });

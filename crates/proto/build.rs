@@ -1,6 +1,8 @@
 //! Generates the message types, with no need for a system `protoc`.
 
-const IDS: [&str; 9] = [
+const IDS: [&str; 11] = [
+    "KeyId",
+    "TenantId",
     "BlobId",
     "DriveId",
     "GroupId",
@@ -18,6 +20,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for name in IDS.into_iter().chain(["Layout", "Layout.protection"]) {
         config.type_attribute(format!("flashweave.{name}"), "#[derive(PartialOrd, Ord)]");
     }
+    config.skip_debug([".flashweave.Pass", ".flashweave.HostSecret"]);
     config.bytes([".flashweave.RaftEntry.data", ".flashweave.RaftMessage.context"]);
     Ok(config
         .compile_fds(protox::compile(["listing.proto", "log.proto", "rpc.proto"], ["schema"])?)?)

@@ -22,7 +22,10 @@ pub struct Config {
     pub name: Name,
     /// Where it keeps its logs and stores.
     pub data_dir: PathBuf,
-    /// Permits an address other than loopback.
+    /// The file with the nodes' key.
+    #[serde(default = "default_key_file")]
+    pub key_file: PathBuf,
+    /// Older files needed it to listen beyond loopback. It has no effect.
     #[serde(default)]
     pub allow_remote: bool,
     /// The copies in the root directory's layout, when the cluster is founded.
@@ -61,7 +64,7 @@ impl Config {
         config
             .pid_file
             .iter_mut()
-            .chain([&mut config.data_dir])
+            .chain([&mut config.data_dir, &mut config.key_file])
             .for_each(|named| *named = relative_to(path, named));
         Ok(config)
     }
@@ -104,10 +107,14 @@ impl Config {
         } else if !(Size(64 << 10)..=Size(1 << 30)).contains(&self.log_size) {
             "log_size must be from 64KiB to 1GiB".to_owned()
         } else {
-            return self.own().address.check_listen("this node's address", self.allow_remote);
+            return Ok(());
         };
         Err(Invalid(fault))
     }
+}
+
+fn default_key_file() -> PathBuf {
+    "node.key".into()
 }
 
 fn default_copies() -> u32 {

@@ -8,13 +8,15 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use flashweave_proto::{Code, Failure, GroupId, Request};
+use flashweave_keys::{Key, PublicKey};
+use flashweave_proto::{Code, Failure, GroupId, Origin, Reply, Request};
 use flashweave_raft_meta::GroupFiles;
 use flashweave_reactor::{Handle, Listener, Reactor, Spin, outwait_predecessor};
-use flashweave_rpc::Quorum;
+use flashweave_rpc::{Credentials, Quorum, Service};
 use futures_channel::oneshot;
 use futures_lite::future;
 
+use crate::callers::Caller;
 use crate::node::{Node, Observers};
 use crate::peers::Peers;
 use crate::replica::{Replica, starting};
@@ -73,10 +75,10 @@ pub struct Files {
 }
 
 /// Runs a node until it cannot go on. It is stopped by being killed, which is always safe.
-pub fn run(config: Config) -> Result<std::convert::Infallible, Error> {
+pub fn run(config: Config, key: &Key) -> Result<std::convert::Infallible, Error> {
     let (_lock, files) = open_folder(&config.data_dir)?;
     for _ in 0..RESTARTS {
-        let Err(error) = run_once(config.clone(), files.clone());
+        let Err(error) = run_once(config.clone(), key, files.clone());
         // Nothing of the last run may still write to the files.
         let stores = [&files.registry, &files.shard].map(|it| it.logs.iter().chain([&it.store]));
         let is_let_go =
@@ -89,10 +91,10 @@ pub fn run(config: Config) -> Result<std::convert::Infallible, Error> {
         }
         tracing::error!("starting again, since a replica is damaged");
     }
-    run_once(config, files)
+    run_once(config, key, files)
 }
 
-fn run_once(config: Config, files: Files) -> Result<std::convert::Infallible, Error> {
+fn run_once(config: Config, key: &Key, files: Files) -> Result<std::convert::Infallible, Error> {
     let reactor = Reactor::new(Spin::NEVER).map_err(Error::Reactor)?;
     if let Some(reason) = reactor.fallback_reason() {
         tracing::warn!("io_uring is not available ({reason}): using epoll");
@@ -104,9 +106,11 @@ fn run_once(config: Config, files: Files) -> Result<std::convert::Infallible, Er
     );
     let listener = listener.map_err(|error| Error::Listen(address, error))?;
     tracing::info!("metadata node {} listens on {address}", config.name);
+    let credentials = Credentials::new(&config.cluster, key.clone());
     Err(reactor.block_on(serve(
         reactor.handle().clone(),
         config,
+        credentials,
         files,
         listener,
         std::process::id(),
@@ -117,19 +121,24 @@ fn run_once(config: Config, files: Files) -> Result<std::convert::Infallible, Er
 pub async fn serve(
     handle: Handle,
     config: Config,
+    credentials: Rc<Credentials>,
     files: Files,
     listener: Box<dyn Listener>,
     pid: u32,
 ) -> Error {
     let addresses: Vec<_> = config.nodes.iter().map(|node| node.address.0).collect();
-    let quorum = Rc::new(Quorum::new(&handle, &config.cluster, &addresses, 3 * CALL_TIMEOUT));
-    let peers = Rc::new(Peers::new(&handle, &config.cluster));
+    let quorum = Rc::new(Quorum::new(&handle, &credentials, &addresses, 3 * CALL_TIMEOUT));
+    let peers = Rc::new(Peers::new(&handle, &credentials));
     let [registry, shard] = [GroupId::REGISTRY, GroupId::ROOT_SHARD]
         .map(|group| Replica::new(&handle, &config, group, &peers, &quorum));
-    let front = Rc::new(Front { registry, shard, node: OnceCell::new() });
-    let (cluster, answerer) = (config.cluster.to_string(), front.clone());
-    let answer = async move |request| answerer.answer(request).await;
-    let _server = handle.spawn(flashweave_rpc::serve(handle.clone(), listener, cluster, answer));
+    let front = Rc::new(Front {
+        registry,
+        shard,
+        node: OnceCell::new(),
+        own_key: credentials.cluster_key(),
+    });
+    let _server =
+        handle.spawn(flashweave_rpc::serve(handle.clone(), listener, credentials, front.clone()));
 
     // Each group runs as soon as it can. Another node may need its vote before this one can join the other.
     let observers = Observers::default();
@@ -170,10 +179,37 @@ struct Front {
     registry: Replica,
     shard: Replica,
     node: OnceCell<Rc<Node>>,
+    own_key: PublicKey,
 }
 
 impl Front {
-    async fn answer(&self, request: Request) -> Result<flashweave_proto::Reply, Failure> {
+    fn node(&self) -> Result<&Rc<Node>, Failure> {
+        self.node.get().ok_or_else(starting)
+    }
+}
+
+impl Service for Front {
+    async fn admit(&self, key: PublicKey) -> Result<(), Failure> {
+        if key == self.own_key { Ok(()) } else { self.node()?.identify(key).await.map(drop) }
+    }
+
+    async fn doubt(&self, key: PublicKey) {
+        match self.node.get().filter(|_| key != self.own_key) {
+            Some(node) => node.registry.wait_until(|| node.caller(key).is_none()).await,
+            None => future::pending().await,
+        }
+    }
+
+    async fn answer(&self, key: PublicKey, request: Request) -> Result<Reply, Failure> {
+        // A call that races its key's revocation goes to another node, and hears of it there.
+        let caller = if key == self.own_key {
+            Caller::NODE
+        } else {
+            self.node()?.caller(key).ok_or(Code::NotLeader)?
+        };
+        let mut call = request.call.ok_or_else(crate::service::unknown_call)?;
+        caller.confine(&mut call)?;
+        let origin = request.origin.map(|origin| Origin { owner: Some(caller.owner), ..origin });
         let replica = match request.group {
             GroupId::REGISTRY => &self.registry,
             GroupId::ROOT_SHARD => &self.shard,
@@ -181,15 +217,9 @@ impl Front {
                 return Err(Failure::new(Code::NotFound, format!("there is no group {other}")));
             }
         };
-        match replica.answer(request.call.ok_or_else(crate::service::unknown_call)?).await {
+        match replica.answer(call).await {
             Ok(reply) => reply,
-            Err(call) => {
-                self.node
-                    .get()
-                    .ok_or_else(starting)?
-                    .answer(request.group, request.origin, call)
-                    .await
-            }
+            Err(call) => self.node()?.answer(request.group, caller, origin, call).await,
         }
     }
 }

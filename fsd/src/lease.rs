@@ -7,7 +7,7 @@ use flashweave_proto::layout::Protection;
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
     Allowance, ClusterMap, Code, Failure, Layout, LeaseSegment, Origin, PlaceSegment, Segment,
-    Service, Strip, expect_reply,
+    Service, Strip, TenantId, expect_reply,
 };
 use futures_util::future::try_join_all;
 
@@ -49,7 +49,16 @@ impl Node {
         let remembered = self.shard.view()?.remembered(origin)?;
         let reply = match remembered {
             Some(reply) => reply,
-            None => self.shard.propose(Some(origin), self.plan(&request).await?.into()).await?,
+            None => {
+                self.shard
+                    .propose(
+                        Some(origin),
+                        self.plan(origin.owner.and_then(|it| it.tenant.stored()), &request)
+                            .await?
+                            .into(),
+                    )
+                    .await?
+            }
         };
         let segment: Segment = expect_reply(reply)?;
         // The segment cannot simply be taken back: a retry of this call may have handed it out.
@@ -73,7 +82,11 @@ impl Node {
         try_join_all(admissions).await.map(drop)
     }
 
-    async fn plan(&self, request: &LeaseSegment) -> Result<PlaceSegment, Failure> {
+    async fn plan(
+        &self,
+        tenant: Option<TenantId>,
+        request: &LeaseSegment,
+    ) -> Result<PlaceSegment, Failure> {
         request.layout.check()?;
         // If the registry is out of reach, what has been granted may still do.
         drop(self.handle.timeout(Duration::from_millis(250), self.balance_shares()).await);
@@ -107,6 +120,7 @@ impl Node {
                 columns: placement.columns,
                 wanted_copies: Some(request.layout.copies()).filter(|&wanted| wanted > copies),
                 allowance: None,
+                tenant,
             });
         }
         let names = |wanted: &dyn Fn(&Surveyed) -> bool| {

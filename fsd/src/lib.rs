@@ -1,13 +1,14 @@
 //! The file system daemon. Each node holds a replica of the registry and of the shard.
 //!
 //! [`serve`] is the whole node, on any reactor, and [`run`] starts one from a [`Config`]. `replica`
-//! founds or joins a group. `service` answers calls, and `lease` and `placement` choose where data
+//! founds or joins a group. `callers` confines a call to its key's tenant, `service` answers it, and `lease` and `placement` choose where data
 //! goes. `holders` keeps clients' caches right. `duties` is what a group's leader does unasked:
 //! configuring targets, ending silent leases, fencing, and reclaiming space; and `healing` is its care
-//! for the data. [`backup`] works on a node that is stopped.
+//! for the data. `tenancy` puts tenants' policies in force. [`backup`] works on a node that is stopped.
 #![forbid(unsafe_code)]
 
 pub mod backup;
+mod callers;
 mod condition;
 mod config;
 mod daemon;
@@ -24,6 +25,7 @@ mod service;
 mod shares;
 mod status;
 mod survey;
+mod tenancy;
 mod usage;
 mod watch;
 

@@ -1,13 +1,14 @@
 //! The state of one metadata node.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Instant;
 
+use flashweave_keys::{Key, PublicKey};
 use flashweave_proto::{
-    ClusterMap, Code, Command, DriveId, Failure, GroupId, HolderId, Reply, SessionId, Target,
-    TargetId, WriterId, expect_reply,
+    ClusterMap, Code, Command, DriveId, Failure, GroupId, HolderId, Owner, Pass, Reply, SessionId,
+    Target, TargetId, TenantId, WriterId, expect_reply,
 };
 use flashweave_raft_meta::Group;
 use flashweave_reactor::{Handle, Turnstile};
@@ -15,10 +16,12 @@ use flashweave_rpc::Quorum;
 use flashweave_segment::Host;
 
 use crate::Config;
+use crate::callers::Caller;
 use crate::export::Exports;
 use crate::healing::{Changes, Healing};
 use crate::holders::Holders;
 use crate::peers::Peers;
+use crate::tenancy::Tenancy;
 use crate::watch::Watch;
 
 /// Something that ends unless it is renewed.
@@ -59,6 +62,8 @@ pub(crate) struct Node {
     pub(crate) holders: Rc<Holders>,
     pub(crate) healing: Healing,
     pub(crate) exports: Exports,
+    pub(crate) tenancy: Tenancy,
+    pub(crate) key: Key,
     pub(crate) balancing: Turnstile<Failure>,
     /// When each drive was last known to serve; or else when this node came to lead.
     pub(crate) served_at: RefCell<BTreeMap<DriveId, Instant>>,
@@ -66,7 +71,9 @@ pub(crate) struct Node {
     pub(crate) heard: RefCell<BTreeMap<(GroupId, Lease), Instant>>,
     /// With the registry's index that it was read at.
     map: RefCell<Option<(u64, Rc<ClusterMap>)>>,
-    has_root: Cell<bool>,
+    /// The keys in that map.
+    callers: RefCell<BTreeMap<PublicKey, Caller>>,
+    rooted: RefCell<BTreeSet<TenantId>>,
     /// The targets obey a group that was founded anew, without this node. It must answer no client.
     pub(crate) is_superseded: Cell<bool>,
     watches: RefCell<BTreeMap<TargetId, Rc<Watch>>>,
@@ -91,13 +98,16 @@ impl Node {
             holders: observers.holders.clone(),
             healing: Healing::new(&host, observers.changes.clone()),
             exports: Exports::default(),
+            tenancy: Tenancy::new(handle),
+            key: quorum.credentials().key(),
+            callers: RefCell::default(),
             quorum,
             host,
             balancing: Turnstile::default(),
             served_at: RefCell::default(),
             heard: RefCell::default(),
             map: RefCell::default(),
-            has_root: Cell::new(false),
+            rooted: RefCell::default(),
             is_superseded: Cell::new(false),
             watches: RefCell::default(),
             config,
@@ -115,16 +125,35 @@ impl Node {
         {
             return Ok(map.clone());
         }
-        let map = Rc::new(self.registry.view()?.cluster_map()?.ok_or_else(still_starting)?);
+        let mut map = self
+            .registry
+            .view()?
+            .cluster_map()?
+            .filter(|it| it.tenancy.node_key == self.key.cluster.0)
+            .ok_or_else(still_starting)?;
+        map.pass = Pass::new(Owner::NODES, self.key.secret());
+        let keys =
+            map.tenants.iter().flat_map(|tenant| tenant.keys.iter().map(|key| (tenant.id, key)));
+        self.callers.replace(
+            keys.filter_map(|(tenant, key)| Some((key.public()?, Caller::new(tenant, key))))
+                .collect(),
+        );
+        let map = Rc::new(map);
         *self.map.borrow_mut() = Some((index, map.clone()));
         Ok(map)
     }
 
-    pub(crate) fn has_root(&self) -> bool {
-        if !self.has_root.get() {
-            self.has_root.set(self.shard.view().and_then(|view| view.has_root()).unwrap_or(false));
-        }
-        self.has_root.get()
+    /// Whose a key is, as far as this node's replica knows.
+    pub(crate) fn caller(&self, key: PublicKey) -> Option<Caller> {
+        self.map().ok().and_then(|_| self.callers.borrow().get(&key).copied())
+    }
+
+    /// Whether a tenant has been given its root and its account.
+    pub(crate) fn has_root(&self, tenant: TenantId) -> bool {
+        let mut rooted = self.rooted.borrow_mut();
+        let has_account =
+            || self.shard.view().and_then(|view| view.account(tenant)).is_ok_and(|it| it.is_some());
+        rooted.contains(&tenant) || has_account() && rooted.insert(tenant)
     }
 
     pub(crate) fn watch(&self, target: &Target) -> Result<Rc<Watch>, Failure> {
@@ -132,7 +161,7 @@ impl Node {
         let mut watches = self.watches.borrow_mut();
         let known = watches.get(&target.id).filter(|watch| watch.address() == address).cloned();
         let watch = known.unwrap_or_else(|| {
-            Rc::new(Watch::new(&self.handle, address, &self.config.cluster, &target.info.name))
+            Rc::new(Watch::new(&self.handle, address, self.quorum.credentials(), &target.info.name))
         });
         watches.insert(target.id, watch.clone());
         Ok(watch)

@@ -10,7 +10,7 @@ use flashweave_proto::limits::MAX_MEMBERS;
 use flashweave_proto::{Call, Failure, GetReplica, GroupId, RaftMessage, Rpc, SnapshotChunk};
 use flashweave_raft_meta::Transport;
 use flashweave_reactor::Handle;
-use flashweave_rpc::Peer;
+use flashweave_rpc::{Credentials, Peer};
 
 use crate::watch::parse_address;
 
@@ -24,14 +24,14 @@ const CHECK_EVERY: Duration = Duration::from_secs(3);
 
 pub(crate) struct Peers {
     handle: Handle,
-    cluster: String,
+    credentials: Rc<Credentials>,
     /// Each with the time that its connection was last checked.
     known: RefCell<BTreeMap<String, (Rc<Peer>, Instant)>>,
 }
 
 impl Peers {
-    pub(crate) fn new(handle: &Handle, cluster: &str) -> Self {
-        Self { handle: handle.clone(), cluster: cluster.to_owned(), known: RefCell::default() }
+    pub(crate) fn new(handle: &Handle, credentials: &Rc<Credentials>) -> Self {
+        Self { handle: handle.clone(), credentials: credentials.clone(), known: RefCell::default() }
     }
 
     /// Makes one attempt at a call that any node answers at once.
@@ -57,7 +57,7 @@ impl Peers {
             }
             return Ok(peer.clone());
         }
-        let peer = Rc::new(Peer::new(&self.handle, parse_address(address)?, &self.cluster));
+        let peer = Rc::new(Peer::new(&self.handle, parse_address(address)?, &self.credentials));
         // Most of them have long been left.
         if known.len() == 4 * MAX_MEMBERS {
             known.clear();

@@ -1,14 +1,18 @@
 //! Answering calls.
 
+use std::rc::Rc;
 use std::time::Duration;
 
+use flashweave_keys::Secret;
 use flashweave_proto::{
-    Announce, BlockNamespace, Call, Code, Command, Done, Failure, GroupId, Lookup, Origin, Probe,
-    Renew, Reply, SetLayout, expect_reply,
+    Announce, BlockNamespace, Call, Code, Command, CreateNamespace, Done, Failure, GetHostSecret,
+    GroupId, HostSecret, Lookup, OpenSession, Origin, Owner, Pass, Probe, Renew, Reply, SetLayout,
+    expect_reply,
 };
 use flashweave_raft_meta::Group;
 use flashweave_rpc::Peer;
 
+use crate::callers::Caller;
 use crate::lease::check_layout;
 use crate::node::{Lease, Node, propose, still_starting, superseded};
 use crate::watch::{CALL_TIMEOUT, parse_address};
@@ -17,6 +21,7 @@ impl Node {
     pub(crate) async fn answer(
         &self,
         group: GroupId,
+        caller: Caller,
         origin: Option<Origin>,
         call: Call,
     ) -> Result<Reply, Failure> {
@@ -28,58 +33,118 @@ impl Node {
             return Err(superseded());
         }
         group.check_leading().await?;
-        origin.into_iter().for_each(|origin| self.renew(group, Lease::Session(origin.session)));
+        if let Some(Origin { session, owner, .. }) = origin
+            && group.view()?.has_session(session, owner)?
+        {
+            self.renew(group, Lease::Session(session));
+        }
+        self.meter_request(caller.owner, &call).await?;
         match call {
-            Call::OpenSession(open) => group.propose(None, open.into()).await,
+            Call::OpenSession(_) => {
+                group.propose(None, OpenSession { owner: Some(caller.owner) }.into()).await
+            }
             Call::CloseSession(close) => change(group, origin, close).await,
-            Call::Renew(renew) => self.renew_leases(group, renew).map(Reply::from),
+            Call::Renew(renew) => self.renew_leases(group, caller.owner, renew).map(Reply::from),
             Call::Export(export) => self
                 .exports
                 .next_part(&self.handle, &self.config.cluster, group, export)
                 .await
                 .map(Reply::from),
-            call if group.id() == GroupId::REGISTRY => self.answer_registry(origin, call).await,
-            call => self.answer_shard(origin, call).await,
+            call if group.id() == GroupId::REGISTRY => {
+                self.answer_registry(caller, origin, call).await
+            }
+            call => self.answer_shard(caller, origin, call).await,
         }
     }
 
-    async fn answer_registry(&self, origin: Option<Origin>, call: Call) -> Result<Reply, Failure> {
+    async fn answer_registry(
+        &self,
+        caller: Caller,
+        origin: Option<Origin>,
+        call: Call,
+    ) -> Result<Reply, Failure> {
         let registry = &self.registry;
-        self.map()?;
+        let map = self.map()?;
+        let file_bytes = |name: &str| {
+            caller.check_namespace(&map, name)?;
+            let tenant = map
+                .living_tenants()
+                .filter(|it| name.starts_with(&it.prefix()))
+                .max_by_key(|it| it.id);
+            let account = tenant.map(|it| self.shard.view()?.account(it.id)).transpose()?.flatten();
+            Ok::<_, Failure>(account.map(|it| it.bytes))
+        };
         match call {
             Call::GetClusterMap(_) => {
-                Ok(registry.read().await?.cluster_map()?.ok_or_else(still_starting)?.into())
+                drop(registry.read().await?);
+                let mut map = Rc::unwrap_or_clone(self.map()?);
+                map.pass = Pass::new(caller.owner, self.key.secret());
+                caller.censor_map(&mut map);
+                Ok(map.into())
             }
+            Call::GetHostSecret(get) => {
+                caller.check_namespace(&map, &get.namespace)?;
+                self.host_secret(&get).await.map(Reply::from)
+            }
+            Call::CreateTenant(create) => change(registry, origin, create).await,
+            Call::DeleteTenant(delete) => change(registry, origin, delete).await,
+            Call::AddKey(add) => change(registry, origin, add).await,
+            Call::RevokeKey(revoke) => change(registry, origin, revoke).await,
+            Call::Policies(policies) => change(registry, origin, policies).await,
+            Call::ForgetTenant(forget) => registry.propose(None, forget.into()).await,
             Call::Announce(announce) => self.register(&announce).await.map(Reply::from),
             Call::RequestShares(request) => registry.propose(None, request.into()).await,
             Call::SetService(set) => change(registry, origin, set).await,
             Call::Settings(settings) => change(registry, origin, settings).await,
-            Call::CreateNamespace(create) => self.change_namespace(origin, create.into()).await,
-            Call::UpdateNamespace(update) => self.change_namespace(origin, update.into()).await,
-            Call::DeleteNamespace(delete) => self.change_namespace(origin, delete.into()).await,
+            Call::CreateNamespace(mut create) => {
+                create.file_bytes = file_bytes(&create.name)?;
+                create.uuid = namespace_uuid(self.key.secret(), &create);
+                self.change_namespace(origin, create.into()).await
+            }
+            Call::UpdateNamespace(mut update) => {
+                update.file_bytes = file_bytes(&update.name)?;
+                self.change_namespace(origin, update.into()).await
+            }
+            Call::DeleteNamespace(delete) => {
+                caller.check_namespace(&map, &delete.name)?;
+                self.change_namespace(origin, delete.into()).await
+            }
             _ => Err(unknown_call()),
         }
     }
 
-    async fn answer_shard(&self, origin: Option<Origin>, call: Call) -> Result<Reply, Failure> {
-        let shard = &self.shard;
-        if !self.has_root() {
+    async fn answer_shard(
+        &self,
+        caller: Caller,
+        origin: Option<Origin>,
+        call: Call,
+    ) -> Result<Reply, Failure> {
+        let (shard, owner) = (&self.shard, caller.owner);
+        if !self.has_root(owner.tenant) {
             return Err(still_starting());
         }
         match call {
-            Call::GetStatus(_) => self.status().await.map(Reply::from),
-            Call::ReportDamage(report) => self.hear_of_damage(report).map(Reply::from),
+            Call::GetStatus(_) => {
+                let mut status = self.status().await?;
+                caller.censor_status(&mut status);
+                Ok(status.into())
+            }
+            Call::Enforce(enforce) => Box::pin(self.enforce(enforce)).await.map(Reply::from),
+            Call::GetConsumption(_) => Box::pin(self.consumption(caller)).await.map(Reply::from),
+            Call::ReportDamage(report) => {
+                self.hear_of_damage(owner.tenant, report).map(Reply::from)
+            }
             Call::CheckSegments(check) => {
                 Box::pin(self.check_segments(check)).await.map(Reply::from)
             }
-            Call::GetUsage(get) => self.usage(&get.layout).await.map(Reply::from),
+            Call::GetUsage(get) => self.usage(owner.tenant, &get.layout).await.map(Reply::from),
             Call::Lookup(lookup) => Ok(shard.read().await?.lookup(&lookup)?.into()),
             Call::Describe(describe) => Ok(shard.read().await?.describe(&describe)?.into()),
             Call::List(list) => Ok(shard.read().await?.list(&list)?.into()),
             Call::GetXattrs(get) => Ok(shard.read().await?.xattrs(get.inode)?.into()),
             Call::TestLock(test) => self.test_lock(test).await.map(Reply::from),
-            Call::Listen(listen) => self.listen(listen).await.map(Reply::from),
-            Call::Held(held) => Ok(Box::new(self.answer_held(origin, *held).await?).into()),
+            Call::Listen(listen) => self.listen(owner, listen).await.map(Reply::from),
+            Call::Held(held) => Ok(Box::new(self.answer_held(owner, origin, *held).await?).into()),
             call => self.change_shard(origin, call).await,
         }
     }
@@ -125,18 +190,41 @@ impl Node {
         Ok(reply)
     }
 
-    fn renew_leases(&self, group: &Group, renew: Renew) -> Result<Done, Failure> {
-        let view = group.view()?;
-        let leases =
-            renew.session.map(Lease::Session).into_iter().chain(renew.writer.map(Lease::Writer));
-        leases.for_each(|lease| self.renew(group, lease));
-        if renew.session.map(|id| view.has_session(id)).transpose()? == Some(false) {
-            return Err(Code::SessionExpired.into());
+    fn renew_leases(&self, group: &Group, owner: Owner, renew: Renew) -> Result<Done, Failure> {
+        let (view, mut outcome) = (group.view()?, Ok(Done {}));
+        let writer = renew
+            .writer
+            .map(|id| (Lease::Writer(id), view.has_writer(id, Some(owner)), Code::LeaseLost));
+        let session = renew.session.map(|id| {
+            (Lease::Session(id), view.has_session(id, Some(owner)), Code::SessionExpired)
+        });
+        for (lease, is_own, code) in writer.into_iter().chain(session) {
+            if is_own? { self.renew(group, lease) } else { outcome = Err(code.into()) }
         }
-        if renew.writer.map(|id| view.has_writer(id)).transpose()? == Some(false) {
-            return Err(Code::LeaseLost.into());
-        }
-        Ok(Done {})
+        outcome
+    }
+
+    async fn host_secret(
+        &self,
+        GetHostSecret { namespace, host }: &GetHostSecret,
+    ) -> Result<HostSecret, Failure> {
+        drop(self.registry.read().await?);
+        let map = self.map()?;
+        let why = match map.namespaces.iter().find(|it| it.name == *namespace).map(|it| &it.access)
+        {
+            Some(access) if access.hosts.contains(host) => {
+                return Ok(HostSecret {
+                    secret: access.seed().secret(self.key.secret()).of_host(host).bytes().to_vec(),
+                });
+            }
+            Some(_) => format!(
+                "{host:.240?} is not among the hosts of namespace {namespace}; `flashweave namespace allow` adds it"
+            ),
+            None => format!(
+                "there is no namespace {namespace:.130?}; `flashweave namespace list` shows them"
+            ),
+        };
+        Err(Failure::new(Code::NotFound, why))
     }
 
     fn checked_layout(&self, origin: Origin, set: SetLayout) -> Result<SetLayout, Failure> {
@@ -153,8 +241,11 @@ impl Node {
 
     /// Registers what the target says when it is asked, not what it once sent: that may be stale.
     async fn register(&self, announce: &Announce) -> Result<Done, Failure> {
-        let peer =
-            Peer::new(&self.handle, parse_address(&announce.manage_address)?, &self.config.cluster);
+        let peer = Peer::new(
+            &self.handle,
+            parse_address(&announce.manage_address)?,
+            self.quorum.credentials(),
+        );
         let report = peer.call(GroupId::REGISTRY, Probe {}, CALL_TIMEOUT).await?;
         let (map, name) = (self.map()?, &report.info.name);
         if report.cluster_id.is_some_and(|id| id != map.cluster.id) {
@@ -187,7 +278,7 @@ impl Node {
             expect_reply(change(&self.registry, origin, command).await?)?;
         let map = self.map()?;
         let drive = map.drive(namespace.drive).ok_or(Code::Internal)?;
-        let report = self.configure(drive.target).await.map_err(|failure| match failure.code() {
+        let report = self.configure_and_forget(drive.target).await.map_err(|failure| match failure.code() {
             Code::NotLeader => failure,
             _ => Failure::new(
                 Code::Pending,
@@ -224,4 +315,13 @@ pub(crate) fn unknown_call() -> Failure {
         Code::Incompatible,
         "this group does not know that call; is this node older than the client?",
     )
+}
+
+/// Targets tell volumes apart by their UUIDs, so no caller may choose one: it could be another tenant's.
+fn namespace_uuid(of_nodes: &Secret, create: &CreateNamespace) -> Vec<u8> {
+    let drawn = of_nodes.derive("namespace", create.name.as_bytes()).derive("uuid", &create.uuid);
+    let mut uuid = drawn.bytes()[..16].to_vec();
+    // Version 4, of RFC 9562.
+    (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x40, uuid[8] & 0x3f | 0x80);
+    uuid
 }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use flashweave_proto::limits::CLUSTER_BYTES;
-use flashweave_proto::{Failure, Layout, Usage};
+use flashweave_proto::{Failure, Layout, TenantId, Usage};
 
 use crate::node::Node;
 
 impl Node {
     /// Garbage counts as free, since a writer waits for it rather than fail.
-    pub(crate) async fn usage(&self, layout: &Layout) -> Result<Usage, Failure> {
+    pub(crate) async fn usage(&self, tenant: TenantId, layout: &Layout) -> Result<Usage, Failure> {
         layout.check()?;
         let (view, map) = (self.shard.read().await?, self.map()?);
         let mut domains = BTreeMap::<_, (u64, u64)>::new();
@@ -25,10 +25,16 @@ impl Node {
             }
         }
         let (capacity, free) = domains.into_values().unzip();
+        let [capacity, free] =
+            [capacity, free].map(|rooms| mirrored(rooms, layout.copies()) * CLUSTER_BYTES);
+        let account = view.account(tenant)?.unwrap_or_default();
+        let quota = account.quota.bytes.unwrap_or(u64::MAX);
         Ok(Usage {
-            capacity_bytes: mirrored(capacity, layout.copies()) * CLUSTER_BYTES,
-            free_bytes: mirrored(free, layout.copies()) * CLUSTER_BYTES,
-            inodes: view.inode_count()?,
+            capacity_bytes: capacity.min(quota),
+            free_bytes: free.min(quota.saturating_sub(account.bytes)),
+            // The root counts here, and not in the quota.
+            inodes: account.files + 1,
+            max_inodes: account.quota.files.map(|files| files.saturating_add(1)),
         })
     }
 }

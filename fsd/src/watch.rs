@@ -10,7 +10,7 @@ use flashweave_proto::{
 };
 use flashweave_raft_meta::Group;
 use flashweave_reactor::{Handle, Turnstile};
-use flashweave_rpc::Peer;
+use flashweave_rpc::{Credentials, Peer};
 
 /// A target that takes longer than this to say how it is, is placed around.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -34,11 +34,16 @@ pub(crate) fn parse_address(text: &str) -> Result<SocketAddr, Failure> {
 }
 
 impl Watch {
-    pub(crate) fn new(handle: &Handle, address: SocketAddr, cluster: &str, name: &str) -> Self {
+    pub(crate) fn new(
+        handle: &Handle,
+        address: SocketAddr,
+        credentials: &Rc<Credentials>,
+        name: &str,
+    ) -> Self {
         let (report, asked_at, is_stuck, admitting) = Default::default();
         Self {
             handle: handle.clone(),
-            peer: Peer::new(handle, address, cluster),
+            peer: Peer::new(handle, address, credentials),
             name: name.to_owned(),
             report,
             asked_at,
@@ -134,8 +139,7 @@ impl Watch {
         target: TargetId,
     ) -> Result<flashweave_raft_meta::AllowList, Failure> {
         let list = shard.view()?.allow_list(target)?;
-        let writers =
-            list.writers.iter().map(|&writer| cluster.writer_nqn(shard.id(), writer)).collect();
+        let writers = list.writers.clone();
         let version = ShardVersion { shard: shard.id(), version: list.version };
         let admit =
             Admit { cluster_id: cluster.id, target: self.name.clone(), list: version, writers };

@@ -1,7 +1,8 @@
-//! Arbitrary bytes, for the shipped target and host, on virtual time and with no real socket.
+//! Arbitrary bytes, for the shipped target, host and RPC server, on virtual time and with no real socket.
 //!
 //! Each function is one fuzz target. It panics if the code under it does, or if a connection never ends.
 
+mod rpc;
 mod world;
 
 use std::rc::Rc;
@@ -18,6 +19,7 @@ use flashweave_reactor::{Handle, Task};
 use flashweave_targetd::{Lane, serve_tcp};
 use zerocopy::{FromBytes, IntoBytes};
 
+pub use self::rpc::metadata;
 use self::world::{ADDRESS, NQN, Pipe, World};
 
 /// Long enough for all that is not waiting for the peer to end.
@@ -137,6 +139,7 @@ async fn use_target(handle: Handle) -> Option<()> {
         subsystem_nqn: NQN.into(),
         host_nqn: NQN.into(),
         host_id: None,
+        secret: None,
         digests: Digests::default(),
         patience: Duration::from_secs(1),
     };
@@ -228,7 +231,9 @@ mod tests {
             // Mostly small numbers, which is what the fields that matter hold.
             let byte = |_| if random.u8(0..4) == 0 { random.u8(..) >> random.u8(0..8) } else { 0 };
             let input: Vec<u8> = (0..400).map(byte).collect();
-            [super::pdu, super::capsule, super::host].iter().for_each(|target| target(&input));
+            [super::pdu, super::capsule, super::host, super::metadata]
+                .iter()
+                .for_each(|target| target(&input));
         }
     }
 }

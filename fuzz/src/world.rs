@@ -8,9 +8,10 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use flashweave_keys::{Key, Secret};
 use flashweave_proto::{Access, Configure, DriveInfo, NamespaceSpec, TargetInfo};
 use flashweave_reactor::{Disk, Handle, Listener, MemoryDisk, Platform, Scheduler, Socket};
-use flashweave_targetd::{Drive, Engine, Lane, Manager, Native, Target};
+use flashweave_targetd::{Capacity, Drive, Engine, Lane, Manager, Native, Target};
 
 pub(crate) const NQN: &str = "nqn.2026-01.org.example:fuzz";
 pub(crate) const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4420);
@@ -48,6 +49,12 @@ impl World {
     }
 }
 
+pub(crate) fn node_key() -> Key {
+    static KEY: std::sync::LazyLock<Key> =
+        std::sync::LazyLock::new(|| Key::of_nodes(Secret::from_bytes([1; 32])));
+    KEY.clone()
+}
+
 async fn start_target(handle: Handle) -> Rc<Lane> {
     let disk: Rc<dyn Disk> = Rc::new(MemoryDisk::new(DRIVE_BYTES).expect("there is memory"));
     let drive =
@@ -55,7 +62,12 @@ async fn start_target(handle: Handle) -> Rc<Lane> {
     let info = TargetInfo { nvme_address: ADDRESS.to_string(), ..TargetInfo::default() };
     let lane = Lane::new(
         &handle,
-        &Target::new(info, vec![drive.await.expect("it is blank")]),
+        &Target::new(
+            info,
+            vec![drive.await.expect("it is blank")],
+            node_key().secret().clone(),
+            &Capacity { drives: vec![1 << 30], network: None },
+        ),
         [disk],
         2 << 20,
     );

@@ -4,14 +4,15 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use flashweave_keys::Key;
 use flashweave_proto::limits::SESSION_LIFETIME;
-use flashweave_proto::{Code, CreateMode, FileKind, Location, Remove, Service};
+use flashweave_proto::{Code, CreateMode, FileKind, Location, Policy, Remove, Service};
 use flashweave_reactor::{Handle, Task};
 
 use crate::faults::Faults;
 use crate::journal::{self, Journal, RECORD_BYTES};
 use crate::workload::{Ledger, creation};
-use crate::{Cluster, Machine, Shape, World};
+use crate::{Cluster, Machine, Shape, World, node_key};
 
 const CLIENTS: usize = 3;
 const FIRST_CLIENT: Machine = 100;
@@ -38,20 +39,13 @@ pub fn chaos(seed: u64, faults: u32) -> Outcome {
             targets: world.pick(2..6) as u8,
             drive_bytes: if is_tight { 16 << 20 } else { 256 << 20 },
             buffer_bytes: 1 << world.pick(20..25),
+            ..Shape::default()
         };
         let cluster = Cluster::start(&world, &handle, shape).await;
-        cluster
-            .client(&handle)
-            .create(creation(
-                Location::from_root(journal::PATH),
-                CreateMode::Exclusive,
-                FileKind::File,
-            ))
-            .await
-            .expect("the journal");
+        let homes = Home::settle(&world, &handle, &cluster).await;
         let mut run = Run {
             faults: Faults::new(&world, &cluster, cluster.client(&handle), is_tight).await,
-            journal: Rc::default(),
+            homes,
             world,
             handle,
             cluster,
@@ -70,12 +64,41 @@ pub fn chaos(seed: u64, faults: u32) -> Outcome {
     Outcome { operations, elapsed, digest }
 }
 
+/// A tenant, and the journal that its clients share.
+struct Home {
+    key: Key,
+    journal: Rc<Journal>,
+}
+
+impl Home {
+    /// The default tenant; and in half of all runs another, whose policy keeps the scheduler busy.
+    async fn settle(world: &World, handle: &Handle, cluster: &Cluster) -> Vec<Self> {
+        let (engine, mut keys) = (cluster.client(handle), vec![node_key().first_administrator()]);
+        if world.one_in(2) {
+            keys.push(cluster.add_tenant(&engine, "other", 2).await);
+            let policy = Policy {
+                max_bytes_per_second: Some(1 << world.pick(24..30)),
+                latency_target_us: world.one_in(2).then_some(1000),
+                max_metadata_ops: world.one_in(2).then_some(500),
+                ..Policy::default()
+            };
+            cluster.apply(&engine, &[("other", policy)]).await;
+        }
+        for key in &keys {
+            let journal =
+                creation(Location::from_root(journal::PATH), CreateMode::Exclusive, FileKind::File);
+            cluster.client_with(handle, key.clone()).create(journal).await.expect("the journal");
+        }
+        keys.into_iter().map(|key| Self { key, journal: Rc::default() }).collect()
+    }
+}
+
 struct Run {
     world: Rc<World>,
     handle: Handle,
     cluster: Rc<Cluster>,
     faults: Faults,
-    journal: Rc<Journal>,
+    homes: Vec<Home>,
     ledgers: Vec<Rc<Ledger>>,
     working: Vec<(Machine, Task<()>)>,
     stop: Rc<Cell<bool>>,
@@ -85,9 +108,10 @@ impl Run {
     fn start_client(&mut self) {
         let ledger = Ledger::new(FIRST_CLIENT + self.ledgers.len() as Machine);
         let handle = self.world.boot(ledger.machine);
-        let (world, engine, stop, own) =
-            (self.world.clone(), self.cluster.client(&handle), self.stop.clone(), ledger.clone());
-        let journal = self.journal.clone();
+        let home = &self.homes[self.ledgers.len() % self.homes.len()];
+        let (engine, journal) =
+            (self.cluster.client_with(&handle, home.key.clone()), home.journal.clone());
+        let (world, stop, own) = (self.world.clone(), self.stop.clone(), ledger.clone());
         let work = handle.spawn(async move {
             own.work(&world, &engine, &journal, &stop).await;
             engine.close().await;
@@ -147,9 +171,23 @@ impl Run {
                 cluster.targets()[self.world.pick(0..cluster.targets().len() as u64) as usize],
             );
         }
-        let engine = cluster.client(&self.handle);
-        let journal = self.journal.verify(&engine).await;
-        for ledger in &self.ledgers {
+        for (number, home) in self.homes.iter().enumerate() {
+            self.verify_and_remove(
+                home,
+                self.ledgers.iter().skip(number).step_by(self.homes.len()),
+            )
+            .await;
+        }
+        cluster.restart_dead().await;
+        self.faults.set_service(|it| it.drive.missing, Service::Removed).await;
+        self.await_empty_drives().await;
+        cluster.fsds().into_iter().for_each(|fsd| cluster.check_invariants(fsd));
+    }
+
+    async fn verify_and_remove(&self, home: &Home, ledgers: impl Iterator<Item = &Rc<Ledger>>) {
+        let engine = self.cluster.client_with(&self.handle, home.key.clone());
+        let journal = home.journal.verify(&engine).await;
+        for ledger in ledgers {
             ledger.verify(&engine).await;
             let own = journal.chunks(RECORD_BYTES).filter(|record| record[0] == ledger.machine);
             let numbers: Vec<_> =
@@ -168,10 +206,6 @@ impl Run {
             .change(Remove { at: Location::from_root(journal::PATH), directory: false })
             .await
             .expect("the journal goes");
-        cluster.restart_dead().await;
-        self.faults.set_service(|it| it.drive.missing, Service::Removed).await;
-        self.await_empty_drives().await;
-        cluster.fsds().into_iter().for_each(|fsd| cluster.check_invariants(fsd));
     }
 
     /// What killed clients have left goes with their sessions.

@@ -3,16 +3,20 @@
 use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use flashweave_client::engine::Engine;
 use flashweave_fsd::{Config, Files};
+use flashweave_keys::{Key, Role, Secret};
 use flashweave_proto::{
-    ClusterStatus, DEFAULT_POOL, DriveInfo, GetStatus, GroupId, Member, TargetInfo,
+    ClusterStatus, CreateTenant, DEFAULT_POOL, DriveInfo, GetStatus, GroupId, KeyRecord, KeyRole,
+    Member, NamedPolicy, Policies, Policy, TargetInfo,
 };
 use flashweave_raft_meta::{Error, GroupFiles, Membership, Start, Stored};
 use flashweave_reactor::{Disk, Handle};
-use flashweave_targetd::{Drive, Lane, Manager, Native, Target, serve_tcp};
+use flashweave_rpc::Credentials;
+use flashweave_targetd::{Capacity, Drive, Lane, Manager, Native, Target, serve_tcp};
 
 use crate::file::{POWER_CUT, SimFile};
 use crate::network::address;
@@ -29,6 +33,17 @@ const LOG_BYTES: u64 = 128 << 10;
 /// Longer than any outage, so that every call has a definite outcome.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(200);
 
+/// The nodes' key.
+pub fn node_key() -> Key {
+    static KEY: LazyLock<Key> = LazyLock::new(|| Key::of_nodes(Secret::from_bytes([1; 32])));
+    KEY.clone()
+}
+
+/// Those of the nodes.
+pub fn node_credentials() -> Rc<Credentials> {
+    Credentials::for_simulation(CLUSTER, node_key())
+}
+
 /// The size of a cluster.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -40,11 +55,19 @@ pub struct Shape {
     pub drive_bytes: u64,
     /// Each target's budget for buffers.
     pub buffer_bytes: usize,
+    /// Each target's `network_bandwidth`. Nothing else makes the simulated network the bottleneck.
+    pub network_bytes_per_second: Option<u64>,
 }
 
 impl Default for Shape {
     fn default() -> Self {
-        Self { fsds: 3, targets: 3, drive_bytes: 128 << 20, buffer_bytes: 16 << 20 }
+        Self {
+            fsds: 3,
+            targets: 3,
+            drive_bytes: 128 << 20,
+            buffer_bytes: 16 << 20,
+            network_bytes_per_second: None,
+        }
     }
 }
 
@@ -141,9 +164,45 @@ impl Cluster {
         self.fsds().into_iter().map(|fsd| self.rpc_address(fsd)).collect()
     }
 
-    /// A client in the process that has this handle.
+    /// An administrator's client, in the process that has this handle.
     pub fn client(&self, handle: &Handle) -> Rc<Engine> {
-        Engine::new(handle, CLUSTER, &self.metadata(), CLIENT_TIMEOUT, Default::default())
+        self.client_with(handle, node_key().first_administrator())
+    }
+
+    /// Creates a tenant, and returns its first key once that works.
+    pub async fn add_tenant(&self, engine: &Engine, name: &str, number: u8) -> Key {
+        let key =
+            node_key().sibling(Role::ReadWrite, number.into(), Secret::from_bytes([number; 32]));
+        let record = KeyRecord {
+            public_key: key.public().0.to_vec(),
+            role: KeyRole::Writer.into(),
+            created_ns: 0,
+        };
+        let create = CreateTenant { name: name.into(), id: u64::from(number).into(), key: record };
+        engine.change_registry(create).await.expect("the tenant is new");
+        engine.enforce(true).await.expect("the cluster is up");
+        key
+    }
+
+    /// Replaces all policies, and returns once they hold.
+    pub async fn apply(&self, engine: &Engine, policies: &[(&str, Policy)]) {
+        let policies = policies
+            .iter()
+            .map(|&(tenant, policy)| NamedPolicy { tenant: tenant.into(), policy })
+            .collect();
+        engine.change_registry(Policies { policies }).await.expect("the policies are valid");
+        engine.enforce(false).await.expect("the cluster is up");
+    }
+
+    /// The same, with any key.
+    pub fn client_with(&self, handle: &Handle, key: Key) -> Rc<Engine> {
+        Engine::new(
+            handle,
+            &Credentials::for_simulation(CLUSTER, key),
+            &self.metadata(),
+            CLIENT_TIMEOUT,
+            Default::default(),
+        )
     }
 
     /// The cluster's status.
@@ -270,7 +329,14 @@ impl Cluster {
     fn start_fsd(self: &Rc<Self>, node: Machine, handle: &Handle) {
         let (config, files) = self.fsd(node);
         let listener = handle.listen(self.rpc_address(node)).expect("listening cannot fail");
-        let serving = flashweave_fsd::serve(handle.clone(), config, files, listener, node.into());
+        let serving = flashweave_fsd::serve(
+            handle.clone(),
+            config,
+            node_credentials(),
+            files,
+            listener,
+            node.into(),
+        );
         let cluster = self.clone();
         handle.detach(async move {
             let error = serving.await;
@@ -317,11 +383,18 @@ impl Cluster {
                 manage_address: rpc.to_string(),
                 ..TargetInfo::default()
             };
-            let lane = Lane::new(&own, &Target::new(info, vec![drive]), [disk], shape.buffer_bytes);
+            let capacity =
+                Capacity { drives: vec![3 << 30], network: shape.network_bytes_per_second };
+            let lane = Lane::new(
+                &own,
+                &Target::new(info, vec![drive], node_key().secret().clone(), &capacity),
+                [disk],
+                shape.buffer_bytes,
+            );
             let [nvme, rpc] =
                 [nvme, rpc].map(|address| own.listen(address).expect("listening cannot fail"));
             let manager = Manager::new(Native::new(lane.clone()), node.into(), Vec::new());
-            own.detach(manager.serve(rpc, CLUSTER.into(), metadata));
+            own.detach(manager.serve(rpc, node_credentials(), metadata));
             while let Ok(socket) = nvme.accept().await {
                 own.detach(serve_tcp(lane.clone(), socket));
             }

@@ -26,6 +26,6 @@ mod workload;
 mod world;
 
 pub use chaos::{Outcome, chaos};
-pub use cluster::{CLUSTER, Cluster, Shape};
+pub use cluster::{CLUSTER, Cluster, Shape, node_credentials, node_key};
 pub use disk::SimDisk;
 pub use world::{Machine, World};

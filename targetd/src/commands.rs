@@ -1,7 +1,8 @@
 //! A connection's commands, on any transport: their share of the buffer budget, and their order.
 //!
-//! A command with data waits in `queued` for the budget. A write then has its transport fetch the
-//! data. In-capsule data cannot wait, so it is taken regardless.
+//! A command waits in `queued` for the budget, and then for the scheduler. A write then has its
+//! transport fetch the data. In-capsule data cannot wait, so it is taken regardless; if the scheduler
+//! holds that back, it is set aside, outside the budget that other tenants need.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -14,6 +15,10 @@ use slab::Slab;
 use crate::Lane;
 use crate::controller::Mail;
 use crate::queue::{MAX_EVENT_REQUESTS, Queue, Request, Step};
+use crate::scheduler::Receipt;
+
+/// With so much set aside, a connection is not read any further.
+const MAX_SET_ASIDE_BYTES: usize = 256 << 10;
 
 /// What a transport does for a command.
 pub(crate) trait Wire {
@@ -35,6 +40,8 @@ pub(crate) struct Slot {
     pub(crate) fetched: Option<usize>,
     /// It will fail with this, once its data is out of the way.
     pub(crate) failure: Option<Status>,
+    /// Present once the scheduler has let it through.
+    receipt: Option<Receipt>,
 }
 
 pub(crate) struct Commands {
@@ -48,6 +55,8 @@ pub(crate) struct Commands {
     waiting: usize,
     /// Of the budget: by slots, and by data that is being sent.
     held_bytes: usize,
+    /// The buffers of the commands in `queued`.
+    set_aside_bytes: usize,
     /// It has given back budget that others were waiting for, and lets them go first.
     yielding: bool,
 }
@@ -63,6 +72,7 @@ impl Commands {
             event_requests,
             waiting: 0,
             held_bytes: 0,
+            set_aside_bytes: 0,
             yielding: false,
         }
     }
@@ -74,6 +84,13 @@ impl Commands {
 
     pub(crate) fn held_bytes(&self) -> usize {
         self.held_bytes
+    }
+
+    /// Whether it should take no more commands until the scheduler has let some through. Data that
+    /// was asked for must still be read, and the queue's depth bounds what can come before it.
+    pub(crate) fn is_clogged(&self) -> bool {
+        self.set_aside_bytes >= MAX_SET_ASIDE_BYTES
+            && self.slots.iter().all(|(_, slot)| slot.fetched.is_none())
     }
 
     /// Starts a turn of the connection's task. Returns false if the queue must close.
@@ -98,8 +115,13 @@ impl Commands {
         let checked = self.queue.data_len(command, capsule_len);
         let len = checked.unwrap_or(0);
         let request = Request::new(*command, len);
-        let tag =
-            self.slots.insert(Slot { request, reserved: 0, fetched: None, failure: checked.err() });
+        let tag = self.slots.insert(Slot {
+            request,
+            reserved: 0,
+            fetched: None,
+            failure: checked.err(),
+            receipt: None,
+        });
         match (capsule_len, len) {
             (0, 0) => self.start(tag, wire),
             (0, _) => self.queued.push_back(tag),
@@ -143,15 +165,23 @@ impl Commands {
                 cx.waker().wake_by_ref();
                 break;
             }
+            // A stranger has one buffer at a time.
+            if self.queue.is_stranger() && self.held_bytes > 0 {
+                break;
+            }
             if !self.lane.has_room(self.held_bytes, Pool::size_for(len)) {
                 if self.held_bytes == 0 {
                     self.lane.wake_on_release(cx.waker());
                 }
                 break;
             }
+            if !self.admit(tag) {
+                break;
+            }
             self.queued.pop_front();
+            let has_data = self.take_up(tag);
             self.reserve(tag);
-            if command.sends_data() {
+            if command.sends_data() && len > 0 && !has_data {
                 wire.fetch(tag, &mut self.slots[tag]);
             } else {
                 self.take_buffer(tag);
@@ -165,6 +195,9 @@ impl Commands {
 
     /// Runs a command whose data, if the host sends any, is in its buffer.
     pub(crate) fn start(&mut self, tag: usize, wire: &mut impl Wire) {
+        if self.slots[tag].receipt.is_none() && !self.admit(tag) {
+            return self.set_aside(tag);
+        }
         let slot = &mut self.slots[tag];
         let step = match slot.failure {
             Some(status) => Step::Done(status, 0),
@@ -204,6 +237,31 @@ impl Commands {
         Poll::Ready(())
     }
 
+    fn admit(&mut self, tag: usize) -> bool {
+        let slot = &mut self.slots[tag];
+        slot.receipt = match self.queue.ticket(&slot.request).filter(|_| slot.failure.is_none()) {
+            Some((line, ticket)) => {
+                self.lane.scheduler.admit(line, ticket, self.queued.len().saturating_sub(1))
+            }
+            None => Some(Receipt::default()),
+        };
+        slot.receipt.is_some()
+    }
+
+    fn set_aside(&mut self, tag: usize) {
+        let slot = &mut self.slots[tag];
+        self.set_aside_bytes += slot.request.buffer.as_ref().map_or(0, |buffer| buffer.len());
+        let reserved = std::mem::take(&mut slot.reserved);
+        self.release(reserved);
+        self.queued.push_back(tag);
+    }
+
+    /// Books a command's leaving `queued`, and tells whether it had its data with it.
+    fn take_up(&mut self, tag: usize) -> bool {
+        let buffer = self.slots[tag].request.buffer.as_ref();
+        buffer.inspect(|buffer| self.set_aside_bytes -= buffer.len()).is_some()
+    }
+
     fn follow(&mut self, tag: usize, step: Step, wire: &mut impl Wire) {
         match step {
             Step::Waiting => self.waiting += 1,
@@ -220,6 +278,9 @@ impl Commands {
 
     fn answer(&mut self, tag: usize, status: Status, result: u64, wire: &mut impl Wire) {
         let slot = &mut self.slots[tag];
+        if let Some((line, receipt)) = self.queue.line().zip(slot.receipt) {
+            self.lane.scheduler.finish(line, receipt);
+        }
         let Request { command, len, .. } = slot.request;
         let data =
             slot.request.buffer.take_if(|_| status == Status::SUCCESS && !command.sends_data());
@@ -250,6 +311,7 @@ impl Commands {
                     if let Some(tag) =
                         unstarted.find(|&tag| self.slots[tag].request.command.cid == cid)
                     {
+                        self.take_up(tag);
                         self.queued.retain(|&other| other != tag);
                         self.event_requests.retain(|&other| other != tag);
                         self.answer(tag, Status::ABORT_REQUESTED, 0, wire);
@@ -271,6 +333,9 @@ impl Commands {
 
     fn reserve(&mut self, tag: usize) {
         let slot = &mut self.slots[tag];
+        if slot.request.len == 0 {
+            return;
+        }
         slot.reserved = Pool::size_for(slot.request.len);
         self.held_bytes += slot.reserved;
         self.lane.reserve(slot.reserved);

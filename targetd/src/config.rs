@@ -5,15 +5,19 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use flashweave_config::{
-    Address, Addresses, Error, Invalid, Name, PciAddress, Size, Version, relative_to,
+    Address, Addresses, Error, Invalid, Name, PciAddress, Rate, Size, Version, relative_to,
 };
 use flashweave_reactor::Spin;
 use serde::{Deserialize, Deserializer, de};
 
+use crate::Capacity;
 use crate::drive::format::clusters_for;
 
 const MAX_REACTORS: usize = 256;
 const MAX_ADDRESSES: usize = 16;
+/// What a drive is taken to read, unless its table says otherwise.
+pub(crate) const DRIVE_BANDWIDTH: Rate = Rate(3 << 30);
+const MIN_BANDWIDTH: Rate = Rate(1 << 20);
 const MIN_SPDK_MEMORY: Size = Size(512 << 20);
 
 /// One storage node.
@@ -44,7 +48,12 @@ pub struct Config {
     pub manage: Address,
     /// The `fsd` nodes to announce itself to.
     pub metadata: Vec<Address>,
-    /// Permits addresses other than loopback.
+    /// The file with the nodes' key.
+    #[serde(default = "default_key_file")]
+    pub key_file: PathBuf,
+    /// What its links carry in each direction. Given that, the scheduler shares them out too.
+    pub network_bandwidth: Option<Rate>,
+    /// Older files needed it to listen beyond loopback. It has no effect.
     #[serde(default)]
     pub allow_remote: bool,
     /// How many reactors to run, on whichever cores the kernel picks. The default is one.
@@ -118,6 +127,8 @@ pub struct DriveConfig {
     pub size: Option<Size>,
     /// The pool that layouts know it by.
     pub pool: Option<Name>,
+    /// How fast it reads.
+    pub bandwidth: Option<Rate>,
 }
 
 /// What a drive is made of.
@@ -142,9 +153,14 @@ impl Config {
         drives
             .chain(&mut config.pid_file)
             .chain(program)
-            .chain([state_dir])
+            .chain([state_dir, &mut config.key_file])
             .for_each(|named| *named = relative_to(path, named));
         Ok(config)
+    }
+
+    pub(crate) fn capacity(&self) -> Capacity {
+        let drives = self.drives.iter().map(|drive| drive.bandwidth.unwrap_or(DRIVE_BANDWIDTH).0);
+        Capacity { drives: drives.collect(), network: self.network_bandwidth.map(|rate| rate.0) }
     }
 
     /// For each reactor, the core that it is pinned to.
@@ -158,6 +174,12 @@ impl Config {
     fn check(&self) -> Result<(), Invalid> {
         self.check_addresses()?;
         self.check_drives()?;
+        let mut rates =
+            self.drives.iter().filter_map(|drive| drive.bandwidth).chain(self.network_bandwidth);
+        require(
+            rates.all(|rate| rate >= MIN_BANDWIDTH),
+            &format!("a bandwidth must be at least {MIN_BANDWIDTH}"),
+        )?;
         let is_spdk = self.engine == EngineName::Spdk;
         require(is_spdk || self.spdk == SpdkConfig::default(), "[spdk] needs engine = \"spdk\"")?;
         require(
@@ -205,11 +227,9 @@ impl Config {
                 &format!("{key} has more than {MAX_ADDRESSES} addresses"),
             )?;
             for (at, address) in list.iter().enumerate() {
-                address.check_listen(key, self.allow_remote)?;
                 require(!list[..at].contains(address), &format!("{key} has {} twice", address.0))?;
             }
         }
-        self.manage.check_listen("manage", self.allow_remote)?;
         require(!self.listen.0.contains(&self.manage), "listen and manage need different ports")
     }
 
@@ -266,6 +286,10 @@ fn require(holds: bool, fault: &str) -> Result<(), Invalid> {
 /// Long enough to span a drive's read, or a host's turn-around.
 fn default_spin() -> Spin {
     Spin::For(Duration::from_micros(200))
+}
+
+fn default_key_file() -> PathBuf {
+    "node.key".into()
 }
 
 fn default_buffer_memory() -> Size {

@@ -2,8 +2,10 @@
 
 use std::io;
 
-use flashweave_proto::{Catalog, DriveHealth, ShardVersion, TargetInfo};
+use flashweave_proto::{Allotment, Catalog, DriveHealth, Served, ShardVersion, TargetInfo};
 use flashweave_reactor::Handle;
+
+use crate::Writers;
 
 /// Whom a fence waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +40,13 @@ pub trait Engine: 'static {
     async fn publish(&self) -> io::Result<()>;
 
     /// Puts one shard's allow-list in force.
-    async fn set_writers(&self, list: ShardVersion, writers: Vec<String>) -> io::Result<()>;
+    async fn set_writers(&self, list: ShardVersion, writers: Writers) -> io::Result<()>;
+
+    /// Puts the target's parts of the tenants' policies in force.
+    async fn allot(&self, allotments: &[Allotment]) -> io::Result<()>;
+
+    /// What it has done for each tenant, as of the last [`Engine::health`] or later.
+    fn served(&self) -> Vec<Served>;
 
     /// Disconnects the hosts that are no longer allowed, and waits until their commands have drained.
     async fn fence(&self, scope: Scope) -> io::Result<()>;

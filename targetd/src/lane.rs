@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use flashweave_reactor::{Disk, Handle, Pool};
+use flashweave_reactor::{Disk, Handle, Lobby, Pool};
 
 use crate::Target;
 use crate::drive::Port;
+use crate::scheduler::Scheduler;
 
 /// Free buffers go back to the system after this long without a command that moves data.
 const IDLE: Duration = Duration::from_secs(2);
@@ -28,6 +29,8 @@ pub struct Lane {
     /// In the order of the target's drives.
     pub(crate) ports: Vec<Rc<Port>>,
     pub(crate) pool: Rc<RefCell<Pool>>,
+    pub(crate) scheduler: Rc<Scheduler>,
+    pub(crate) lobby: Rc<Lobby>,
     budget_bytes: usize,
     reserved_bytes: Cell<usize>,
     waiting: RefCell<VecDeque<Waker>>,
@@ -50,10 +53,13 @@ impl Lane {
             .zip(disks)
             .map(|(drive, disk)| Rc::new(Port::new(handle, drive, disk, &pool)))
             .collect();
+        let number = target.next_lane_number();
         let (reserved_bytes, waiting, was_used, trim_is_due) = Default::default();
         Rc::new(Self {
             handle: handle.clone(),
-            number: target.next_lane_number(),
+            number,
+            scheduler: Scheduler::new(handle, &target.board, number),
+            lobby: Rc::default(),
             target: target.clone(),
             ports,
             pool,

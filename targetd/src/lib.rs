@@ -5,10 +5,13 @@
 //!
 //! There, a [`Drive`] is labelled storage with a thin map. The [`Target`] holds what all reactors
 //! share: subsystems, allow-lists and controllers. A [`Lane`] is one reactor's part, on which `tcp`
-//! and `rdma` move capsules and data, `commands` orders them, and `queue` runs them.
+//! and `rdma` move capsules and data, `commands` orders them, `scheduler` says when each tenant's may
+//! start, and `queue` runs them.
 #![forbid(unsafe_code)]
 
+mod access;
 mod backing;
+mod caps;
 mod commands;
 mod config;
 mod controller;
@@ -21,6 +24,7 @@ mod native;
 mod queue;
 mod rdma;
 mod reservation;
+mod scheduler;
 mod spdk;
 mod startup;
 mod target;
@@ -30,6 +34,9 @@ mod watchdog;
 
 use std::convert::Infallible;
 
+use flashweave_keys::Key;
+
+pub use access::Writers;
 pub use config::{Config, DriveConfig, DriveKind, EngineName, SpdkConfig};
 pub use drive::Drive;
 pub use engine::{Engine, Scope};
@@ -37,15 +44,16 @@ pub use error::{DriveError, Error};
 pub use lane::Lane;
 pub use manage::Manager;
 pub use native::Native;
+pub use scheduler::Capacity;
 pub use target::Target;
 pub use tcp::serve_tcp;
 
 /// Runs a target. It returns only if it cannot start: every answer that it gives is already safe
 /// against the process being killed, so that is also how it is stopped.
-pub fn run(config: &Config) -> Result<Infallible, Error> {
+pub fn run(config: &Config, key: &Key) -> Result<Infallible, Error> {
     match config.engine {
-        EngineName::Native => threads::run(config),
-        EngineName::Spdk => spdk::run(config),
+        EngineName::Native => threads::run(config, key),
+        EngineName::Spdk => spdk::run(config, key),
     }
 }
 

@@ -1,20 +1,23 @@
-//! The interface through which `fsd` manages a target: health, namespaces and writers.
+//! The interface through which `fsd` manages a target: health, namespaces, writers and rates.
 
 use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::time::Duration;
 
 use async_lock::Semaphore;
+use flashweave_keys::PublicKey;
 use flashweave_proto::limits::MAX_NSID;
 use flashweave_proto::{
-    Admit, Announce, Call, Catalog, CatalogEntry, Code, Configure, Failure, GroupId, TargetReport,
+    Admit, Allot, Announce, Call, Catalog, CatalogEntry, Code, Configure, Failure, GroupId, Reply,
+    Request, TargetReport,
 };
 use flashweave_reactor::Listener;
-use flashweave_rpc::Quorum;
+use flashweave_rpc::{Credentials, Quorum, Service};
 use futures_util::future::join_all;
 
-use crate::{Engine, Scope};
+use crate::{Engine, Scope, access};
 
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(10);
 const ANNOUNCE_PAUSE: Duration = Duration::from_secs(1);
@@ -31,6 +34,27 @@ pub struct Manager<E> {
     is_unpublished: Cell<bool>,
     /// The version of the catalogs that it serves.
     published: Cell<u64>,
+    /// That of the allotments in force.
+    allotted: Cell<Option<u64>>,
+}
+
+/// A manager that answers the other nodes, and nobody else.
+struct Guarded<E>(Manager<E>, PublicKey);
+
+impl<E: Engine> Service for Guarded<E> {
+    async fn admit(&self, key: PublicKey) -> Result<(), Failure> {
+        match key == self.1 {
+            true => Ok(()),
+            false => Err(Failure::new(
+                Code::Denied,
+                "this is a target's management port, which is for the nodes' key",
+            )),
+        }
+    }
+
+    async fn answer(&self, _: PublicKey, request: Request) -> Result<Reply, Failure> {
+        Ok(self.0.answer(request.call).await?.into())
+    }
 }
 
 impl<E: Engine> Manager<E> {
@@ -45,6 +69,7 @@ impl<E: Engine> Manager<E> {
             erasing,
             is_unpublished: Cell::new(false),
             published: Cell::new(0),
+            allotted: Cell::new(None),
         }
     }
 
@@ -52,25 +77,31 @@ impl<E: Engine> Manager<E> {
     pub async fn serve(
         self,
         listener: Box<dyn Listener>,
-        cluster: String,
+        credentials: Rc<Credentials>,
         metadata: Vec<SocketAddr>,
     ) {
         let handle = self.engine.handle().clone();
-        let quorum = Quorum::new(&handle, &cluster, &metadata, ANNOUNCE_TIMEOUT);
+        let stored = self
+            .drives()
+            .filter_map(|drive| self.engine.catalog(drive).allotments)
+            .max_by_key(|it| it.version);
+        if let Err(error) = self.engine.allot(&stored.unwrap_or_default().allotments).await {
+            tracing::warn!("no policy is in force until fsd sends them: {error}");
+        }
+        let quorum = Quorum::new(&handle, &credentials, &metadata, ANNOUNCE_TIMEOUT);
         handle.detach(announce(
             quorum,
             Announce { manage_address: self.engine.info().manage_address.clone() },
         ));
-        let answer = async move |request: flashweave_proto::Request| {
-            Ok(self.answer(request.call).await?.into())
-        };
-        flashweave_rpc::serve(handle, listener, cluster, answer).await;
+        let service = Rc::new(Guarded(self, credentials.cluster_key()));
+        flashweave_rpc::serve(handle, listener, credentials, service).await;
     }
 
     /// Carries out one call.
     pub async fn answer(&self, call: Option<Call>) -> Result<TargetReport, Failure> {
         match call {
             Some(Call::Probe(_)) => {}
+            Some(Call::Allot(allot)) => self.allot(allot).await?,
             Some(Call::Configure(configure)) => {
                 let configured = self.configure(&configure).await;
                 self.engine.fence(Scope::All).await.map_err(engine_failed)?;
@@ -104,6 +135,8 @@ impl<E: Engine> Manager<E> {
                 self.stored_version()
             },
             admitted: self.engine.admitted(),
+            allotted: self.allotted.get(),
+            served: self.engine.served(),
             drives,
             fallbacks: [self.fallbacks.clone(), self.engine.unserved()].concat(),
             cluster_id: self.drives().find_map(|drive| self.engine.catalog(drive).cluster_id),
@@ -162,7 +195,29 @@ impl<E: Engine> Manager<E> {
             }
         })
         .await?;
-        self.engine.set_writers(list, admit.writers).await.map_err(engine_failed)
+        self.engine.set_writers(list, access::writers(&admit)).await.map_err(engine_failed)
+    }
+
+    /// Only the first of a version is stored, since the shares change many times a second.
+    async fn allot(&self, Allot { cluster_id, target, allotments }: Allot) -> Result<(), Failure> {
+        let (version, known) = (allotments.version, self.allotted.get());
+        let _turn = if known == Some(version) { None } else { Some(self.turn.acquire().await) };
+        let stored = |catalog: &Catalog| catalog.allotments.as_ref().map_or(0, |it| it.version);
+        self.check(cluster_id, &target, version, |catalog| {
+            stored(catalog).max(self.allotted.get().unwrap_or(0))
+        })?;
+        self.engine.allot(&allotments.allotments).await.map_err(engine_failed)?;
+        if self.allotted.get() < Some(version) {
+            let has_any = |catalog: &Catalog| {
+                catalog.allotments.is_some() || !allotments.allotments.is_empty()
+            };
+            self.save(|_, catalog| {
+                catalog.allotments = has_any(catalog).then(|| allotments.clone())
+            })
+            .await?;
+            self.allotted.set(Some(version));
+        }
+        Ok(())
     }
 
     /// Refuses a call that is meant for another target, or is older than one that any drive has seen.

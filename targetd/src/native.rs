@@ -6,11 +6,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashweave_proto::{Catalog, DriveHealth, ShardVersion, TargetInfo};
+use flashweave_proto::{Allotment, Catalog, DriveHealth, Served, ShardVersion, TargetInfo};
 use flashweave_reactor::Handle;
 
 use crate::drive::Volume;
-use crate::{Engine, Lane, Scope};
+use crate::{Engine, Lane, Scope, Writers};
 
 const FEEL_EVERY: Duration = Duration::from_secs(5);
 
@@ -65,13 +65,22 @@ impl Engine for Native {
     }
 
     async fn publish(&self) -> io::Result<()> {
-        self.lane.target.publish_namespaces();
+        self.lane.target.publish_namespaces(self.lane.scheduler.now());
         Ok(())
     }
 
-    async fn set_writers(&self, list: ShardVersion, writers: Vec<String>) -> io::Result<()> {
+    async fn set_writers(&self, list: ShardVersion, writers: Writers) -> io::Result<()> {
         self.lane.target.set_writers(list, writers);
         Ok(())
+    }
+
+    async fn allot(&self, allotments: &[Allotment]) -> io::Result<()> {
+        self.lane.target.board.allot(self.lane.scheduler.now(), allotments);
+        Ok(())
+    }
+
+    fn served(&self) -> Vec<Served> {
+        self.lane.target.board.served()
     }
 
     async fn fence(&self, scope: Scope) -> io::Result<()> {

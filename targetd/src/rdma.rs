@@ -42,7 +42,9 @@ pub(crate) fn accept(lane: &Rc<Lane>, acceptor: &Acceptor, address: SocketAddr, 
     let depth = match asked {
         Ok(asked) => asked.send_queue_size + 1,
         Err(rejection) => {
-            tracing::warn!("refused an RDMA connection: {rejection:?}");
+            if lane.lobby.may_complain(lane.handle.now()) {
+                tracing::warn!("refused an RDMA connection: {rejection:?}");
+            }
             return request.reject(&rejection.private_data());
         }
     };
@@ -56,7 +58,7 @@ pub(crate) fn accept(lane: &Rc<Lane>, acceptor: &Acceptor, address: SocketAddr, 
 
 /// Serves one connection until it ends, and until none of its commands is left on a drive.
 async fn serve(lane: Rc<Lane>, portal: Portal, endpoint: Endpoint) {
-    let queue = poll_fn(|cx| Poll::Ready(Queue::new(&lane, portal, cx.waker()))).await;
+    let queue = poll_fn(|cx| Poll::Ready(Queue::new(&lane, portal, None, cx.waker()))).await;
     let (mut commands, mut watchdog) = (Commands::new(&lane, queue), Watchdog::default());
     let mut link = Link { lane: lane.clone(), endpoint };
     let error = poll_fn(|cx| match link.turn(cx, &mut commands) {
@@ -69,6 +71,7 @@ async fn serve(lane: Rc<Lane>, portal: Portal, endpoint: Endpoint) {
     match &error {
         Error::Closed => {}
         Error::Socket(error) if error.kind() == ErrorKind::ConnectionReset => {}
+        _ if !commands.queue.may_complain() => {}
         error => tracing::warn!("closed a connection: {error}"),
     }
     let drain = async move { poll_fn(|cx| commands.poll_drain(cx)).await };

@@ -3,9 +3,12 @@
 use std::io;
 use std::net::SocketAddr;
 
+use flashweave_keys::Key;
 use flashweave_nvme::{Portal, Transport};
 use flashweave_proto::{DEFAULT_POOL, DriveInfo, EngineKind, TargetInfo};
 use flashweave_reactor::{Handle, outwait_predecessor};
+
+use flashweave_rpc::Credentials;
 
 use crate::backing::Backing;
 use crate::{Config, DriveConfig, DriveError, Engine, EngineName, Error, Manager};
@@ -43,6 +46,7 @@ impl Config {
             drives,
             more_tcp_addresses: tcp.collect(),
             rdma_addresses: addresses(Transport::Rdma).collect(),
+            bytes_per_second: Some(self.capacity().total()),
             engine: match self.engine {
                 EngineName::Native => EngineKind::Native,
                 EngineName::Spdk => EngineKind::Spdk,
@@ -54,6 +58,7 @@ impl Config {
     /// Takes the management port. The future answers `fsd` there for ever.
     pub(crate) fn manage<E: Engine>(
         &self,
+        key: &Key,
         engine: E,
         fallbacks: Fallbacks,
     ) -> Result<impl Future<Output = ()> + use<E>, Error> {
@@ -64,7 +69,7 @@ impl Config {
         let metadata = self.metadata.iter().map(|address| address.0).collect();
         Ok(Manager::new(engine, std::process::id(), fallbacks.0).serve(
             listener,
-            self.cluster.to_string(),
+            Credentials::new(&self.cluster, key.clone()),
             metadata,
         ))
     }

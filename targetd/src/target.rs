@@ -1,21 +1,31 @@
 //! What all reactors share: the subsystems, who may connect to them, and who has.
 
+use flashweave_keys::Secret;
 use flashweave_nvme::Status;
 use flashweave_nvme::fabrics::{CONTROLLER_ID_LIMIT, DISCOVERY_NQN};
 use flashweave_nvme::log::Event;
-use flashweave_proto::{Access, GroupId, ShardVersion, TargetInfo};
+use flashweave_proto::limits::OPERATION;
+use flashweave_proto::{
+    Access, Cluster, GroupId, KeyId, Policy, Seed, ShardVersion, TargetInfo, TenantId,
+};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use crate::access::{self, Permit, Writers};
+use crate::caps::Caps;
 use crate::controller::{Association, Controller, Journal, Signal};
 use crate::drive::Volume;
+use crate::scheduler::{Board, Capacity, Payer};
 use crate::{Drive, lock};
 
 /// A storage node. Its lock is taken to connect and to manage, never to read or write.
 pub struct Target {
     pub(crate) info: TargetInfo,
     pub(crate) drives: Vec<Arc<Drive>>,
+    pub(crate) board: Arc<Board>,
+    /// That of the nodes.
+    secret: Secret,
     lanes: AtomicUsize,
     directory: Mutex<Directory>,
     controller_ended: event_listener::Event,
@@ -30,7 +40,7 @@ struct Directory {
     /// Rises when the subsystems, or who may use them, change.
     generation: u64,
     /// Each shard's allow-list, with its version. It is never stored: a target restarts with none.
-    writers: BTreeMap<GroupId, (u64, BTreeSet<String>)>,
+    writers: BTreeMap<GroupId, (u64, Writers)>,
     controllers: BTreeMap<u16, Arc<Controller>>,
     last_controller_id: u16,
     /// The drives whose failure the hosts have been told of.
@@ -40,42 +50,56 @@ struct Directory {
 #[derive(Default)]
 struct Subsystem {
     access: Access,
+    /// The version of the catalog that `access` is from.
+    configured: u64,
+    hosts: BTreeMap<String, Permit>,
+    /// A block namespace's own.
+    caps: Option<Arc<Caps>>,
     namespaces: BTreeMap<u32, Namespace>,
     /// The namespaces' sizes, as the hosts were last told.
     sizes: BTreeSet<(u32, u64)>,
 }
 
 impl Directory {
-    /// Whether a host may write to a subsystem, or `None` if it may not even connect.
-    fn permission(&self, subsystem_nqn: &str, host_nqn: &str) -> Option<bool> {
+    /// What a host may do in a subsystem, or `None` if it may not even connect.
+    fn permit(&self, subsystem_nqn: &str, host_nqn: &str) -> Option<Permit> {
         if subsystem_nqn == DISCOVERY_NQN {
-            return Some(false);
+            return Some(Permit { may_write: false, seed: None });
         }
-        let access = &self.subsystems.get(subsystem_nqn)?.access;
-        let listed = |hosts: &[String]| hosts.iter().any(|host| host == host_nqn);
-        let admitted = access.admits_writers
-            && self.writers.values().any(|(_, writers)| writers.contains(host_nqn));
-        let may_write = access.any_host || admitted || listed(&access.hosts);
-        (may_write || listed(&access.readers)).then_some(may_write)
+        let Subsystem { access, hosts, .. } = self.subsystems.get(subsystem_nqn)?;
+        let as_writer = || {
+            access::writers_permit(
+                access,
+                *self.writers.values().find_map(|(_, writers)| writers.get(host_nqn))?,
+            )
+        };
+        let as_anyone = access.any_host.then_some(Permit { may_write: true, seed: None });
+        hosts.get(host_nqn).copied().or_else(as_writer).or(as_anyone)
     }
 
     fn outlaws(&self) -> impl Iterator<Item = &Arc<Controller>> {
-        let allowed = |it: &Controller| {
-            self.permission(&it.subsystem_nqn, &it.host_nqn) == Some(it.may_write)
-        };
-        self.controllers.values().filter(move |controller| !allowed(controller))
+        self.controllers
+            .values()
+            .filter(|it| self.permit(&it.subsystem_nqn, &it.host_nqn) != Some(it.permit))
     }
 }
 
 impl Target {
-    /// A target that serves what its drives' catalogs hold. `info` gets its drives from `drives`.
-    pub fn new(info: TargetInfo, drives: Vec<Drive>) -> Arc<Self> {
+    /// A target that serves what its drives' catalogs hold. `info` gets its drives from `drives`,
+    /// and `secret` is that of the nodes.
+    pub fn new(
+        info: TargetInfo,
+        drives: Vec<Drive>,
+        secret: Secret,
+        capacity: &Capacity,
+    ) -> Arc<Self> {
+        let board = Arc::new(Board::new(capacity));
         let info =
             TargetInfo { drives: drives.iter().map(|drive| drive.info.clone()).collect(), ..info };
         let drives = drives.into_iter().map(Arc::new).collect();
         let (lanes, directory, controller_ended) = Default::default();
-        let target = Self { info, drives, lanes, directory, controller_ended };
-        target.publish_namespaces();
+        let target = Self { info, drives, board, secret, lanes, directory, controller_ended };
+        target.publish_namespaces(0);
         Arc::new(target)
     }
 
@@ -84,12 +108,27 @@ impl Target {
     }
 
     /// Makes the subsystems match the drives' catalogs, and tells the hosts what has changed.
-    pub(crate) fn publish_namespaces(&self) {
+    pub(crate) fn publish_namespaces(&self, now: u64) {
         let mut subsystems = BTreeMap::<String, Subsystem>::new();
         for (index, drive) in self.drives.iter().enumerate() {
+            let catalog = drive.catalog();
             for (spec, volume) in drive.namespaces() {
                 let subsystem = subsystems.entry(spec.subsystem_nqn).or_default();
-                subsystem.access = spec.access;
+                // A drive that has failed is no longer told of revoked keys.
+                if subsystem.configured <= catalog.configured {
+                    subsystem.hosts =
+                        access::named_hosts(catalog.cluster_id(), &spec.access).collect();
+                    (subsystem.access, subsystem.configured) = (spec.access, catalog.configured);
+                }
+                if volume.is_block {
+                    volume.caps.set(
+                        now,
+                        spec.caps.bytes_per_second,
+                        spec.caps.iops * OPERATION,
+                        Policy::default().burst_ms(),
+                    );
+                    subsystem.caps = Some(volume.caps.clone());
+                }
                 subsystem.namespaces.insert(spec.nsid, (index, volume));
                 subsystem.sizes.insert((spec.nsid, spec.clusters));
             }
@@ -144,10 +183,8 @@ impl Target {
             .collect()
     }
 
-    pub(crate) fn set_writers(&self, list: ShardVersion, writers: Vec<String>) {
-        lock(&self.directory)
-            .writers
-            .insert(list.shard, (list.version, writers.into_iter().collect()));
+    pub(crate) fn set_writers(&self, list: ShardVersion, writers: Writers) {
+        lock(&self.directory).writers.insert(list.shard, (list.version, writers));
     }
 
     /// Disconnects the hosts that are no longer allowed, and waits until some of them have drained.
@@ -175,19 +212,25 @@ impl Target {
         let mut directory = lock(&self.directory);
         let Association { subsystem_nqn, host_nqn, .. } = &association;
         let subsystem = directory.subsystems.get(subsystem_nqn);
-        let refusal = if subsystem.is_some() {
+        // Whether a tenant or a namespace of some name exists is not told to a stranger.
+        let refusal = if subsystem.is_some() || Cluster::may_have(subsystem_nqn) {
             Status::CONNECT_INVALID_HOST
         } else {
             Status::CONNECT_INVALID_PARAMETERS
         };
-        let may_write = directory.permission(subsystem_nqn, host_nqn).ok_or(refusal)?;
+        let permit = directory.permit(subsystem_nqn, host_nqn).ok_or(refusal)?;
+        let payer = subsystem.map(|it| {
+            let is_upkeep = permit.seed == Some(Seed::Key(KeyId::NODES));
+            let tenant = if is_upkeep { TenantId::UPKEEP } else { it.access.tenant() };
+            Payer { account: self.board.account(tenant), namespace: it.caps.clone() }
+        });
         let is_block = subsystem.is_some_and(|it| !it.access.admits_writers);
         let mut ids = (directory.last_controller_id + 1..CONTROLLER_ID_LIMIT)
             .chain(1..=directory.last_controller_id);
         let id = ids
             .find(|id| !directory.controllers.contains_key(id))
             .ok_or(Status::CONTROLLER_BUSY)?;
-        let controller = Arc::new(Controller::new(id, association, may_write, is_block, admin));
+        let controller = Arc::new(Controller::new(id, association, permit, is_block, payer, admin));
         directory.last_controller_id = id;
         directory.controllers.insert(id, controller.clone());
         Ok(controller)
@@ -213,11 +256,32 @@ impl Target {
             .unwrap_or_default()
     }
 
-    /// The generation of the discovery log, and the subsystems that this host may connect to.
-    pub(crate) fn discover(&self, host_nqn: &str) -> (u64, Vec<String>) {
+    /// The secrets of which a controller's host must prove one, if there are any. For discovery, they
+    /// are those that the host has in any subsystem.
+    pub(crate) fn secrets(&self, controller: &Controller) -> Vec<(Seed, Secret)> {
+        let mut seeds = BTreeSet::from_iter(controller.permit.seed);
+        if controller.is_discovery() {
+            let directory = lock(&self.directory);
+            seeds.extend(
+                directory
+                    .subsystems
+                    .keys()
+                    .filter_map(|nqn| directory.permit(nqn, &controller.host_nqn)?.seed),
+            );
+        }
+        seeds
+            .into_iter()
+            .map(|seed| (seed, seed.secret(&self.secret).of_host(&controller.host_nqn)))
+            .collect()
+    }
+
+    /// The generation of the discovery log, and the subsystems that a host may connect to with the
+    /// secret that it has proven.
+    pub(crate) fn discover(&self, host_nqn: &str, proven: Option<Seed>) -> (u64, Vec<String>) {
         let directory = lock(&self.directory);
-        let allowed =
-            directory.subsystems.keys().filter(|nqn| directory.permission(nqn, host_nqn).is_some());
-        (directory.generation, allowed.cloned().collect())
+        let is_open = |nqn: &&String| {
+            directory.permit(nqn, host_nqn).is_some_and(|it| it.seed.is_none() || it.seed == proven)
+        };
+        (directory.generation, directory.subsystems.keys().filter(is_open).cloned().collect())
     }
 }

@@ -8,6 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use async_channel::Sender;
+use flashweave_keys::Key;
 use flashweave_nvme::Portal;
 use flashweave_reactor::{Reactor, Spin};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -28,7 +29,7 @@ enum Arrival {
 /// Blocks until the next host comes to one port.
 type Door = Box<dyn Fn() -> io::Result<Arrival> + Send>;
 
-pub(crate) fn run(config: &Config) -> Result<Infallible, Error> {
+pub(crate) fn run(config: &Config, key: &Key) -> Result<Infallible, Error> {
     let reactor = Reactor::new(Spin::NEVER).map_err(Error::Reactor)?;
     let mut fallbacks = Fallbacks::default();
     if let Some(reason) = reactor.fallback_reason() {
@@ -45,14 +46,19 @@ pub(crate) fn run(config: &Config) -> Result<Infallible, Error> {
     }
     let (portals, doors): (Vec<_>, Vec<_>) =
         open_doors(config, &mut fallbacks)?.into_iter().unzip();
-    let target = Target::new(config.target_info(&portals, Vec::new()), drives);
+    let target = Target::new(
+        config.target_info(&portals, Vec::new()),
+        drives,
+        key.secret().clone(),
+        &config.capacity(),
+    );
     let lane = Lane::new(
         reactor.handle(),
         &target,
         backings.iter().map(|backing| backing.attach(&reactor)),
         0,
     );
-    let management = config.manage(Native::new(lane), fallbacks)?;
+    let management = config.manage(key, Native::new(lane), fallbacks)?;
 
     let lanes = config
         .reactor_cores()
@@ -131,6 +137,8 @@ fn start_reactor(
                         Err(error) => tracing::warn!("cannot take a connection: {error}"),
                     },
                 }
+                // Those that were evicted close before more come in.
+                futures_lite::future::yield_now().await;
             }
         });
     })?;

@@ -32,7 +32,9 @@ impl Watchdog {
         is_midway: bool,
     ) -> Poll<Error> {
         let (lane, expiry) = (&commands.lane, commands.queue.expiry());
-        let waits_for_host = !commands.is_on_drive() && (is_midway || commands.held_bytes() > 0);
+        let waits_for_host = !commands.is_on_drive()
+            && !commands.is_clogged()
+            && (is_midway || commands.held_bytes() > 0);
         let timer_will_do = match &self.timer {
             Some(timer) => {
                 !timer.has_fired() && expiry.is_none_or(|expiry| timer.deadline() <= expiry)
@@ -47,7 +49,9 @@ impl Watchdog {
             return Poll::Ready(Error::Expired);
         }
         self.stalled = waits_for_host.then(|| {
-            self.stalled.filter(|&(before, _)| before == progress).unwrap_or((progress, now))
+            // A stranger cannot buy time with a trickle.
+            let goes_on = |&(before, _): &_| before == progress || commands.queue.is_stranger();
+            self.stalled.filter(goes_on).unwrap_or((progress, now))
         });
         let limit = if lane.is_contended() { CONTENDED_STALL_TIMEOUT } else { STALL_TIMEOUT };
         if self.stalled.is_some_and(|(_, since)| now - since >= limit) {

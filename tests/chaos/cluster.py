@@ -62,14 +62,17 @@ class Cluster:
 
     def write_configurations(self):
         metadata = f"metadata = {json.dumps([f'{address(fsd)}:7420' for fsd in FSDS])}\n"
-        (self.folder / "cluster.toml").write_text(f"cluster = 'chaos'\n{metadata}")
+        (self.folder / "cluster.toml").write_text(
+            f"cluster = 'chaos'\nkey_file = 'admin.key'\n{metadata}"
+        )
+        run(self.binary, "key", "init", "--dir", self.folder)
         nodes = "".join(
             f"[[node]]\nid = {number}\nname = '{fsd}'\naddress = '{address(fsd)}:7420'\n"
             for number, fsd in enumerate(FSDS, 1)
         )
         for host in HOSTS:
             (self.folder / host).mkdir()
-            text = f"cluster = 'chaos'\nname = '{host}'\nallow_remote = true\n"
+            text = f"cluster = 'chaos'\nname = '{host}'\nkey_file = '../node.key'\n"
             if host in FSDS:
                 text += f"data_dir = 'data'\nlog_size = '1MiB'\n{nodes}"
             else:

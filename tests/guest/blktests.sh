@@ -32,7 +32,7 @@ tcp* | rdma*)
     cp -r "$3" /tmp/blktests
     /tmp/flashweave up --dir /tmp/lab --targets 1 --meta 1 --drive-size 512MiB --rdma 192.168.77.1
     /tmp/flashweave --cluster /tmp/lab namespace create blktests --target t1 --size 400MiB \
-        --allow-host "$host_nqn" --json >/tmp/namespace.json
+        --allow-any-host --json >/tmp/namespace.json
     # The guest has no udev to wait for.
     mkdir /tmp/bin
     printf '#!/bin/sh\nsleep 0.5\n' | install /dev/stdin /tmp/bin/udevadm

@@ -16,8 +16,9 @@ paths_that_wrote() { awk '$5 > 0' /sys/block/nvme*c*n1/stat | wc -l; }
 
 modprobe -a nvme-tcp nvme-rdma
 "$flashweave" namespace allow "$name" "$(</etc/nvme/hostnqn)"
-nvme connect -t tcp -a 127.0.0.1 -s "$port" -n "$nqn" --reconnect-delay 1
-nvme connect -t rdma -a 192.168.77.1 -s "$port" -n "$nqn" --reconnect-delay 1
+"$flashweave" namespace secret "$name" "$(</etc/nvme/hostnqn)" --out /tmp/secret.json
+nvme connect -t tcp -a 127.0.0.1 -s "$port" -n "$nqn" --reconnect-delay 1 --config /tmp/secret.json
+nvme connect -t rdma -a 192.168.77.1 -s "$port" -n "$nqn" --reconnect-delay 1 --config /tmp/secret.json
 eventually has_paths 2
 disk=$(echo /dev/nvme[0-9]n1)
 [[ -b $disk ]] # One disk, not two.

@@ -1,49 +1,59 @@
 //! What the mount asks of the metadata nodes, and of its own memory.
 
-use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::io::Read;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::{fs, io, thread};
+use std::time::Duration;
+use std::{fs, thread};
 
 use flashweave_client::NewFile;
-use flashweave_proto::{Call, Request};
-use prost::Message;
+use flashweave_keys::PublicKey;
+use flashweave_proto::{Call, Code, Failure, Reply, Request};
+use flashweave_reactor::{Reactor, Spin};
+use flashweave_rpc::{Credentials, Peer, Service, serve};
 
 use crate::support::*;
 
-/// Writes `counted.toml`, which leads through a proxy that counts all requests but lease renewals.
+/// Passes requests on, and counts all but lease renewals.
+struct Proxy {
+    fsd: Peer,
+    count: Arc<AtomicUsize>,
+}
+
+impl Service for Proxy {
+    async fn admit(&self, _: PublicKey) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    async fn answer(&self, _: PublicKey, request: Request) -> Result<Reply, Failure> {
+        let call = request.call.unwrap();
+        self.count.fetch_add((!matches!(call, Call::Listen(_))).into(), SeqCst);
+        let reply = self.fsd.exchange(request.group, request.origin, call, Duration::from_secs(60));
+        reply.await.map_err(|_| Code::NotLeader.into())
+    }
+}
+
+/// Writes `counted.toml`, which leads through a [`Proxy`].
 fn count_requests(lab: &Lab) -> Arc<AtomicUsize> {
-    let (listener, fsd) = (TcpListener::bind("127.0.0.1:0").unwrap(), lab.node("fsd1").address);
-    let proxy = listener.local_addr().unwrap().to_string();
-    lab.write("counted.toml", lab.text("lab/cluster.toml").replace(&fsd, &proxy));
-    let count = Arc::new(AtomicUsize::new(0));
-    let relay =
-        |mut from: TcpStream, mut to: TcpStream, count: Arc<AtomicUsize>| -> io::Result<()> {
-            loop {
-                let mut frame = vec![0; 12];
-                from.read_exact(&mut frame).inspect_err(|_| drop(to.shutdown(Shutdown::Both)))?;
-                frame.resize(12 + u32::from_le_bytes(frame[4..8].try_into().unwrap()) as usize, 0);
-                from.read_exact(&mut frame[12..])?;
-                let call = Request::decode(&frame[12..]).ok().and_then(|request| request.call);
-                count.fetch_add(
-                    call.is_some_and(|call| !matches!(call, Call::Listen(_))).into(),
-                    SeqCst,
-                );
-                to.write_all(&frame)?;
-            }
-        };
+    let (fsd, count) = (lab.node("fsd1").address, Arc::new(AtomicUsize::new(0)));
+    let (address, name, key) =
+        (crate::outside::free_address(), lab.name(), lab.credentials(None).key());
+    lab.write("counted.toml", lab.text("lab/cluster.toml").replace(&fsd, &address.to_string()));
     let counter = count.clone();
     thread::spawn(move || {
-        for client in listener.incoming().flatten() {
-            let Ok(server) = TcpStream::connect(&fsd) else { continue };
-            [&client, &server].into_iter().for_each(|socket| socket.set_nodelay(true).unwrap());
-            let (mut back, mut answers) =
-                (client.try_clone().unwrap(), server.try_clone().unwrap());
-            let counter = counter.clone();
-            thread::spawn(move || io::copy(&mut answers, &mut back));
-            thread::spawn(move || relay(client, server, counter));
-        }
+        let reactor = Reactor::new(Spin::NEVER).unwrap();
+        let (handle, administrator) =
+            (reactor.handle(), Credentials::new(&name, key.first_administrator()));
+        let proxy =
+            Proxy { fsd: Peer::new(handle, fsd.parse().unwrap(), &administrator), count: counter };
+        let listener = handle.listen(address).unwrap();
+        reactor.block_on(serve(
+            handle.clone(),
+            listener,
+            Credentials::new(&name, key),
+            Rc::new(proxy),
+        ));
     });
     count
 }

@@ -1,8 +1,11 @@
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use flashweave_fabric::host::{Controller, Data, Host, Namespace, Options, Transports};
 use flashweave_fabric::{Digests, Error};
+use flashweave_keys::Secret;
+use flashweave_nvme::fabrics::DiscoveryEntry;
 use flashweave_nvme::{Command, Portal, Status, admin, feature};
 use flashweave_reactor::{Reactor, Spin};
 use futures_util::future::try_join_all;
@@ -16,6 +19,8 @@ use super::{Lab, MIB, random_bytes};
 pub(crate) struct Export {
     pub(crate) portal: Portal,
     pub(crate) nqn: String,
+    /// By host NQN.
+    pub(crate) secrets: BTreeMap<String, Secret>,
 }
 
 pub(crate) type Attached = (Controller, Namespace);
@@ -25,9 +30,23 @@ pub(crate) fn host_nqn(number: u8) -> String {
 }
 
 impl Export {
+    pub(crate) fn new(portal: Portal, nqn: &str) -> Self {
+        Self { portal, nqn: nqn.into(), secrets: BTreeMap::new() }
+    }
+
     /// A namespace on `t1`, made with these options.
     pub(crate) fn create(lab: &Lab, name: &str, options: &str) -> Self {
-        Self::all(&lab.json(&format!("namespace create {name} --target t1 {options}"))).remove(0)
+        Self::all(&lab.json(&format!("namespace create {name} --target t1 {options}")))
+            .remove(0)
+            .with_secrets(lab, name)
+    }
+
+    /// With the secrets of the hosts that the namespace now names.
+    pub(crate) fn with_secrets(&self, lab: &Lab, name: &str) -> Self {
+        let client = lab.client();
+        let hosts = client.namespace(name).unwrap().allowed_hosts.into_iter();
+        let secrets = hosts.map(|host| (host.clone(), client.host_secret(name, &host).unwrap()));
+        Self { secrets: secrets.collect(), ..self.clone() }
     }
 
     /// One for each of a namespace's addresses.
@@ -40,7 +59,7 @@ impl Export {
             } else {
                 Portal::tcp(address)
             };
-            Self { portal, nqn: namespace["nqn"].as_str().unwrap().into() }
+            Self::new(portal, namespace["nqn"].as_str().unwrap())
         };
         namespace["addresses"].as_array().unwrap().iter().map(export).collect()
     }
@@ -52,6 +71,7 @@ impl Export {
             subsystem_nqn: self.nqn.clone(),
             host_nqn: host_nqn(number),
             host_id: Some([number; 16]),
+            secret: self.secrets.get(&host_nqn(number)).cloned(),
             digests: Digests::default(),
             patience: Duration::from_secs(60),
         }
@@ -104,6 +124,19 @@ pub(crate) async fn write(
     data: &[u8],
 ) -> Result<(), Error> {
     controller.write(*namespace, offset as u64, &data.to_vec().into()).await
+}
+
+/// The addresses and NQNs in a discovery log, in order.
+pub(crate) fn subsystems_in(discovery_log: &[u8]) -> Vec<(Portal, String)> {
+    let text = |field: &[u8]| String::from_utf8_lossy(field).trim_matches([' ', '\0']).to_owned();
+    let portal = |it: &DiscoveryEntry| {
+        Portal::tcp(format!("{}:{}", text(&it.address), text(&it.service_id)).parse().unwrap())
+    };
+    let entries = <[DiscoveryEntry]>::ref_from_bytes(&discovery_log[1024..]).unwrap().iter();
+    let subsystems = entries.filter(|it| it.subsystem_type == DiscoveryEntry::NVM_SUBSYSTEM);
+    let mut found: Vec<_> = subsystems.map(|it| (portal(it), text(&it.subsystem_nqn))).collect();
+    found.sort();
+    found
 }
 
 async fn fetch<T: FromBytes + IntoBytes>(controller: &Controller, command: Command) -> T {

@@ -1,8 +1,14 @@
 use std::path::PathBuf;
 use std::process::Command;
+use std::rc::Rc;
+use std::time::Duration;
 
-use flashweave_client::Client;
 use flashweave_client::admin::{NodeStatus, Status};
+use flashweave_client::{Client, Config};
+use flashweave_keys::Key;
+use flashweave_proto::{ClusterMap, GetClusterMap, GroupId};
+use flashweave_reactor::Handle;
+use flashweave_rpc::{Credentials, Peer};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -85,6 +91,32 @@ impl Lab {
 
     pub(crate) fn client(&self) -> Client {
         Client::connect(self.path("lab/cluster.toml")).unwrap()
+    }
+
+    /// A client with the cluster file `NAME.toml`.
+    pub(crate) fn client_of(&self, name: &str) -> Client {
+        Client::connect(self.path(&format!("{name}.toml"))).unwrap()
+    }
+
+    /// With the key of a cluster file, or else that of the nodes.
+    pub(crate) fn credentials(&self, cluster_file: Option<&str>) -> Rc<Credentials> {
+        let key = match cluster_file {
+            Some(file) => Config::load(self.path(file)).unwrap().key().clone(),
+            None => Key::load_for_node(&self.path("lab/t1/node.key")).unwrap(),
+        };
+        Credentials::new(&self.name(), key)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        let settings: toml::Table = self.text("lab/cluster.toml").parse().unwrap();
+        settings["cluster"].as_str().unwrap().into()
+    }
+
+    /// The cluster's map, as the holder of these credentials is shown it.
+    pub(crate) async fn map(&self, handle: &Handle, credentials: &Rc<Credentials>) -> ClusterMap {
+        let fsd =
+            Peer::new(handle, self.node(&self.leader()).address.parse().unwrap(), credentials);
+        fsd.call(GroupId::REGISTRY, GetClusterMap {}, Duration::from_secs(60)).await.unwrap()
     }
 
     pub(crate) fn status(&self) -> Status {

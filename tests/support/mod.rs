@@ -16,6 +16,19 @@ pub(crate) use self::lab::Lab;
 pub(crate) use self::mount::{Mount, has_fuse};
 pub(crate) const MIB: usize = 1 << 20;
 
+/// Makes two tests of each function, which is given the name of the engine.
+macro_rules! on_both_engines {
+    ($($name:ident,)*) => {
+        mod native {
+            $(#[test] fn $name() { super::$name("native") })*
+        }
+        mod spdk {
+            $(#[test] fn $name() { if crate::support::has_spdk() { super::$name("spdk") } })*
+        }
+    };
+}
+pub(crate) use on_both_engines;
+
 pub(crate) fn binary() -> std::path::PathBuf {
     guest::folder()
         .map_or(env!("CARGO_BIN_EXE_flashweave").into(), |folder| folder.join("flashweave"))

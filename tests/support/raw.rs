@@ -4,12 +4,14 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use flashweave_nvme::fabrics::{Connect, ConnectData, DYNAMIC_CONTROLLER, Property, property};
+use flashweave_nvme::fabrics::{
+    Connect, ConnectData, DISCOVERY_NQN, DYNAMIC_CONTROLLER, Property, property,
+};
 use flashweave_nvme::tcp::{flag, kind};
-use flashweave_nvme::{Command, Completion, Sgl, padded};
+use flashweave_nvme::{Command, Completion, Portal, Sgl, Status, admin, log, padded};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Export, host_nqn};
+use super::{Export, command, host_nqn, subsystems_in};
 
 pub(crate) fn pdu(kind: u8, header: &[u8], data: &[u8]) -> Vec<u8> {
     let header_len = 8 + header.len() as u8;
@@ -30,11 +32,24 @@ pub(crate) fn set_cc(value: u32) -> Command {
 }
 
 pub(crate) fn connect(export: &Export, keep_alive_ms: u32) -> Vec<u8> {
-    connect_queue(export, 0, DYNAMIC_CONTROLLER, keep_alive_ms)
+    connect_queue(export, &host_nqn(1), 0, DYNAMIC_CONTROLLER, keep_alive_ms)
+}
+
+/// What discovery tells a host that gives this name, and proves nothing.
+pub(crate) fn discover(portal: Portal, host: &str) -> Result<Vec<(Portal, String)>, Status> {
+    let export = Export::new(portal, DISCOVERY_NQN);
+    let mut queue = Queue::open(&export, connect_queue(&export, host, 0, DYNAMIC_CONTROLLER, 0));
+    queue.stream.write_all(&enable()).unwrap();
+    queue.response().outcome()?;
+    queue
+        .run(command(admin::GET_LOG_PAGE, 0, u32::from(log::DISCOVERY) | 2047 << 16, 0), 8192)
+        .outcome()?;
+    Ok(subsystems_in(&queue.data))
 }
 
 fn connect_queue(
     export: &Export,
+    host: &str,
     queue_id: u16,
     controller_id: u16,
     keep_alive_ms: u32,
@@ -42,7 +57,7 @@ fn connect_queue(
     let data = ConnectData {
         controller_id: controller_id.into(),
         subsystem_nqn: padded(&export.nqn, 0),
-        host_nqn: padded(&host_nqn(1), 0),
+        host_nqn: padded(host, 0),
         ..Default::default()
     };
     let connect = Connect {
@@ -74,7 +89,7 @@ impl Queue {
     }
 
     pub(crate) fn io(&self, export: &Export) -> Self {
-        Self::open(export, connect_queue(export, 1, self.controller_id, 0))
+        Self::open(export, connect_queue(export, &host_nqn(1), 1, self.controller_id, 0))
     }
 
     fn open(export: &Export, connect: Vec<u8>) -> Self {

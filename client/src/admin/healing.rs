@@ -102,6 +102,9 @@ pub struct LostFile {
     pub path: Option<PathBuf>,
     /// Its number.
     pub inode: u64,
+    /// Whose it is, unless it is the caller's own tenant's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
     /// The bytes that are hit. Of more than 16 ranges, the last stands for all the rest.
     pub ranges: Vec<std::ops::Range<u64>>,
 }
@@ -213,6 +216,7 @@ impl From<wire::LostFile> for LostFile {
         Self {
             path: file.path.map(|path| os_string(path).into()),
             inode: file.inode.value,
+            tenant: None,
             ranges: file.ranges.iter().map(|range| range.start..range.end).collect(),
         }
     }

@@ -1,16 +1,24 @@
-//! Administration: the cluster's status, layouts, block namespaces, its care for the data, and its nodes.
+//! Administration: the cluster's status, layouts, block namespaces, tenants and their policies, its
+//! care for the data, and its nodes.
 
 mod address;
 mod healing;
 mod layout;
 mod namespace;
 mod nodes;
+mod policy_file;
+mod qos;
 mod status;
+mod tenant;
 
 pub use self::address::Address;
 pub use self::healing::{CheckStep, LostFile, Scrub, Settings, SettingsChange, Work, WorkKind};
 pub use self::layout::{LayoutChange, Placement, SegmentPlacement};
 pub use self::namespace::{Hosts, Namespace, NamespaceChange, NamespaceState};
+pub use self::policy_file::PolicyFile;
+pub use self::qos::{Applied, Floors, Policy, PolicyChange, TenantService};
 pub use self::status::{
     DriveCounters, DriveState, DriveStatus, NodeState, NodeStatus, Role, Status,
 };
+pub use self::tenant::{InForce, KeyInfo, Tenant, key_id};
+pub use flashweave_keys::{Key, Role as KeyRole, Secret};

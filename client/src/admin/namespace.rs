@@ -1,9 +1,14 @@
 //! Block namespaces, for any NVMe over Fabrics host.
+//!
+//! A name is one of the caller's own tenant. An administrator reaches another's as `tenant/name`.
 
+use std::rc::Rc;
+
+use flashweave_keys::Secret;
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
     BlockNamespace, ClusterMap, ClusterStatus, Code, CreateNamespace, DeleteNamespace, Failure,
-    GetStatus, Rpc, UpdateNamespace,
+    GetHostSecret, GetStatus, GroupId, Rpc, Tenant, UpdateNamespace,
 };
 use serde::Serialize;
 use uuid::Uuid;
@@ -18,7 +23,7 @@ use crate::{Client, Result};
 pub enum Hosts {
     /// Whoever reaches the port.
     Any,
-    /// The hosts with these NQNs.
+    /// The hosts with these NQNs, each with its secret.
     Named(Vec<String>),
 }
 
@@ -43,6 +48,8 @@ pub enum NamespaceState {
 pub struct Namespace {
     /// Its name.
     pub name: String,
+    /// Whose it is.
+    pub tenant: String,
     /// Whether it is served.
     pub state: NamespaceState,
     /// Its subsystem.
@@ -81,7 +88,9 @@ pub struct NamespaceChange {
     pub allow_hosts: Vec<String>,
     /// Hosts to take away.
     pub remove_hosts: Vec<String>,
-    /// Zero lifts the cap. Only the `spdk` engine has caps.
+    /// Gives its hosts new secrets, and disconnects them.
+    pub rotate_secrets: bool,
+    /// Zero lifts the cap.
     pub max_iops: Option<u64>,
     /// The same.
     pub max_bytes_per_second: Option<u64>,
@@ -103,6 +112,7 @@ impl Client {
             Hosts::Named(hosts) => (false, hosts),
         };
         self.runtime.run(async |inside| {
+            let name = &full_name(&*inside.engine.fresh_map().await?, name);
             let (uuid, clusters) =
                 (inside.engine.handle().random_uuid().to_vec(), size.div_ceil(CLUSTER_BYTES));
             let create = CreateNamespace {
@@ -112,6 +122,7 @@ impl Client {
                 uuid,
                 any_host,
                 hosts,
+                file_bytes: None,
             };
             carry_out(&inside.engine, name, create).await
         })
@@ -120,8 +131,10 @@ impl Client {
     /// Changes a namespace while it is in use. When this returns, its hosts have been told of a new
     /// size, and those that lost their permission are disconnected, with no command left running.
     pub fn change_namespace(&self, name: &str, change: NamespaceChange) -> Result<Namespace> {
-        let update = UpdateNamespace {
-            name: name.to_owned(),
+        let update = |name| UpdateNamespace {
+            name,
+            rotate: Some(change.rotate_secrets),
+            file_bytes: None,
             clusters: change.size.map(|size| size.div_ceil(CLUSTER_BYTES)),
             any_host: change.allow_any_host,
             add_hosts: change.allow_hosts,
@@ -129,7 +142,38 @@ impl Client {
             max_iops: change.max_iops,
             max_bytes_per_second: change.max_bytes_per_second,
         };
-        self.runtime.run(async |inside| carry_out(&inside.engine, name, update).await)
+        self.runtime.run(async |inside| {
+            let name = full_name(&*inside.engine.fresh_map().await?, name);
+            carry_out(&inside.engine, &name, update(name.clone())).await
+        })
+    }
+
+    /// The DH-HMAC-CHAP secret of one of a namespace's hosts. It is the same for a tenant's other
+    /// namespaces, unless they were made on either side of a revocation or have been rotated.
+    pub fn host_secret(&self, name: &str, host_nqn: &str) -> Result<Secret> {
+        self.runtime.run(async |inside| {
+            let namespace = full_name(&*inside.engine.fresh_map().await?, name);
+            let found = inside
+                .engine
+                .call(GroupId::REGISTRY, GetHostSecret { namespace, host: host_nqn.to_owned() })
+                .await?;
+            Ok(Secret::from_bytes(found.secret.try_into().map_err(|_| Code::Internal)?))
+        })
+    }
+
+    /// One block namespace.
+    pub fn namespace(&self, name: &str) -> Result<Namespace> {
+        let map = self
+            .runtime
+            .run(async |inside| inside.engine.fresh_map().await.map(Rc::unwrap_or_clone))?;
+        let wanted = short_name(&map, &full_name(&map, name));
+        let missing = || {
+            Failure::new(
+                Code::NotFound,
+                format!("there is no namespace {name}; `flashweave namespace list` shows them"),
+            )
+        };
+        Ok(self.namespaces()?.into_iter().find(|it| it.name == wanted).ok_or_else(missing)?)
     }
 
     /// All block namespaces, by name.
@@ -146,12 +190,29 @@ impl Client {
         self.runtime.run(async |inside| {
             // The call may be repeated, and must not then hit a new namespace of the same name.
             let map = inside.engine.fresh_map().await?;
+            let name = full_name(&map, name);
             let uuid = map.namespaces.iter().find(|it| it.name == name).map(|it| it.uuid.clone());
-            let delete =
-                DeleteNamespace { name: name.to_owned(), uuid: Some(uuid.unwrap_or_default()) };
+            let delete = DeleteNamespace { name, uuid: Some(uuid.unwrap_or_default()) };
             inside.engine.change_namespace(delete.clone(), delete).await.map(drop)
         })
     }
+}
+
+fn own_prefix(map: &ClusterMap) -> String {
+    map.tenant(map.pass.owner.tenant).map(Tenant::prefix).unwrap_or_default()
+}
+
+/// A name as the registry has it.
+fn full_name(map: &ClusterMap, name: &str) -> String {
+    match name.split_once('/') {
+        None => own_prefix(map) + name,
+        Some((Tenant::DEFAULT, own)) if !own.contains('/') => own.to_owned(),
+        Some(_) => name.to_owned(),
+    }
+}
+
+fn short_name(map: &ClusterMap, name: &str) -> String {
+    name.strip_prefix(&own_prefix(map)).unwrap_or(name).to_owned()
 }
 
 async fn carry_out(
@@ -188,7 +249,8 @@ fn describe(
     let addresses = Address::all(&target.ok_or(Code::Internal)?.info);
     let Address { host, port, .. } = addresses.first().ok_or(Code::Internal)?.clone();
     Ok(Namespace {
-        name: namespace.name.clone(),
+        name: short_name(map, &namespace.name),
+        tenant: map.tenant(namespace.access.tenant()).map(|it| it.name.clone()).unwrap_or_default(),
         state,
         nqn: map.cluster.block_nqn(namespace),
         uuid: Uuid::from_slice(&namespace.uuid).unwrap_or_default().to_string(),

@@ -209,6 +209,18 @@ impl Status {
                 .filter(|drive| ![DriveState::Missing, DriveState::Removed].contains(&drive.state))
         };
         let health = status.health;
+        let mut lost_files = Vec::new();
+        for file in &health.lost_files {
+            let tenant = Some(file.inode.tenant()).filter(|&it| it != engine.tenant);
+            let map =
+                if tenant.is_some() { engine.map_with([].into_iter()).await.ok() } else { None };
+            let tenant = tenant.map(|id| {
+                map.as_ref()
+                    .and_then(|map| map.tenant(id))
+                    .map_or(id.to_string(), |it| it.name.clone())
+            });
+            lost_files.push(LostFile { tenant, ..file.clone().into() });
+        }
         Self {
             healthy: drives().all(|drive| drive.state == DriveState::Up || !drive.holds_data)
                 && health.short_segments + health.bad_copies == 0
@@ -217,7 +229,7 @@ impl Status {
             removed: status.removed_nodes,
             short_segments: health.short_segments,
             bad_copies: health.bad_copies,
-            lost_files: health.lost_files.into_iter().map(LostFile::from).collect(),
+            lost_files,
             more_lost_files: health.more_lost,
             work: health.work.into_iter().map(Work::from).collect(),
             rebalancing: health.rebalancing,

@@ -32,10 +32,10 @@ use std::time::{Duration, Instant};
 use flashweave_nvme::Transport;
 use flashweave_proto::{
     BlockNamespace, ClusterMap, Code, Failure, FileMap, GetClusterMap, GroupId, Inode, Layout,
-    Location, Lookup, Rpc, Segment, Target,
+    Location, Lookup, Rpc, Segment, Target, TenantId,
 };
 use flashweave_reactor::{Handle, Turnstile};
-use flashweave_rpc::{Quorum, Session};
+use flashweave_rpc::{Credentials, Quorum, Session};
 use flashweave_segment::{Buffers, Host, Preference, Reader, Traffic, Transports};
 
 pub(crate) use self::budget::{Budget, Permit};
@@ -60,6 +60,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// One client.
 pub struct Engine {
     handle: Handle,
+    pub(crate) tenant: TenantId,
     quorum: Rc<Quorum>,
     session: Rc<Session>,
     registry_session: Session,
@@ -87,16 +88,17 @@ impl Engine {
     /// A client of the cluster whose metadata nodes are at these addresses.
     pub fn new(
         handle: &Handle,
-        cluster: &str,
+        credentials: &Rc<Credentials>,
         metadata: &[SocketAddr],
         timeout: Duration,
         transports: Transports,
     ) -> Rc<Self> {
-        let quorum = Rc::new(Quorum::new(handle, cluster, metadata, timeout));
+        let quorum = Rc::new(Quorum::new(handle, credentials, metadata, timeout));
         let session = Rc::new(Session::new(&quorum, GroupId::ROOT_SHARD));
         let (host, buffers) = (Host::with(handle, transports), Buffers::default());
         let engine = Rc::new(Self {
             handle: handle.clone(),
+            tenant: u64::from(credentials.key().tenant).into(),
             registry_session: Session::new(&quorum, GroupId::REGISTRY),
             chores: Chores::new(handle, &session),
             commits: Chores::new(handle, &session),
@@ -122,6 +124,11 @@ impl Engine {
     /// The reactor that it runs on.
     pub fn handle(&self) -> &Handle {
         &self.handle
+    }
+
+    /// The key that it uses now.
+    pub fn key(&self) -> flashweave_keys::Key {
+        self.quorum.credentials().key()
     }
 
     /// What it has moved to and from the targets.

@@ -175,7 +175,7 @@ impl Vfs {
             capacity: usage.capacity_bytes,
             free: usage.free_bytes,
             inodes: usage.inodes,
-            max_inodes: InodeId::PER_FILESET,
+            max_inodes: usage.max_inodes.unwrap_or(InodeId::PER_FILESET),
         })
     }
 }

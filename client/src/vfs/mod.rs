@@ -39,8 +39,13 @@ pub use self::runner::Runner;
 use crate::engine::{Budget, Engine, Hearer};
 use crate::{Metadata, Result};
 
-/// The root directory's inode.
+/// The inode of the default tenant's root directory. [`Vfs::root`] gives any tenant's.
 pub const ROOT: u64 = InodeId::ROOT.value;
+
+/// Whether an inode is its tenant's root directory.
+pub fn is_root(inode: u64) -> bool {
+    InodeId::from(inode).is_root()
+}
 
 /// The most data that reads have asked for and not yet handed over.
 const READING_BYTES: usize = 32 << 20;
@@ -120,6 +125,11 @@ impl Vfs {
         assert!(engine.hearer.set(hearer).is_ok(), "an engine has one cache");
         vfs.listening.set(Some(engine.handle().spawn(vfs.clone().listen())));
         vfs
+    }
+
+    /// The inode of the tenant's root directory.
+    pub fn root(&self) -> u64 {
+        InodeId::root_of(self.engine.tenant).value
     }
 
     /// Sets who is told of changes.

@@ -31,20 +31,6 @@ impl TryFrom<String> for Address {
     }
 }
 
-impl Address {
-    /// Checks that a daemon may listen here. `key` names the setting, for the message.
-    pub fn check_listen(self, key: &str, allow_remote: bool) -> Result<(), Invalid> {
-        if allow_remote || self.0.ip().is_loopback() {
-            return Ok(());
-        }
-        Err(Invalid(format!(
-            "{key} is {}, which is not a loopback address. Connections are not authenticated, so whoever \
-             reaches it can read and change all data. To accept that, set allow_remote = true",
-            self.0
-        )))
-    }
-}
-
 /// One address, or a list of them.
 #[derive(Clone, Debug, Default)]
 pub struct Addresses(pub Vec<Address>);

@@ -9,7 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::Invalid;
 
+/// How the text of every key starts.
+pub const KEY_PREFIX: &str = "fwkey";
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// No name, number or word is as long, and a key is three times that.
+const SECRET_CHARS: usize = 32;
 
 /// Why a configuration file cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -57,11 +61,16 @@ struct Versioned {
 
 /// Reads a TOML file, in UTF-8 or as Windows saves it.
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    parse(&read_text(path)?).map_err(|reason| Error::invalid(path, reason))
+}
+
+/// Reads a small text file in the same way. Its lines end in a line feed.
+pub fn read_text(path: &Path) -> Result<String, Error> {
     let mut bytes = Vec::new();
     let read =
         File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     read.map_err(|reason| Error::Unreadable { path: path.to_owned(), reason })?;
-    parse(&bytes).map_err(|reason| Error::invalid(path, reason))
+    decode(&bytes).map_err(|reason| Error::invalid(path, reason))
 }
 
 /// Makes a path in the file at `config` absolute. A relative one starts from that file's folder.
@@ -70,39 +79,74 @@ pub fn relative_to(config: &Path, path: &Path) -> PathBuf {
     std::path::absolute(&joined).unwrap_or(joined)
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(Invalid(
-            "a configuration file has at most 1 MiB; is this the right file?".into(),
-        ));
-    }
-    let text = decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
-    let explain = |error: toml::de::Error| Invalid(error.to_string().trim_end().to_owned());
+/// Reads TOML. An error shows its line, but never a key.
+pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Invalid> {
+    let explain = |error: toml::de::Error| {
+        let said = error.to_string().trim_end().to_owned();
+        Invalid(if text.contains("key") { without_secrets(&said) } else { said })
+    };
     // The version comes first, or a newer file would be blamed for keys that we do not know.
-    let Versioned { version: Version(version) } = toml::from_str(&text).map_err(explain)?;
+    let Versioned { version: Version(version) } = toml::from_str(text).map_err(explain)?;
     if version > Version::default().0 {
         return Err(Invalid(format!(
             "this file has version {version}, which needs a newer Flashweave"
         )));
     }
-    toml::from_str(&text).map_err(explain)
+    toml::from_str(text).map_err(explain)
 }
 
-fn decode(bytes: &[u8]) -> String {
+/// Stars out whatever may be a key, or a part of one that a line break has cut off.
+fn without_secrets(text: &str) -> String {
+    let is_inside = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    let hide = |piece: &str| {
+        let word = piece.trim_end_matches(|c| !is_inside(c));
+        match word.len() >= SECRET_CHARS || word.starts_with(KEY_PREFIX) && word.contains('-') {
+            true => "*".repeat(word.len()) + &piece[word.len()..],
+            false => piece.to_owned(),
+        }
+    };
+    text.split_inclusive(|c| !is_inside(c)).map(hide).collect()
+}
+
+fn decode(bytes: &[u8]) -> Result<String, Invalid> {
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Invalid(
+            "a configuration file has at most 1 MiB; is this the right file?".into(),
+        ));
+    }
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };
-    match bytes {
+    let text = match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
+    };
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Version, parse};
-    use crate::Size;
+    use super::Version;
+    use crate::{Invalid, Size};
+
+    fn parse(bytes: &[u8]) -> Result<Sample, Invalid> {
+        super::parse(&super::decode(bytes)?)
+    }
+
+    #[test]
+    fn an_error_never_shows_a_key() {
+        let secret = "Zx9-Qw3_".repeat(12);
+        for text in [
+            format!("key = fwkey1-{secret}"),
+            format!("kye = 'fwkey1-{secret}'"),
+            format!("key = 'fwkey1-'\n{secret}'"),
+            format!("fwkey1-{secret}"),
+        ] {
+            let said = parse(text.as_bytes()).unwrap_err().0;
+            assert!(said.contains("line") && !said.contains("Qw3"), "{said}");
+        }
+    }
 
     #[derive(Debug, PartialEq, serde::Deserialize)]
     #[serde(deny_unknown_fields)]
@@ -127,13 +171,13 @@ mod tests {
 
     #[test]
     fn a_mistyped_key_is_named_with_its_line() {
-        let error = parse::<Sample>(b"size = 1\nsise = 2").unwrap_err().0;
+        let error = parse(b"size = 1\nsise = 2").unwrap_err().0;
         assert!(error.contains("line 2") && error.contains("`sise`"), "{error}");
     }
 
     #[test]
     fn a_newer_version_is_refused_before_its_keys_are_judged() {
-        let error = parse::<Sample>(b"novelty = 1\nversion = 2").unwrap_err().0;
+        let error = parse(b"novelty = 1\nversion = 2").unwrap_err().0;
         assert!(error.contains("version 2") && error.contains("newer"), "{error}");
     }
 }

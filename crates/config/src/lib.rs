@@ -8,12 +8,14 @@ mod address;
 mod file;
 mod name;
 mod pci;
+mod quantity;
 mod size;
 
 pub use address::{Address, Addresses};
-pub use file::{Error, Version, load, relative_to};
+pub use file::{Error, KEY_PREFIX, Version, load, parse, read_text, relative_to};
 pub use name::Name;
 pub use pci::PciAddress;
+pub use quantity::{Count, Rate, Time};
 pub use size::Size;
 
 /// A value that could not be read, with the reason and the way out.

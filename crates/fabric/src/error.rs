@@ -44,6 +44,9 @@ pub enum Error {
     /// The peer broke the protocol over RDMA, which has no way to tell it so.
     #[error("bad capsule: {0}")]
     Capsule(&'static str),
+    /// One end did not prove its secret.
+    #[error("authentication failed: {0}")]
+    Authentication(&'static str),
     /// The host may use only RDMA, and that failed.
     #[error("RDMA is required, and does not work to {address}: {1}", address = .0.address)]
     RdmaRequired(Portal, Arc<Error>),

@@ -17,6 +17,7 @@ use crate::{Digests, Error};
 const COMMON_BYTES: usize = size_of::<CommonHeader>();
 const MAX_HEADER_BYTES: usize = COMMON_BYTES + size_of::<Initialize>();
 const STAGING_BYTES: usize = 128 << 10;
+const SMALL_STAGING_BYTES: usize = 4 << 10;
 /// Data of this size is worth a system call of its own, straight to where it belongs.
 const BULK_BYTES: usize = 32 << 10;
 /// Among bulk data, look only this far ahead for headers, or the data would be copied twice.
@@ -64,6 +65,7 @@ pub struct Inbound {
     end: usize,
     header_start: usize,
     among_bulk: bool,
+    is_frugal: bool,
     data_len: usize,
     data_received: usize,
     data_digest: Option<Box<Digest>>,
@@ -75,6 +77,11 @@ impl Inbound {
     pub fn set_digests(&mut self, digests: Digests) {
         self.digests = digests;
         self.data_digest = digests.data.then(|| Box::new(Digest::new(CrcAlgorithm::Crc32Iscsi)));
+    }
+
+    /// Makes it borrow a small staging buffer from now on, for a peer that is not trusted to go on.
+    pub fn set_frugal(&mut self, is_frugal: bool) {
+        self.is_frugal = is_frugal;
     }
 
     /// All bytes taken from the socket so far.
@@ -125,7 +132,8 @@ impl Inbound {
             if let Some(pdu) = self.parse()? {
                 return Poll::Ready(Ok(pdu));
             }
-            self.staging.get_or_insert_with(|| pool.take(STAGING_BYTES));
+            let bytes = if self.is_frugal { SMALL_STAGING_BYTES } else { STAGING_BYTES };
+            self.staging.get_or_insert_with(|| pool.take(bytes));
             ready!(self.receive(cx, socket, &mut []))?;
         }
     }
@@ -185,7 +193,7 @@ impl Inbound {
         // What is left here is less than one header.
         staging.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
-        let limit = if self.among_bulk { self.end + BULK_LOOKAHEAD_BYTES } else { STAGING_BYTES };
+        let limit = if self.among_bulk { self.end + BULK_LOOKAHEAD_BYTES } else { staging.len() };
         let direct_len = direct.len();
         let mut buffers = [IoSliceMut::new(direct), IoSliceMut::new(&mut staging[self.end..limit])];
         match ready!(socket.poll_recv(cx, &mut buffers[usize::from(direct_len == 0)..]))? {

@@ -2,8 +2,10 @@
 //!
 //! [`Inbound`] and [`Outbound`] turn a socket's bytes into PDUs and back, with digests, for both the
 //! target and the host. [`host`] is the host, over TCP and RDMA: controllers and block commands.
+//! [`chap`] is how the two prove their secrets.
 #![forbid(unsafe_code)]
 
+pub mod chap;
 mod error;
 pub mod host;
 mod inbound;

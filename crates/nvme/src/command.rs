@@ -50,6 +50,8 @@ pub mod feature {
     pub const HOST_IDENTIFIER: u8 = 0x81;
     pub const RESERVATION_NOTIFICATION_MASK: u8 = 0x82;
     pub const RESERVATION_PERSISTENCE: u8 = 0x83;
+    /// Vendor specific, and read-only: 1 while the scheduler holds one of the controller's commands back.
+    pub const HELD_BACK: u8 = 0xc0;
 }
 
 wire_struct! {
@@ -97,6 +99,18 @@ impl Command {
             u64::from(self.cdw11.get()) << 32 | u64::from(self.cdw10.get()),
             (self.cdw12.get() & 0xffff) + 1,
         )
+    }
+
+    /// Marks a Write as one of so many copies, which a tenant's caps count once together. The mark is
+    /// in the application tag, which means nothing to a namespace without protection information.
+    #[must_use]
+    pub fn as_one_of(self, copies: u32) -> Self {
+        Self { cdw15: copies.saturating_sub(1).into(), ..self }
+    }
+
+    /// What [`Command::as_one_of`] was given.
+    pub fn copies(&self) -> u32 {
+        (self.cdw15.get() & 0xffff) + 1
     }
 
     /// Whether its data moves from the host to the controller, which the opcode's low bits tell.

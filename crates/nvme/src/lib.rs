@@ -5,6 +5,7 @@
 //! out, by its title in the NVM Express Base, NVM Command Set or transport specification.
 #![forbid(unsafe_code)]
 
+pub mod auth;
 mod command;
 pub mod fabrics;
 pub mod identify;

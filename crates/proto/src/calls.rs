@@ -104,6 +104,16 @@ calls! {
     StartScrub -> Scrub,
     SetRebalancing -> Done,
     CheckSegments -> Checked,
+    Allot -> TargetReport,
+    CreateTenant -> Done,
+    DeleteTenant -> Done,
+    ForgetTenant -> Done,
+    AddKey -> Done,
+    RevokeKey -> Done,
+    Policies -> Policies,
+    GetHostSecret -> HostSecret,
+    Enforce -> Enforced,
+    GetConsumption -> Consumption,
 }
 
 variants!(Call: Held(Box<Held>));
@@ -117,6 +127,7 @@ variants!(Reply:
     Failure, Done, Inode, FileMap, Listing, Committed, Segment, Claim, Shares, ClusterMap,
     ClusterStatus, NodeReport, TargetReport, BlockNamespace, Xattrs, Stepped, Usage, Notices, Locks,
     Replica, Members, BackupPart, Settings, Scrub, Checked,
+    Policies, HostSecret, Enforced, Consumption,
 );
 
 variants!(Command: RegisterTarget(TargetInfo), GrantedShares(Shares));
@@ -127,4 +138,6 @@ variants!(Command:
     ClaimGarbage, FreeGarbage, WantShares, UpdateNamespace, Link, SetXattr, Allocate, CloneRange,
     Reap, OpenHolder, EndHolder, SetLock, Members, SetService, Settings, MarkDrive, ForgetDrive,
     ClaimStrips, SwapStrips, NoteFlaws, MoveBlobs, Rewrite, StartScrub, Scrub, SetRebalancing,
+    InitTenants, CreateTenant, DeleteTenant, ForgetTenant, AddKey, RevokeKey, Policies, SetFileset,
+    CloseFileset,
 );

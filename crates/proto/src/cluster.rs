@@ -3,7 +3,7 @@
 use crate::limits::MAX_DRIVE_ERRORS;
 use crate::{
     Allowance, BlockNamespace, Cluster, ClusterMap, Drive, DriveHealth, DriveId, DriveInfo,
-    DriveSpace, GroupId, Service, Target, TargetId, TargetReport, WriterId,
+    DriveSpace, GroupId, KeyId, Service, Target, TargetId, TargetReport, TenantId, WriterId,
 };
 
 const NQN_PREFIX: &str = "nqn.2026-12.io.flashweave";
@@ -11,19 +11,30 @@ const NQN_PREFIX: &str = "nqn.2026-12.io.flashweave";
 const RESERVE_DIVISOR: u64 = 20;
 
 impl Cluster {
-    /// The default tenant's subsystem on a target.
-    pub fn files_nqn(&self, target: TargetId) -> String {
-        format!("{NQN_PREFIX}:{:016x}:files:{target}:default", self.id)
+    /// The cluster with this identifier, as far as its names go.
+    pub fn with_id(id: u64) -> Self {
+        Self { id, ..Self::default() }
+    }
+
+    /// Whether an NQN may be one of any cluster's.
+    pub fn may_have(nqn: &str) -> bool {
+        nqn.starts_with(NQN_PREFIX)
+    }
+
+    /// A tenant's subsystem on a target.
+    pub fn files_nqn(&self, target: TargetId, tenant: TenantId) -> String {
+        let tenant = tenant.stored().map_or("default".to_owned(), |it| it.to_string());
+        format!("{NQN_PREFIX}:{:016x}:files:{target}:{tenant}", self.id)
     }
 
     /// A block namespace's subsystem.
     pub fn block_nqn(&self, namespace: &BlockNamespace) -> String {
-        format!("{NQN_PREFIX}:{:016x}:block:{}", self.id, namespace.name)
+        format!("{NQN_PREFIX}:{:016x}:block:{}", self.id, namespace.name.replace('/', ":"))
     }
 
-    /// The host NQN that all of the default tenant's readers share.
-    pub fn reader_nqn(&self) -> String {
-        format!("{NQN_PREFIX}:{:016x}:reader:default", self.id)
+    /// The host NQN that all readers with one key share.
+    pub fn reader_nqn(&self, key: KeyId) -> String {
+        format!("{NQN_PREFIX}:{:016x}:reader:{key}", self.id)
     }
 
     /// One writer's host NQN.

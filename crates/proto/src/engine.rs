@@ -5,11 +5,12 @@ use flashweave_nvme::fabrics::{MAX_NQN_BYTES, is_well_formed};
 
 use crate::{Caps, Code, Counters, EngineKind, Failure, TargetInfo};
 
-/// SPDK's caps come in these steps.
-const SPDK_STEP: Caps = Caps { iops: 1000, bytes_per_second: 1 << 20 };
-
-/// Far beyond any drive, and far below where SPDK's arithmetic would overflow.
-const HIGHEST: Caps = Caps { iops: 1_000_000_000, bytes_per_second: 1 << 40 };
+impl Caps {
+    /// SPDK's caps come in these steps.
+    pub const SPDK_STEP: Self = Self { iops: 1000, bytes_per_second: 1 << 20 };
+    /// Far beyond any drive, and far below where SPDK's arithmetic would overflow.
+    pub const HIGHEST: Self = Self { iops: 1_000_000_000, bytes_per_second: 1 << 40 };
+}
 
 impl TargetInfo {
     /// Its ports, TCP first.
@@ -21,15 +22,16 @@ impl TargetInfo {
 
     /// Refuses caps that its engine cannot keep.
     pub fn check_caps(&self, caps: Caps) -> Result<(), Failure> {
-        let in_steps = caps.iops.is_multiple_of(SPDK_STEP.iops)
-            && caps.bytes_per_second.is_multiple_of(SPDK_STEP.bytes_per_second);
+        let in_steps = caps.iops.is_multiple_of(Caps::SPDK_STEP.iops)
+            && caps.bytes_per_second.is_multiple_of(Caps::SPDK_STEP.bytes_per_second);
         let why = match self.engine() {
-            EngineKind::Native if caps != Caps::default() => "the native engine, which has no caps",
             EngineKind::Spdk if !in_steps => {
                 "the spdk engine, whose caps are multiples of 1000 IOPS and of 1MiB/s"
             }
-            _ if caps.iops > HIGHEST.iops || caps.bytes_per_second > HIGHEST.bytes_per_second => {
-                "the spdk engine, whose caps go up to 1000000000 IOPS and 1TiB/s"
+            _ if caps.iops > Caps::HIGHEST.iops
+                || caps.bytes_per_second > Caps::HIGHEST.bytes_per_second =>
+            {
+                "an engine whose caps go up to 1000000000 IOPS and 1TiB/s"
             }
             _ => return Ok(()),
         };

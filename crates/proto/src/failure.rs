@@ -28,6 +28,7 @@ impl From<Code> for Failure {
             Code::WouldBlock => "another process has the lock",
             Code::NoAttribute => "No such attribute",
             Code::HolderExpired => "the client was silent for too long, and has lost its locks",
+            Code::ReadOnly => "Read-only file system: the cluster file has a read-only key",
             Code::NameTooLong => {
                 return Self::new(
                     code,

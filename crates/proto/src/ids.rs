@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::{
-    BlobId, DriveId, GroupId, HolderId, InodeId, Location, SegmentId, SessionId, TargetId, WriterId,
+    BlobId, DriveId, GroupId, HolderId, InodeId, Location, SegmentId, SessionId, TargetId,
+    TenantId, WriterId,
 };
 
 macro_rules! ids {
@@ -22,7 +23,9 @@ macro_rules! ids {
     )*};
 }
 
-ids!(BlobId, DriveId, GroupId, HolderId, InodeId, SegmentId, SessionId, TargetId, WriterId);
+ids!(
+    BlobId, DriveId, GroupId, HolderId, InodeId, SegmentId, SessionId, TargetId, TenantId, WriterId
+);
 
 impl GroupId {
     /// The group that holds nodes, drives and the shard map.
@@ -39,6 +42,24 @@ impl InodeId {
     /// How many inodes a fileset can ever have.
     pub const PER_FILESET: u64 = (1 << Self::NUMBER_BITS) - 1;
 
+    /// How many filesets there can be, and so the limit of tenants' numbers.
+    pub const FILESETS: u64 = 1 << (64 - Self::NUMBER_BITS);
+
+    /// A tenant's root directory.
+    pub fn root_of(tenant: TenantId) -> Self {
+        Self { value: tenant.value << Self::NUMBER_BITS | 1 }
+    }
+
+    /// Whose it is.
+    pub fn tenant(self) -> TenantId {
+        (self.value >> Self::NUMBER_BITS).into()
+    }
+
+    /// Whether it is a tenant's root.
+    pub fn is_root(self) -> bool {
+        self == Self::root_of(self.tenant())
+    }
+
     /// The inode of this number in the same fileset, if the number is not too large.
     pub fn sibling(self, number: u64) -> Option<Self> {
         let fileset = self.value >> Self::NUMBER_BITS << Self::NUMBER_BITS;
@@ -47,7 +68,7 @@ impl InodeId {
 }
 
 impl Location {
-    /// A path from the root.
+    /// A path from the caller's root.
     pub fn from_root(path: impl Into<Vec<u8>>) -> Self {
         Self { base: InodeId::ROOT, path: path.into() }
     }

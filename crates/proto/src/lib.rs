@@ -15,7 +15,9 @@ mod inode;
 pub mod limits;
 mod members;
 mod policy;
+mod qos;
 mod settings;
+mod tenant;
 
 #[allow(clippy::large_enum_variant, reason = "messages are built once and then encoded")]
 mod generated {
@@ -29,3 +31,4 @@ pub use generated::response::Reply;
 pub use generated::*;
 pub use geometry::Span;
 pub use policy::DEFAULT_POOL;
+pub use tenant::Seed;

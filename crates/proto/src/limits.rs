@@ -53,6 +53,14 @@ pub const MAX_NSID: u32 = 1024;
 
 /// The most metadata nodes.
 pub const MAX_MEMBERS: usize = 7;
+/// The most tenants, with the default one. With their keys, they must fit a drive's catalog.
+pub const MAX_TENANTS: usize = 64;
+/// The most keys of one tenant.
+pub const MAX_KEYS: usize = 16;
+/// The longest read that a latency target is for.
+pub const SMALL_READ_BYTES: usize = 64 << 10;
+/// One operation, in the unit that targets count them in.
+pub const OPERATION: u64 = 1000;
 /// A drive that has failed this many commands since its target started is emptied.
 pub const MAX_DRIVE_ERRORS: u64 = 32;
 
@@ -67,7 +75,7 @@ pub const CACHE_LEASE: Duration = Duration::from_secs(5);
 pub const HOLDER_LIFETIME: Duration = Duration::from_secs(30);
 
 /// The newest log entries that this build understands.
-pub const FEATURE_LEVEL: u32 = 3;
+pub const FEATURE_LEVEL: u32 = 4;
 /// From this level on, inodes are counted, have all of their fields, and inherit their group.
 pub const POSIX_LEVEL: u32 = 2;
 /// From this level on, a new target's version starts at the log's index.

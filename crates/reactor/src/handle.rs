@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use async_executor::{LocalExecutor, Task};
@@ -78,6 +79,19 @@ impl Handle {
     /// Waits until `deadline`.
     pub fn sleep_until(&self, deadline: Instant) -> Sleep {
         Sleep::until(self, deadline)
+    }
+
+    /// Waits until the reactor has looked at its sockets and drives.
+    pub async fn next_turn(&self) {
+        let (timer, mut is_armed) = (self.sleep(Duration::ZERO), false);
+        std::future::poll_fn(|cx| match std::mem::replace(&mut is_armed, true) {
+            true => Poll::Ready(()),
+            false => {
+                timer.arm(cx.waker());
+                Poll::Pending
+            }
+        })
+        .await;
     }
 
     /// The future's output, or `None` if it takes longer than `limit`.

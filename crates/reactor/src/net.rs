@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::task::{Context, Poll};
 
 /// A TCP connection, closed when dropped. One task may receive while another sends.
@@ -21,6 +21,11 @@ pub trait Socket {
 
     /// This end's address.
     fn local_addr(&self) -> io::Result<SocketAddr>;
+
+    /// The other end's machine, if it is known.
+    fn peer_ip(&self) -> Option<IpAddr> {
+        None
+    }
 }
 
 impl dyn Socket {

@@ -42,6 +42,13 @@ impl Sleep {
         Self { handle: handle.clone(), key: (deadline, made.replace(made.get() + 1)) }
     }
 
+    /// Has a task woken when the reactor finds it due, which is never before its next look at the
+    /// sockets and drives.
+    pub fn arm(&self, waker: &Waker) {
+        let mut waiting = self.handle.timers().waiting.borrow_mut();
+        waiting.entry(self.key).or_insert_with(|| waker.clone()).clone_from(waker);
+    }
+
     /// When it is due.
     pub fn deadline(&self) -> Instant {
         self.key.0
@@ -60,8 +67,7 @@ impl Future for Sleep {
         if self.handle.now() >= self.key.0 {
             return Poll::Ready(());
         }
-        let mut waiting = self.handle.timers().waiting.borrow_mut();
-        waiting.entry(self.key).or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        self.arm(cx.waker());
         Poll::Pending
     }
 }

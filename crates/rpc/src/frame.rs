@@ -8,12 +8,14 @@ use crc_fast::crc32_iscsi;
 use event_listener::Event;
 use flashweave_proto::Failure;
 use flashweave_proto::limits::MAX_MESSAGE_BYTES;
-use flashweave_reactor::Socket;
 use prost::Message;
+
+use crate::channel::Channel;
 
 const MAGIC: [u8; 4] = *b"FWv1";
 const HEADER_BYTES: usize = 12;
-const READ_BYTES: usize = 16 << 10;
+/// An idle connection keeps no larger buffer.
+const KEPT_BYTES: usize = 4 << 10;
 /// Beyond this backlog, a peer is not keeping up.
 const MAX_BACKLOG_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
 
@@ -23,6 +25,9 @@ pub enum Error {
     /// The connection could not be made, or broke.
     #[error("{0}")]
     Connection(String),
+    /// The peer does not speak TLS as we do.
+    #[error("TLS: {0}")]
+    Tls(String),
     /// What arrived is not a message of this protocol.
     #[error("malformed message: {0}")]
     Malformed(&'static str),
@@ -46,44 +51,38 @@ impl From<io::Error> for Error {
 /// Reads messages. Its buffer grows with what arrives, not with what a header claims.
 #[derive(Default)]
 pub(crate) struct Reader {
-    buffer: Vec<u8>,
+    pub(crate) buffer: Vec<u8>,
     start: usize,
-    end: usize,
 }
 
 impl Reader {
-    /// The next message, or `None` if the peer has closed.
+    /// The next message, of at most `limit` bytes; or `None` if the peer has closed.
     pub(crate) async fn next<M: Message + Default>(
         &mut self,
-        socket: &(dyn Socket + 'static),
+        channel: &Channel,
+        limit: usize,
     ) -> Result<Option<M>, Error> {
         loop {
-            if let Some(message) = self.parse()? {
+            if let Some(message) = self.parse(limit)? {
                 return Ok(Some(message));
             }
-            if self.start > 0 {
-                self.buffer.copy_within(self.start..self.end, 0);
-                (self.start, self.end) = (0, self.end - self.start);
-            }
-            self.buffer.resize(self.end + self.end.clamp(READ_BYTES, 16 * READ_BYTES), 0);
-            self.buffer.shrink_to(4 * self.buffer.len());
-            match socket.recv(&mut self.buffer[self.end..]).await? {
-                0 => return Ok(None),
-                len => self.end += len,
+            self.buffer.drain(..std::mem::take(&mut self.start));
+            self.buffer.shrink_to(KEPT_BYTES.max(4 * self.buffer.len()));
+            if channel.receive(&mut self.buffer, limit).await? == 0 {
+                return Ok(None);
             }
         }
     }
 
-    fn parse<M: Message + Default>(&mut self) -> Result<Option<M>, Error> {
-        let Some((header, rest)) = self.buffer[self.start..self.end].split_at_checked(HEADER_BYTES)
-        else {
+    fn parse<M: Message + Default>(&mut self, limit: usize) -> Result<Option<M>, Error> {
+        let Some((header, rest)) = self.buffer[self.start..].split_at_checked(HEADER_BYTES) else {
             return Ok(None);
         };
         let &[MAGIC, len, crc] = header.as_chunks().0 else {
             return Err(Error::Malformed("this is not Flashweave's protocol"));
         };
         let len = u32::from_le_bytes(len) as usize;
-        if len > MAX_MESSAGE_BYTES {
+        if len > limit {
             return Err(Error::TooLarge(len));
         }
         let Some(body) = rest.get(..len) else { return Ok(None) };
@@ -121,6 +120,17 @@ impl Outbox {
         Ok(())
     }
 
+    /// Sends one last message, in place of all that waits.
+    pub(crate) async fn send_last(
+        &self,
+        channel: &Channel,
+        message: &impl Message,
+    ) -> Result<(), Error> {
+        self.bytes.take();
+        self.push(message)?;
+        Ok(channel.send(&self.bytes.take()).await?)
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         self.bytes.borrow().len() > MAX_BACKLOG_BYTES
     }
@@ -132,13 +142,13 @@ impl Outbox {
     }
 
     /// Sends until the socket fails.
-    pub(crate) async fn pump(&self, socket: &(dyn Socket + 'static)) -> Error {
+    pub(crate) async fn pump(&self, channel: &Channel) -> Error {
         loop {
             let bytes = self.bytes.take();
             self.emptied.notify(usize::MAX);
             if bytes.is_empty() {
                 self.filled.listen().await;
-            } else if let Err(error) = socket.send_all(&bytes).await {
+            } else if let Err(error) = channel.send(&bytes).await {
                 return error.into();
             }
         }

@@ -2,18 +2,23 @@
 //!
 //! [`serve`] answers them. A [`Peer`] calls one process; [`Quorum`] finds a Raft group's leader and
 //! retries through failovers; a [`Session`] adds what makes a retried change take effect once.
+//! Every connection is TLS, on which both ends prove the key in their [`Credentials`].
 #![forbid(unsafe_code)]
 
+mod channel;
+mod credentials;
 mod frame;
 mod peer;
 mod quorum;
 mod server;
 mod session;
+mod tls;
 
+pub use credentials::Credentials;
 pub use frame::Error;
 pub use peer::Peer;
 pub use quorum::Quorum;
-pub use server::serve;
+pub use server::{Service, serve};
 pub use session::Session;
 
 /// The version in a connection's greeting. A newer one is refused.

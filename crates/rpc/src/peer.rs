@@ -6,21 +6,23 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use flashweave_proto::limits::MAX_MESSAGE_BYTES;
 use flashweave_proto::{
     Call, Code, Failure, GroupId, Hello, Origin, Reply, Request, Response, Rpc, expect_reply,
 };
-use flashweave_reactor::{Handle, Socket, Task};
+use flashweave_reactor::{Handle, Task};
 use futures_channel::oneshot;
 use futures_lite::future;
 
-use crate::PROTOCOL_VERSION;
+use crate::channel::Channel;
 use crate::frame::{Error, Outbox, Reader};
+use crate::{Credentials, PROTOCOL_VERSION};
 
 /// One process, over one connection that is opened when needed.
 pub struct Peer {
     handle: Handle,
     address: SocketAddr,
-    cluster: String,
+    credentials: Rc<Credentials>,
     link: RefCell<Option<(Rc<Link>, Task<()>)>>,
 }
 
@@ -35,11 +37,11 @@ struct Link {
 
 impl Peer {
     /// The process of this cluster that listens on `address`.
-    pub fn new(handle: &Handle, address: SocketAddr, cluster: &str) -> Self {
+    pub fn new(handle: &Handle, address: SocketAddr, credentials: &Rc<Credentials>) -> Self {
         Self {
             handle: handle.clone(),
             address,
-            cluster: cluster.to_owned(),
+            credentials: credentials.clone(),
             link: RefCell::default(),
         }
     }
@@ -101,28 +103,36 @@ impl Peer {
         if let Some((link, _)) = current.as_ref().filter(|(link, _)| !link.broken.get()) {
             return Ok(link.clone());
         }
-        let socket = self.handle.connect(self.address)?;
-        let link = Rc::new(Link::default());
-        link.outbox.push(&Hello { version: PROTOCOL_VERSION, cluster: self.cluster.clone() })?;
-        *current = Some((link.clone(), self.handle.spawn(link.clone().run(socket))));
+        let (link, tls) = (Rc::new(Link::default()), self.credentials.tls());
+        let public_key = self.credentials.claim.map(|key| key.0.to_vec());
+        let channel = Channel::to_server(self.handle.connect(self.address)?, tls)?;
+        link.outbox.push(&Hello {
+            version: PROTOCOL_VERSION,
+            cluster: self.credentials.cluster.clone(),
+            public_key,
+        })?;
+        *current = Some((link.clone(), self.handle.spawn(link.clone().run(channel))));
         Ok(link)
     }
 }
 
 impl Link {
-    async fn run(self: Rc<Self>, socket: Box<dyn Socket>) {
+    async fn run(self: Rc<Self>, channel: Channel) {
+        let mut reader = Reader::default();
+        if let Err(error) = channel.shake_hands(&mut reader.buffer).await {
+            return self.fail(&error);
+        }
         let receive = async {
-            self.receive(&*socket)
+            self.receive(reader, &channel)
                 .await
                 .err()
                 .unwrap_or(Error::Connection("it closed the connection".into()))
         };
-        self.fail(&future::or(self.outbox.pump(&*socket), receive).await);
+        self.fail(&future::or(self.outbox.pump(&channel), receive).await);
     }
 
-    async fn receive(&self, socket: &(dyn Socket + 'static)) -> Result<(), Error> {
-        let mut reader = Reader::default();
-        while let Some(Response { id, reply }) = reader.next(socket).await? {
+    async fn receive(&self, mut reader: Reader, channel: &Channel) -> Result<(), Error> {
+        while let Some(Response { id, reply }) = reader.next(channel, MAX_MESSAGE_BYTES).await? {
             self.responses.set(self.responses.get() + 1);
             if let (0, Some(Reply::Failure(failure))) = (id, &reply) {
                 return Err(Error::Refused(failure.clone()));

@@ -10,7 +10,7 @@ use flashweave_proto::limits::MAX_CHANGE_BYTES;
 use flashweave_proto::{Call, Code, Failure, GroupId, Origin, Reply, Rpc, expect_reply};
 use flashweave_reactor::Handle;
 
-use crate::{Error, Peer};
+use crate::{Credentials, Error, Peer};
 
 /// How long the first attempt may take. A node that is merely slow gets longer each time.
 const FIRST_ATTEMPT: Duration = Duration::from_millis(1500);
@@ -21,7 +21,7 @@ const MAX_NODES: usize = 16;
 /// The metadata nodes of one cluster.
 pub struct Quorum {
     handle: Handle,
-    cluster: String,
+    credentials: Rc<Credentials>,
     timeout: Duration,
     nodes: RefCell<Vec<Rc<Peer>>>,
     /// For each group, the index in `nodes` to try next.
@@ -32,16 +32,18 @@ impl Quorum {
     /// Starts from these nodes, at least one, and learns of others. A call gives up after `timeout`.
     pub fn new(
         handle: &Handle,
-        cluster: &str,
+        credentials: &Rc<Credentials>,
         addresses: &[SocketAddr],
         timeout: Duration,
     ) -> Self {
         assert!(!addresses.is_empty(), "a cluster has a metadata node");
-        let nodes =
-            addresses.iter().map(|&address| Rc::new(Peer::new(handle, address, cluster))).collect();
+        let nodes = addresses
+            .iter()
+            .map(|&address| Rc::new(Peer::new(handle, address, credentials)))
+            .collect();
         Self {
             handle: handle.clone(),
-            cluster: cluster.to_owned(),
+            credentials: credentials.clone(),
             timeout,
             nodes: RefCell::new(nodes),
             guesses: RefCell::default(),
@@ -51,6 +53,11 @@ impl Quorum {
     /// The reactor that it runs on.
     pub fn handle(&self) -> &Handle {
         &self.handle
+    }
+
+    /// Who it calls as.
+    pub fn credentials(&self) -> &Rc<Credentials> {
+        &self.credentials
     }
 
     /// How long a call keeps trying.
@@ -76,7 +83,7 @@ impl Quorum {
             );
             return Err(Failure::new(Code::TooLarge, message));
         }
-        let deadline = self.handle.now() + self.timeout;
+        let (mut deadline, mut key) = (self.handle.now() + self.timeout, self.credentials.key());
         let mut patience = FIRST_ATTEMPT;
         let mut findings = BTreeMap::new();
         for attempt in 1.. {
@@ -86,7 +93,19 @@ impl Quorum {
                 patience.min(deadline.saturating_duration_since(self.handle.now())).max(PAUSE);
             let finding = match node.exchange(group, origin, call.clone(), limit).await {
                 Ok(Reply::Failure(failure)) if failure.code() == Code::NotLeader => failure,
+                // The leader has kept the call for a while. That is no outage, however long it goes on.
+                Ok(Reply::Failure(failure)) if failure.code() == Code::Throttled => {
+                    deadline = self.handle.now() + self.timeout;
+                    continue;
+                }
                 Ok(reply) => return Ok(reply),
+                Err(Error::Refused(failure)) if failure.code() == Code::Denied => {
+                    if !self.credentials.replace(&key) {
+                        return Err(failure);
+                    }
+                    key = self.credentials.key();
+                    continue;
+                }
                 Err(Error::Refused(failure)) => failure,
                 Err(error) => {
                     if matches!(error, Error::TimedOut(_)) {
@@ -116,7 +135,7 @@ impl Quorum {
         let mut nodes = self.nodes.borrow_mut();
         let hinted = hint.and_then(|hint| hint.parse().ok()).and_then(|address: SocketAddr| {
             if nodes.len() < MAX_NODES && nodes.iter().all(|node| node.address() != address) {
-                nodes.push(Rc::new(Peer::new(&self.handle, address, &self.cluster)));
+                nodes.push(Rc::new(Peer::new(&self.handle, address, &self.credentials)));
             }
             nodes.iter().position(|node| node.address() == address)
         });

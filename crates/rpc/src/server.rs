@@ -1,31 +1,56 @@
 //! Answering calls.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_lock::Semaphore;
+use flashweave_keys::PublicKey;
+use flashweave_proto::limits::MAX_MESSAGE_BYTES;
 use flashweave_proto::{Code, Failure, Hello, Reply, Request, Response};
-use flashweave_reactor::{Handle, Listener, Socket};
+use flashweave_reactor::{Handle, Listener, Lobby, Socket};
+use futures_channel::oneshot;
 use futures_lite::future;
+use rustls::ServerConfig;
 
-use crate::PROTOCOL_VERSION;
+use crate::channel::Channel;
 use crate::frame::{Error, Outbox, Reader};
+use crate::{Credentials, PROTOCOL_VERSION, tls};
 
 const MAX_CALLS_IN_PROGRESS: usize = 1024;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_GREETING_BYTES: usize = 1024;
+/// How long a client gets to read why it is refused.
+const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Accepts connections for ever, and runs `answer` on each request as a task of its own.
+/// What a server does.
+#[expect(async_fn_in_trait, reason = "it runs on one thread")]
+pub trait Service: 'static {
+    /// Fails unless the holder of this key may connect.
+    async fn admit(&self, key: PublicKey) -> Result<(), Failure>;
+
+    /// Returns when that may have changed.
+    async fn doubt(&self, _key: PublicKey) {
+        future::pending().await
+    }
+
+    /// Answers a request from the holder of this key.
+    async fn answer(&self, key: PublicKey, request: Request) -> Result<Reply, Failure>;
+}
+
+/// Accepts connections for ever, and answers each request in a task of its own.
 ///
 /// Tasks start in the order their requests arrived, and run to their end even if the caller has
 /// gone. A malformed message closes its own connection and no other.
-pub async fn serve(
+pub async fn serve<S: Service>(
     handle: Handle,
     listener: Box<dyn Listener>,
-    cluster: String,
-    answer: impl AsyncFn(Request) -> Result<Reply, Failure> + 'static,
+    credentials: Rc<Credentials>,
+    service: Rc<S>,
 ) {
-    let server = Rc::new(Server { handle, cluster, answer });
+    let tls = credentials.tls().map(|_| tls::server(&credentials.key()));
+    let server = Rc::new(Server { handle, credentials, tls, lobby: Rc::default(), service });
     loop {
         match listener.accept().await {
             Ok(socket) => server.handle.detach(server.clone().converse(socket)),
@@ -34,54 +59,121 @@ pub async fn serve(
                 server.handle.sleep(ACCEPT_PAUSE).await;
             }
         }
+        // Those that were evicted close before more come in.
+        future::yield_now().await;
     }
 }
 
-struct Server<F> {
+struct Server<S> {
     handle: Handle,
-    cluster: String,
-    answer: F,
+    credentials: Rc<Credentials>,
+    tls: Option<Arc<ServerConfig>>,
+    lobby: Rc<Lobby>,
+    service: Rc<S>,
 }
 
-impl<F: AsyncFn(Request) -> Result<Reply, Failure> + 'static> Server<F> {
+impl<S: Service> Server<S> {
     async fn converse(self: Rc<Self>, socket: Box<dyn Socket>) {
-        let outbox = Rc::new(Outbox::default());
-        match future::or(self.receive(&*socket, &outbox), async {
-            Err(outbox.pump(&*socket).await)
-        })
-        .await
-        {
+        let (machine, (evict, evicted)) = (socket.peer_ip(), oneshot::channel());
+        let seat = self.lobby.enter(machine, move || _ = evict.send(()));
+        let Ok(channel) = Channel::to_client(socket, self.tls.clone()) else { return };
+        let (mut reader, outbox) = (Reader::default(), Rc::new(Outbox::default()));
+        let greeting = async {
+            let greeted =
+                self.handle.timeout(GREETING_TIMEOUT, self.greet(&channel, &mut reader)).await;
+            self.explain(
+                &channel,
+                &outbox,
+                greeted.unwrap_or(Err(Error::TimedOut(GREETING_TIMEOUT))),
+            )
+            .await
+        };
+        let eviction = async {
+            _ = evicted.await;
+            Err(Error::Connection("it was evicted".into()))
+        };
+        let greeted = future::or(eviction, greeting).await;
+        drop(seat);
+        let outcome = match greeted {
+            Ok(key) => {
+                let sending = async { Err(outbox.pump(&channel).await) };
+                let work = future::or(self.receive(key, reader, &channel, &outbox), sending);
+                self.explain(&channel, &outbox, future::or(self.watch(key), work).await).await
+            }
+            Err(error) => Err(error),
+        };
+        match outcome {
             Ok(()) | Err(Error::Connection(_)) => {}
-            Err(error) => tracing::warn!("closed a connection: {error}"),
+            // This node cannot tell, and has sent the client on to one that can.
+            Err(Error::Refused(failure)) if failure.code() == Code::NotLeader => {}
+            Err(_) if !self.lobby.may_complain(self.handle.now()) => {}
+            Err(error) => tracing::warn!(
+                "closed a connection{}: {error}",
+                machine.map_or(String::new(), |ip| format!(" from {ip}"))
+            ),
+        }
+    }
+
+    async fn greet(&self, channel: &Channel, reader: &mut Reader) -> Result<PublicKey, Error> {
+        let proven = channel.shake_hands(&mut reader.buffer).await?;
+        let hello: Option<Hello> = reader.next(channel, MAX_GREETING_BYTES).await?;
+        let hello = hello.ok_or(Error::Connection("it closed the connection".into()))?;
+        let named =
+            || Some(PublicKey(hello.public_key().try_into().ok()?)).filter(|_| self.tls.is_none());
+        let key = proven.or_else(named).ok_or(Error::Malformed("it has no key"))?;
+        self.check(&hello).map_err(Error::Refused)?;
+        self.service.admit(key).await.map_err(Error::Refused)?;
+        Ok(key)
+    }
+
+    /// Tells a client why it is refused, if it is.
+    async fn explain<T>(
+        &self,
+        channel: &Channel,
+        outbox: &Outbox,
+        outcome: Result<T, Error>,
+    ) -> Result<T, Error> {
+        if let Err(Error::Refused(failure)) = &outcome {
+            let farewell = async {
+                drop(
+                    outbox
+                        .send_last(
+                            channel,
+                            &Response { id: 0, reply: Some(failure.clone().into()) },
+                        )
+                        .await,
+                );
+                // Closing with requests unread would reset the connection, and lose the reason.
+                channel.drain().await;
+            };
+            self.handle.timeout(LINGER, farewell).await;
+        }
+        outcome
+    }
+
+    /// Returns when a key has been revoked.
+    async fn watch(&self, key: PublicKey) -> Result<(), Error> {
+        loop {
+            self.service.doubt(key).await;
+            self.service.admit(key).await.map_err(Error::Refused)?;
         }
     }
 
     async fn receive(
-        self: &Rc<Self>,
-        socket: &(dyn Socket + 'static),
+        &self,
+        key: PublicKey,
+        mut reader: Reader,
+        channel: &Channel,
         outbox: &Rc<Outbox>,
     ) -> Result<(), Error> {
-        let mut reader = Reader::default();
-        let greeting = self.handle.timeout(GREETING_TIMEOUT, reader.next::<Hello>(socket)).await;
-        let Some(hello) = greeting.ok_or(Error::TimedOut(GREETING_TIMEOUT))?? else {
-            return Ok(());
-        };
-        if let Err(failure) = self.check(&hello) {
-            outbox.push(&Response { id: 0, reply: Some(failure.clone().into()) })?;
-            // Closing with requests unread would reset the connection, and lose the reason.
-            let drain =
-                async { while matches!(reader.next::<Request>(socket).await, Ok(Some(_))) {} };
-            self.handle.timeout(GREETING_TIMEOUT, drain).await;
-            return Err(Error::Refused(failure));
-        }
         let slots = Rc::new(Semaphore::new(MAX_CALLS_IN_PROGRESS));
-        while let Some(request) = reader.next::<Request>(socket).await? {
+        while let Some(request) = reader.next::<Request>(channel, MAX_MESSAGE_BYTES).await? {
             outbox.room().await;
             slots.acquire().await.forget();
-            let (server, outbox, slots) = (self.clone(), outbox.clone(), slots.clone());
+            let (service, outbox, slots) = (self.service.clone(), outbox.clone(), slots.clone());
             self.handle.detach(async move {
                 let id = request.id;
-                let reply = (server.answer)(request).await.unwrap_or_else(Reply::from);
+                let reply = service.answer(key, request).await.unwrap_or_else(Reply::from);
                 if id != 0
                     && let Err(error) = outbox.push(&Response { id, reply: Some(reply) })
                 {
@@ -97,16 +189,14 @@ impl<F: AsyncFn(Request) -> Result<Reply, Failure> + 'static> Server<F> {
     }
 
     fn check(&self, hello: &Hello) -> Result<(), Failure> {
+        let cluster = &self.credentials.cluster;
         let reason = if hello.version > PROTOCOL_VERSION {
             format!(
                 "this node speaks protocol version {PROTOCOL_VERSION}, not {}; upgrade it",
                 hello.version
             )
-        } else if hello.cluster != self.cluster {
-            format!(
-                "this node belongs to cluster {:?}, not to {:.64?}",
-                self.cluster, hello.cluster
-            )
+        } else if hello.cluster != *cluster {
+            format!("this node belongs to cluster {cluster:?}, not to {:.64?}", hello.cluster)
         } else {
             return Ok(());
         };

@@ -44,7 +44,7 @@ impl Session {
         let _answered = Answered { session: self, sequence };
         let answered_below = self.unanswered.borrow().first().copied().unwrap_or(sequence);
         let started = self.quorum.handle().now();
-        let origin = Origin { session, sequence, answered_below };
+        let origin = Origin { session, sequence, answered_below, owner: None };
         let outcome =
             expect_reply(self.quorum.exchange(self.group, Some(origin), &change.into()).await?);
         self.note(session, started, outcome.as_ref().err());
@@ -80,7 +80,7 @@ impl Session {
         if let Some((id, _)) = self.current.get() {
             return Ok(id);
         }
-        let id = self.quorum.call(self.group, OpenSession {}).await?;
+        let id = self.quorum.call(self.group, OpenSession::default()).await?;
         self.current.set(Some((id, now)));
         Ok(id)
     }

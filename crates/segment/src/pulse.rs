@@ -1,13 +1,12 @@
 //! Telling a target that is frozen from one that is busy.
 //!
-//! A Flush may rightly take seconds. But a target that runs answers a Keep Alive at once.
+//! A Flush may rightly take seconds, and so may whatever a policy holds back. But a target that runs
+//! answers an admin command at once.
 
 use std::cell::Cell;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use flashweave_fabric::Error;
-use flashweave_fabric::host::Controller;
 use flashweave_reactor::{Handle, Turnstile};
 
 /// A target is asked when it has answered nothing for this long.
@@ -26,13 +25,14 @@ impl Pulse {
         self.heard_at.set(Some(now));
     }
 
-    /// Returns if the target stops answering. While there is no controller, each of its
+    /// Returns if the target stops answering. Until it `is_connected`, each of its
     /// `portals` gets as long to connect as an answer may take.
     pub(crate) async fn stopped(
         &self,
         handle: &Handle,
         portals: impl Fn() -> usize,
-        controller: impl Fn() -> Option<Rc<Controller>>,
+        is_connected: impl Fn() -> bool,
+        ping: impl AsyncFn() -> Result<(), Error>,
     ) -> Error {
         loop {
             handle.sleep(QUIET).await;
@@ -41,14 +41,12 @@ impl Pulse {
                     return Ok(());
                 }
                 let (limit, asked) =
-                    (ANSWER * controller().map_or_else(&portals, |_| 1) as u32, handle.now());
+                    (ANSWER * if is_connected() { 1 } else { portals() as u32 }, handle.now());
                 let answer = async {
-                    loop {
-                        match controller() {
-                            Some(controller) => return controller.ping().await,
-                            None => handle.sleep(QUIET / 10).await,
-                        }
+                    while !is_connected() {
+                        handle.sleep(QUIET / 10).await;
                     }
+                    ping().await
                 };
                 match handle.timeout(limit, answer).await {
                     Some(answered) => answered.map(|()| self.hear(handle.now())),

@@ -13,13 +13,14 @@ use flashweave_fabric::{Digests, Error};
 use flashweave_proto::limits::{BLOCK_BYTES, MAX_BLOB_BYTES, MAX_SMALL_BLOB_BYTES};
 use flashweave_proto::{
     BlobPlace, ClusterMap, Code, DriveId, EngineKind, Failure, Mirrored, Segment, Strip, TargetId,
+    TenantId,
 };
 use flashweave_reactor::Handle;
 use futures_lite::future;
 use futures_util::future::try_join_all;
 
 use crate::checksum;
-use crate::connections::Connections;
+use crate::connections::{Connections, Volume};
 use crate::pulse::Pulse;
 
 /// Longer than a reader's, since a Flush may have a large cache to empty.
@@ -56,7 +57,9 @@ pub struct Writer {
     handle: Handle,
     nqn: String,
     connections: Connections,
-    pulses: RefCell<BTreeMap<TargetId, Rc<Pulse>>>,
+    pulses: RefCell<BTreeMap<(TargetId, TenantId), Rc<Pulse>>>,
+    /// Those that it has sent anything to. Only `fsd`'s writers have several on one drive.
+    volumes: RefCell<BTreeSet<Volume>>,
     /// The drives whose targets get all of its patience.
     indulged: Vec<DriveId>,
     failure: RefCell<Option<WriteError>>,
@@ -92,6 +95,7 @@ impl Writer {
             nqn,
             connections,
             pulses,
+            volumes: RefCell::default(),
             indulged,
             failure,
             unanswered,
@@ -112,29 +116,33 @@ impl Writer {
         map: &ClusterMap,
         drives: &BTreeSet<DriveId>,
     ) -> Result<(), WriteError> {
-        let flushes = drives.iter().map(async |&drive| {
+        let used: Vec<_> =
+            self.volumes.borrow().iter().copied().filter(|it| drives.contains(&it.drive)).collect();
+        let flushes = used.into_iter().map(async |volume @ Volume { drive, .. }| {
             let target = map.drive(drive).and_then(|drive| map.target(drive.target));
             if target.is_some_and(|target| target.info.engine() == EngineKind::Spdk) {
                 self.outwait(drive).await;
             }
-            self.run(map, drive, async |controller, namespace| controller.flush(namespace).await)
+            self.run(map, volume, async |controller, namespace| controller.flush(namespace).await)
                 .await
         });
-        try_join_all(flushes).await.map(drop)
+        try_join_all(flushes).await?;
+        self.failure.borrow().clone().map_or(Ok(()), Err)
     }
 
-    /// Writes whole blocks at an offset in one strip.
+    /// Writes whole blocks at an offset in one strip, as one of so many copies.
     pub async fn write(
         &self,
         map: &ClusterMap,
         strip: Strip,
         offset: u64,
         blocks: Bytes,
+        copies: u32,
     ) -> Result<(), WriteError> {
         let offset = strip.bytes().start + offset;
         assert!(offset + blocks.len() as u64 <= strip.bytes().end, "a write stays in its strip");
-        self.run(map, strip.drive, async move |controller, namespace| {
-            controller.write(namespace, offset, &blocks).await
+        self.run(map, strip.into(), async move |controller, namespace| {
+            controller.write_copy(namespace, offset, &blocks, copies).await
         })
         .await
     }
@@ -142,14 +150,16 @@ impl Writer {
     /// Gives up the contents of strips, durably.
     pub async fn deallocate(&self, map: &ClusterMap, strips: &[Strip]) -> Result<(), WriteError> {
         let mut ranges = BTreeMap::<_, Vec<_>>::new();
-        strips.iter().for_each(|strip| ranges.entry(strip.drive).or_default().push(strip.bytes()));
-        let commands = ranges.iter().map(|(&drive, ranges)| {
-            self.run(map, drive, async |controller, namespace| {
+        strips
+            .iter()
+            .for_each(|&strip| ranges.entry(Volume::from(strip)).or_default().push(strip.bytes()));
+        let commands = ranges.iter().map(|(&volume, ranges)| {
+            self.run(map, volume, async |controller, namespace| {
                 controller.deallocate(namespace, ranges).await
             })
         });
         try_join_all(commands).await?;
-        self.flush(map, &ranges.into_keys().collect()).await
+        self.flush(map, &ranges.into_keys().map(|it| it.drive).collect()).await
     }
 
     /// Waits for the commands that have been started on a drive.
@@ -166,7 +176,7 @@ impl Writer {
     async fn run(
         &self,
         map: &ClusterMap,
-        drive: DriveId,
+        volume @ Volume { drive, tenant }: Volume,
         command: impl AsyncFnOnce(&Controller, Namespace) -> Result<(), Error>,
     ) -> Result<(), WriteError> {
         if let Some(failure) = self.failure.borrow().clone() {
@@ -175,19 +185,24 @@ impl Writer {
         self.unanswered.set(self.unanswered.get() + 1);
         let running = Running(self, (drive, self.started.replace(self.started.get() + 1)));
         self.running.borrow_mut().insert(running.1);
+        self.volumes.borrow_mut().insert(volume);
         let attempt = async {
             let (controller, namespace) =
-                self.connections.to_drive(map, drive, || self.nqn.clone()).await?;
+                self.connections.to(map, volume, || self.nqn.clone()).await?;
             command(&controller, namespace).await
         };
         let target = map.drive(drive).map(|drive| drive.target).unwrap_or_default();
-        let pulse = self.pulses.borrow_mut().entry(target).or_default().clone();
+        let pulse = self.pulses.borrow_mut().entry((target, tenant)).or_default().clone();
         let frozen = async {
-            if self.indulged.contains(&drive) {
-                return future::pending().await;
-            }
             let portals = || map.target(target).map_or(1, |target| target.info.portals().len());
-            Err(pulse.stopped(&self.handle, portals, || self.connections.controller(target)).await)
+            let is_connected = || self.connections.controller(map, volume).is_some();
+            let ping = async || self.connections.is_held_back(map, volume).await.map(drop);
+            loop {
+                let error = pulse.stopped(&self.handle, portals, is_connected, ping).await;
+                if !self.indulged.contains(&drive) {
+                    return Err(error);
+                }
+            }
         };
         future::or(attempt, frozen).await.map_err(|error| {
             self.failure
@@ -276,8 +291,15 @@ impl Appender {
             self.geometry.spans(offset, bytes.len()).map(move |span| (span, bytes))
         });
         let writes = spans.flat_map(|(span, bytes)| {
-            self.geometry.columns[span.column].copies.iter().map(move |&strip| {
-                self.writer.write(map, strip, span.strip_offset, bytes.slice(span.within.clone()))
+            let copies = &self.geometry.columns[span.column].copies;
+            copies.iter().map(move |&strip| {
+                self.writer.write(
+                    map,
+                    strip,
+                    span.strip_offset,
+                    bytes.slice(span.within.clone()),
+                    copies.len() as u32,
+                )
             })
         });
         self.unanswered.set(self.unanswered.get() + 1);

@@ -30,16 +30,20 @@ impl Connection {
         Ok(Client::new(self.load(cluster_file)?)?)
     }
 
+    /// The cluster file, if one is named.
+    pub(crate) fn named(&self) -> Option<PathBuf> {
+        self.cluster.clone().or_else(|| {
+            std::env::var_os(Config::ENV).filter(|path| !path.is_empty()).map(PathBuf::from)
+        })
+    }
+
     pub(crate) fn has_timeout(&self) -> bool {
         self.timeout.is_some()
     }
 
     /// The cluster file, and what it and the options say.
     pub(crate) fn config(&self) -> Result<(PathBuf, Config)> {
-        let named = self.cluster.clone().or_else(|| {
-            std::env::var_os(Config::ENV).filter(|path| !path.is_empty()).map(PathBuf::from)
-        });
-        let path = named.context("no cluster is named: set FLASHWEAVE_CLUSTER, or pass --cluster FILE. `flashweave up --dir lab` starts one")?;
+        let path = self.named().context("no cluster is named: set FLASHWEAVE_CLUSTER, or pass --cluster FILE. `flashweave up --dir lab` starts one")?;
         let config = self.load(&path)?;
         Ok((path, config))
     }

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use flashweave_keys::Key;
 use flashweave_reactor::outwait_predecessor;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
@@ -24,12 +25,18 @@ pub(crate) struct Daemon {
 impl Daemon {
     pub(crate) fn run_targetd(&self) -> Result<()> {
         let config = flashweave_targetd::Config::load(&self.config)?;
-        self.run(config.pid_file.as_deref(), || Ok(flashweave_targetd::run(&config).map(drop)?))
+        let key = Key::load_for_node(&config.key_file)?;
+        self.run(config.pid_file.as_deref(), || {
+            Ok(flashweave_targetd::run(&config, &key).map(drop)?)
+        })
     }
 
     pub(crate) fn run_fsd(&self) -> Result<()> {
         let config = flashweave_fsd::Config::load(&self.config)?;
-        self.run(config.pid_file.clone().as_deref(), || Ok(flashweave_fsd::run(config).map(drop)?))
+        let key = Key::load_for_node(&config.key_file)?;
+        self.run(config.pid_file.clone().as_deref(), || {
+            Ok(flashweave_fsd::run(config, &key).map(drop)?)
+        })
     }
 
     fn run(&self, pid_file: Option<&Path>, serve: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -19,9 +19,11 @@ mod mount;
 mod namespace;
 mod output;
 mod place;
+mod private;
 mod program;
 mod side;
 mod status;
+mod tenants;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -65,6 +67,12 @@ enum Command {
     Layout(layout::LayoutCommand),
     #[command(subcommand)]
     Namespace(namespace::NamespaceCommand),
+    #[command(subcommand)]
+    Tenant(tenants::TenantCommand),
+    #[command(subcommand)]
+    Key(tenants::KeyCommand),
+    #[command(subcommand)]
+    Qos(tenants::QosCommand),
     #[command(subcommand)]
     Target(admin::TargetCommand),
     #[command(subcommand)]
@@ -133,6 +141,9 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Unmount(unmount) => unmount.run(),
         Command::Layout(layout) => layout.run(connection),
         Command::Namespace(namespace) => namespace.run(&connection.client()?),
+        Command::Tenant(tenant) => tenant.run(connection),
+        Command::Key(key) => key.run(connection),
+        Command::Qos(qos) => qos.run(connection),
         Command::Target(target) => target.run(&connection.client()?),
         Command::Repair(repair) => repair.run(&connection.client()?),
         Command::Rebalance(rebalance) => rebalance.run(&connection.client()?),

@@ -1,13 +1,20 @@
 //! `namespace`.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result};
 use flashweave_client::Client;
 use flashweave_client::admin::{Hosts, Namespace, NamespaceChange};
-use flashweave_config::{Name, Size};
+use flashweave_config::{Name, Rate, Size};
+use serde_json::json;
+use uuid::Uuid;
 
 use crate::output::{self, say, table, word};
+use crate::private::Draft;
 
 /// Manage block namespaces, for any NVMe over Fabrics host
+///
+/// They belong to the tenant of the cluster file. An administrator names another's as TENANT/NAME.
 #[derive(clap::Subcommand)]
 #[command(
     after_help = "Example:\n  flashweave namespace create scratch --target t1 --size 1GiB --allow-any-host"
@@ -26,10 +33,10 @@ pub(crate) enum NamespaceCommand {
         /// Its size, rounded up to whole MiB, all of which is set aside for it
         #[arg(long)]
         size: Size,
-        /// A host that may connect. It may be repeated
+        /// A host that may connect, with the secret that `namespace secret` gives. It may be repeated
         #[arg(long, value_name = "NQN", num_args = 1.., conflicts_with = "allow_any_host")]
         allow_host: Vec<String>,
-        /// Let whoever reaches the port connect
+        /// Let whoever reaches the port connect, with no secret
         #[arg(long)]
         allow_any_host: bool,
     },
@@ -67,7 +74,28 @@ pub(crate) enum NamespaceCommand {
         after_help = "Example:\n  flashweave namespace disallow scratch nqn.2026-01.org.example:gpu7"
     )]
     Disallow(HostList),
-    /// Cap a namespace's reads and writes together, on a target with the spdk engine
+    /// Give out the DH-HMAC-CHAP secret of one of a namespace's hosts
+    #[command(
+        alias = "key",
+        after_help = "Example:\n  flashweave namespace secret scratch \"$(cat /etc/nvme/hostnqn)\" --host-id \"$(cat /etc/nvme/hostid)\" --out scratch.json"
+    )]
+    Secret {
+        #[command(flatten)]
+        subject: Subject,
+        /// The host
+        #[arg(value_name = "NQN")]
+        host: String,
+        /// Instead of printing it, write a private configuration file for nvme-cli
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+        /// The host's /etc/nvme/hostid, by which nvme-cli looks the secret up [default: the UUID in its NQN]
+        #[arg(long, value_name = "UUID", requires = "out")]
+        host_id: Option<Uuid>,
+    },
+    /// Give all of a namespace's hosts new secrets. It disconnects them
+    #[command(after_help = "Example:\n  flashweave namespace rotate scratch")]
+    Rotate(Subject),
+    /// Cap a namespace's reads and writes together, beside its tenant's caps
     #[command(
         after_help = "Example:\n  flashweave namespace limit scratch --max-iops 20000 --max-bandwidth 500MiB/s"
     )]
@@ -75,21 +103,25 @@ pub(crate) enum NamespaceCommand {
     Limit {
         #[command(flatten)]
         subject: Subject,
-        /// Commands a second, in steps of 1000; 0 lifts the cap
+        /// Commands a second, on the spdk engine in steps of 1000; 0 lifts the cap
         #[arg(long, value_name = "COUNT", group = "cap")]
         max_iops: Option<u64>,
-        /// Bytes a second, in steps of 1MiB/s; 0 lifts the cap
-        #[arg(long, value_name = "RATE", value_parser = parse_rate, group = "cap")]
-        max_bandwidth: Option<Size>,
+        /// Bytes a second, on the spdk engine in steps of 1MiB/s; 0 lifts the cap
+        #[arg(long, value_name = "RATE", group = "cap")]
+        max_bandwidth: Option<Rate>,
     },
     /// Disconnect a namespace's hosts, and delete it with its data
     #[command(alias = "rm", after_help = "Example:\n  flashweave namespace delete scratch")]
-    Delete { name: Name },
+    Delete {
+        #[arg(value_parser = parse_name)]
+        name: String,
+    },
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Subject {
-    name: Name,
+    #[arg(value_parser = parse_name)]
+    name: String,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -122,13 +154,16 @@ impl NamespaceCommand {
             }
             Self::List { json: true } => return output::json(&client.namespaces()?),
             Self::List { json: false } => return list(client.namespaces()?),
-            Self::Show(subject) => {
-                let name = &subject.name;
-                let found = client.namespaces()?.into_iter().find(|it| it.name == **name);
-                let missing = || {
-                    format!("there is no namespace {name}; `flashweave namespace list` shows them")
-                };
-                return subject.show(&found.with_context(missing)?);
+            Self::Show(subject) => return subject.show(&client.namespace(&subject.name)?),
+            Self::Secret { subject, host, out: None, .. } => {
+                return subject.print_secret(client, &host);
+            }
+            Self::Secret { subject, host, out: Some(out), host_id } => {
+                return subject.write_secret(client, &host, host_id, &out);
+            }
+            Self::Rotate(subject) => {
+                change.rotate_secrets = true;
+                subject
             }
             Self::Delete { name } => return Ok(client.delete_namespace(&name)?),
             Self::Grow { subject, size } => {
@@ -154,9 +189,51 @@ impl NamespaceCommand {
 }
 
 impl Subject {
+    fn print_secret(&self, client: &Client, host: &str) -> Result<()> {
+        let secret = client.host_secret(&self.name, host)?;
+        let (own, controllers) = (secret.reveal(), secret.of_controller().reveal());
+        match self.json {
+            true => output::json(
+                &json!({ "host_nqn": host, "secret": own, "controller_secret": controllers }),
+            ),
+            false => say(own),
+        }
+    }
+
+    fn write_secret(
+        &self,
+        client: &Client,
+        host: &str,
+        id: Option<Uuid>,
+        out: &Path,
+    ) -> Result<()> {
+        let id = id.or_else(|| host.rsplit_once(":uuid:")?.1.parse().ok());
+        let id = id
+            .context("this NQN has no UUID in it; pass the host's /etc/nvme/hostid as --host-id")?
+            .to_string();
+        let draft = Draft::replacing(out)?;
+        let (secret, namespace) =
+            (client.host_secret(&self.name, host)?, client.namespace(&self.name)?);
+        let (own, controllers) = (secret.reveal(), secret.of_controller().reveal());
+        let ports = namespace.addresses.iter().map(|it| {
+            json!({
+                "transport": it.transport, "traddr": it.host, "trsvcid": it.port.to_string(),
+                "dhchap_key": own, "dhchap_ctrl_key": controllers,
+            })
+        });
+        let subsystem = json!({ "nqn": namespace.nqn, "ports": Vec::from_iter(ports) });
+        let hosts = json!([{ "hostnqn": host, "hostid": id, "dhchap_key": own, "subsystems": [subsystem] }]);
+        draft.finish(&format!("{hosts:#}\n"))?;
+        if self.json {
+            return output::json(
+                &json!({ "host_nqn": host, "host_id": id, "file": out.to_string_lossy() }),
+            );
+        }
+        say(format!("Wrote {}. To attach it, on that host:", out.display()))?;
+        say_how_to_connect(&namespace, &format!(" --hostid {id} --config {}", out.display()))
+    }
     fn show(&self, namespace: &Namespace) -> Result<()> {
-        let Namespace { name, nqn, size_bytes, drive, allow_any_host, allowed_hosts, .. } =
-            namespace;
+        let Namespace { name, size_bytes, drive, allow_any_host, allowed_hosts, .. } = namespace;
         if allowed_hosts.is_empty() && !allow_any_host {
             tracing::warn!("no host may connect to {name}; `flashweave namespace allow` adds one");
         }
@@ -178,13 +255,13 @@ impl Subject {
             say("Any host may connect.")?;
         }
         allowed_hosts.iter().try_for_each(|host| say(format!("It allows {host}")))?;
+        if !allowed_hosts.is_empty() {
+            return say(
+                "`flashweave namespace secret --out` gives each of those its secret, and the command to attach it.",
+            );
+        }
         say("To attach it:")?;
-        namespace.addresses.iter().try_for_each(|it| {
-            say(format!(
-                "  nvme connect -t {} -a {} -s {} -n {nqn}",
-                it.transport, it.host, it.port
-            ))
-        })
+        say_how_to_connect(namespace, "")
     }
 }
 
@@ -206,6 +283,18 @@ fn list(namespaces: Vec<Namespace>) -> Result<()> {
     table(["NAME", "STATE", "SIZE", "DRIVE", "HOSTS", "ADDRESS", "NQN"], rows)
 }
 
-fn parse_rate(text: &str) -> Result<Size, flashweave_config::Invalid> {
-    text.trim().trim_end_matches("/s").parse()
+fn say_how_to_connect(Namespace { nqn, addresses, .. }: &Namespace, options: &str) -> Result<()> {
+    addresses.iter().try_for_each(|it| {
+        say(format!(
+            "  nvme connect -t {} -a {} -s {} -n {nqn}{options}",
+            it.transport, it.host, it.port
+        ))
+    })
+}
+
+/// A name, perhaps after its tenant's.
+fn parse_name(text: &str) -> Result<String, flashweave_config::Invalid> {
+    text.splitn(2, '/')
+        .try_for_each(|part| part.parse::<Name>().map(drop))
+        .map(|()| text.to_owned())
 }

@@ -54,7 +54,9 @@ pub(crate) fn for_each<T>(
 }
 
 fn is_general(error: &anyhow::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, Interrupted, StorageFull, TimedOut};
+    use io::ErrorKind::{
+        BrokenPipe, Interrupted, QuotaExceeded, ReadOnlyFilesystem, StorageFull, TimedOut,
+    };
     let from_client = || {
         error
             .downcast_ref::<flashweave_client::Error>()
@@ -62,7 +64,9 @@ fn is_general(error: &anyhow::Error) -> bool {
     };
     matches!(
         error.downcast_ref().map(io::Error::kind).or_else(from_client),
-        Some(BrokenPipe | Interrupted | StorageFull | TimedOut)
+        Some(
+            BrokenPipe | Interrupted | QuotaExceeded | ReadOnlyFilesystem | StorageFull | TimedOut
+        )
     )
 }
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant, SystemTime};
 
-use flashweave_client::vfs::{ROOT, Time};
+use flashweave_client::vfs::{Time, is_root};
 use flashweave_client::{Error, ErrorKind, FileType, Metadata};
 use fuser::{Errno, FileAttr, INodeNo, TimeOrNow};
 
@@ -27,10 +27,20 @@ impl From<Errno> for Refusal {
 impl From<Error> for Refusal {
     /// An error number is all that the caller gets, so where that says too little the rest is logged.
     fn from(error: Error) -> Self {
-        use ErrorKind::{Damaged, InvalidInput, NoSpace, Other, Unavailable, Unreachable};
+        use ErrorKind::{
+            Damaged, InvalidInput, NoSpace, Other, PermissionDenied, QuotaExceeded, Unavailable,
+            Unreachable,
+        };
         if matches!(
             error.kind(),
-            Damaged | InvalidInput | NoSpace | Other | Unavailable | Unreachable
+            Damaged
+                | InvalidInput
+                | NoSpace
+                | Other
+                | PermissionDenied
+                | QuotaExceeded
+                | Unavailable
+                | Unreachable
         ) {
             warn_once(error.message());
         }
@@ -49,13 +59,18 @@ fn warn_once(message: &str) {
     });
 }
 
-/// FUSE's root is 1, which is no inode's number in a cluster.
-pub(crate) fn inode(node: INodeNo) -> u64 {
-    if node == INodeNo::ROOT { ROOT } else { node.0 }
+/// The inode of the tenant's root. To FUSE that is 1, which is no inode's number in a cluster.
+#[derive(Clone, Copy)]
+pub(crate) struct Root(pub(crate) u64);
+
+impl Root {
+    pub(crate) fn inode(self, node: INodeNo) -> u64 {
+        if node == INodeNo::ROOT { self.0 } else { node.0 }
+    }
 }
 
 pub(crate) fn node(inode: u64) -> INodeNo {
-    if inode == ROOT { INodeNo::ROOT } else { INodeNo(inode) }
+    if is_root(inode) { INodeNo::ROOT } else { INodeNo(inode) }
 }
 
 pub(crate) fn time(time: TimeOrNow) -> Time {

@@ -1,4 +1,4 @@
-//! From `fuser`'s calls to the server's, and from its answers to replies.
+//! From `fuser`'s calls to the server's.
 
 use std::ffi::OsStr;
 use std::io;
@@ -10,15 +10,15 @@ use std::time::SystemTime;
 use flashweave_client::FileType;
 use flashweave_client::vfs::{AttributeChange, LockOwner, NewNode, Runner, Usage};
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Forget,
-    Generation, INodeNo, InitFlags, KernelConfig, OpenFlags, Owner, RenameFlags, ReplyAttr,
-    ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLock,
-    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
-    WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Forget, INodeNo,
+    InitFlags, KernelConfig, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen,
+    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use crate::convert::{self, Refusal, inode};
+use crate::convert::{self, Refusal, Root};
 use crate::kernel::Entry;
+use crate::reply::{GENERATION, attributes, created, done, entry, sized};
 use crate::server::{Caller, LockRequest, Server, SetAttr, Shortcuts, Write};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
@@ -26,12 +26,11 @@ const MAX_WRITE_BYTES: u32 = 1 << 20;
 const MAX_BACKGROUND: u16 = 128;
 const BLOCK_BYTES: u32 = 4096;
 const MAX_NAME_BYTES: u32 = 255;
-/// Inode numbers are never used again.
-const GENERATION: Generation = Generation(0);
 
 pub(crate) struct Dispatcher {
     pub(crate) runner: Arc<Runner<Server>>,
     pub(crate) shortcuts: Arc<Shortcuts>,
+    pub(crate) root: Root,
 }
 
 /// Runs `$work` on the server, with `$send` for a success. Given the request, a signal can end it.
@@ -56,39 +55,6 @@ fn new_node(file_type: FileType, mode: u32, Owner { uid, gid }: Owner) -> NewNod
     NewNode { file_type, mode, uid, gid, device: None, symlink_target: None }
 }
 
-fn done(reply: ReplyEmpty, (): ()) {
-    reply.ok();
-}
-
-fn entry(reply: ReplyEntry, it: Entry) {
-    reply.entry_with_ttls(&it.attributes_for, &it.name_for, &it.attributes, GENERATION);
-}
-
-fn created(reply: ReplyCreate, (it, handle, flags): (Entry, u64, FopenFlags)) {
-    let handle = FileHandle(handle);
-    reply.created_with_ttls(
-        &it.attributes_for,
-        &it.name_for,
-        &it.attributes,
-        GENERATION,
-        handle,
-        flags,
-    );
-}
-
-fn attributes(reply: ReplyAttr, (loan, attributes): (std::time::Duration, fuser::FileAttr)) {
-    reply.attr(&loan, &attributes);
-}
-
-/// With no room, the caller asks how much is needed.
-fn sized(room: u32) -> impl FnOnce(ReplyXattr, Vec<u8>) {
-    move |reply, value| match room as usize {
-        0 => reply.size(value.len() as u32),
-        room if room < value.len() => reply.error(Errno::ERANGE),
-        _ => reply.data(&value),
-    }
-}
-
 impl Dispatcher {
     fn make(
         &self,
@@ -99,7 +65,13 @@ impl Dispatcher {
         reply: ReplyEntry,
     ) {
         let name = name.to_owned();
-        answer!(self, request, reply, |server| server.make((inode(parent), &name), new), entry);
+        answer!(
+            self,
+            request,
+            reply,
+            |server| server.make((server.inode(parent), &name), new),
+            entry
+        );
     }
 
     fn remove(
@@ -115,7 +87,7 @@ impl Dispatcher {
             self,
             request,
             reply,
-            |server| server.remove((inode(parent), &name), is_directory),
+            |server| server.remove((server.inode(parent), &name), is_directory),
             done
         );
     }
@@ -153,11 +125,12 @@ impl Filesystem for Dispatcher {
     }
 
     fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
-        self.runner.spawn(async move |server| server.kernel.forget(inode(node), lookups));
+        self.runner.spawn(async move |server| server.kernel.forget(server.inode(node), lookups));
     }
 
     fn batch_forget(&self, _: &Request, nodes: &[Forget]) {
-        let nodes: Vec<_> = nodes.iter().map(|it| (inode(it.ino()), it.nlookup())).collect();
+        let nodes: Vec<_> =
+            nodes.iter().map(|it| (self.root.inode(it.ino()), it.nlookup())).collect();
         self.runner.spawn(async move |server| {
             nodes.into_iter().for_each(|(inode, lookups)| server.kernel.forget(inode, lookups));
         });
@@ -165,11 +138,11 @@ impl Filesystem for Dispatcher {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
-        answer!(self, request, reply, |server| server.lookup((inode(parent), &name)), entry);
+        answer!(self, request, reply, |server| server.lookup((server.inode(parent), &name)), entry);
     }
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        answer!(self, request, reply, |server| server.attributes(inode(node)), attributes);
+        answer!(self, request, reply, |server| server.attributes(server.inode(node)), attributes);
     }
 
     fn setattr(
@@ -195,12 +168,18 @@ impl Filesystem for Dispatcher {
         let change = AttributeChange { mode, uid, gid, accessed, modified };
         let (handle, caller_uid) = (handle.map(|it| it.0), request.uid());
         let set = SetAttr { change, size, handle, drop_privileges, caller_uid };
-        answer!(self, request, reply, |server| server.set_attributes(inode(node), set), attributes);
+        answer!(
+            self,
+            request,
+            reply,
+            |server| server.set_attributes(server.inode(node), set),
+            attributes
+        );
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
         let send = |reply: ReplyData, target: Vec<u8>| reply.data(&target);
-        answer!(self, request, reply, |server| server.read_link(inode(node)), send);
+        answer!(self, request, reply, |server| server.read_link(server.inode(node)), send);
     }
 
     fn mknod(
@@ -269,7 +248,7 @@ impl Filesystem for Dispatcher {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let (from, to) = (inode(parent), inode(new_parent));
+        let (from, to) = (self.root.inode(parent), self.root.inode(new_parent));
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
         answer!(
             self,
@@ -288,8 +267,14 @@ impl Filesystem for Dispatcher {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        let (directory, name) = (inode(parent), name.to_owned());
-        answer!(self, request, reply, |server| server.link(inode(node), (directory, &name)), entry);
+        let (directory, name) = (self.root.inode(parent), name.to_owned());
+        answer!(
+            self,
+            request,
+            reply,
+            |server| server.link(server.inode(node), (directory, &name)),
+            entry
+        );
     }
 
     fn create(
@@ -305,7 +290,7 @@ impl Filesystem for Dispatcher {
         reply: ReplyCreate,
     ) {
         let (directory, name, new) =
-            (inode(parent), name.to_owned(), new_node(FileType::File, mode, owner));
+            (self.root.inode(parent), name.to_owned(), new_node(FileType::File, mode, owner));
         answer!(
             self,
             request,
@@ -326,7 +311,7 @@ impl Filesystem for Dispatcher {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (directory, new) = (inode(parent), new_node(FileType::File, mode, owner));
+        let (directory, new) = (self.root.inode(parent), new_node(FileType::File, mode, owner));
         answer!(
             self,
             request,
@@ -338,7 +323,7 @@ impl Filesystem for Dispatcher {
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let send = |reply: ReplyOpen, (handle, flags)| reply.opened(FileHandle(handle), flags);
-        answer!(self, request, reply, |server| server.open(inode(node), flags.0), send);
+        answer!(self, request, reply, |server| server.open(server.inode(node), flags.0), send);
     }
 
     fn read(
@@ -446,7 +431,8 @@ impl Filesystem for Dispatcher {
         position: u64,
         mut reply: ReplyDirectory,
     ) {
-        let (listing, room) = ((inode(node), handle.0), (reply.remaining_capacity(), false));
+        let (listing, room) =
+            ((self.root.inode(node), handle.0), (reply.remaining_capacity(), false));
         let send = |reply: ReplyDirectory, ()| reply.ok();
         answer!(
             self,
@@ -467,7 +453,8 @@ impl Filesystem for Dispatcher {
         position: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
-        let (listing, room) = ((inode(node), handle.0), (reply.remaining_capacity(), true));
+        let (listing, room) =
+            ((self.root.inode(node), handle.0), (reply.remaining_capacity(), true));
         let send = |reply: ReplyDirectoryPlus, ()| reply.ok();
         answer!(
             self,
@@ -521,7 +508,7 @@ impl Filesystem for Dispatcher {
                 BLOCK_BYTES,
             );
         };
-        answer!(self, request, reply, |server| server.usage(inode(node)), send);
+        answer!(self, request, reply, |server| server.usage(server.inode(node)), send);
     }
 
     fn setxattr(
@@ -539,7 +526,7 @@ impl Filesystem for Dispatcher {
             self,
             request,
             reply,
-            |server| server.set_xattr(inode(node), &name, value, flags),
+            |server| server.set_xattr(server.inode(node), &name, value, flags),
             done
         );
     }
@@ -553,7 +540,13 @@ impl Filesystem for Dispatcher {
         reply: ReplyXattr,
     ) {
         let name = name.to_owned();
-        answer!(self, request, reply, |server| server.xattr(inode(node), &name), sized(room));
+        answer!(
+            self,
+            request,
+            reply,
+            |server| server.xattr(server.inode(node), &name),
+            sized(room)
+        );
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
@@ -562,14 +555,20 @@ impl Filesystem for Dispatcher {
             self,
             request,
             reply,
-            |server| server.xattr_names(inode(node), is_root),
+            |server| server.xattr_names(server.inode(node), is_root),
             sized(room)
         );
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        answer!(self, request, reply, |server| server.set_xattr(inode(node), &name, None, 0), done);
+        answer!(
+            self,
+            request,
+            reply,
+            |server| server.set_xattr(server.inode(node), &name, None, 0),
+            done
+        );
     }
 
     fn getlk(

@@ -20,7 +20,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use flashweave_client::Metadata;
-use flashweave_client::vfs::{Change, Observer, ROOT, Vfs};
+use flashweave_client::vfs::{Change, Observer, Vfs};
 use fuser::{FileAttr, Notifier};
 use futures_channel::oneshot;
 use futures_lite::future;
@@ -102,7 +102,10 @@ impl Kernel {
         Rc::new(Self {
             vfs: Rc::downgrade(vfs),
             link: OnceCell::new(),
-            nodes: RefCell::new(HashMap::from([(ROOT, Node { lookups: 1, pages: Pages::None })])),
+            nodes: RefCell::new(HashMap::from([(
+                vfs.root(),
+                Node { lookups: 1, pages: Pages::None },
+            )])),
             changing: RefCell::default(),
             destroyed: RefCell::default(),
             names: RefCell::default(),

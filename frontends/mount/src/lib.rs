@@ -10,6 +10,7 @@ mod convert;
 mod dispatch;
 mod kernel;
 mod mount;
+mod reply;
 mod server;
 mod table;
 

@@ -126,14 +126,23 @@ impl Mount {
     pub fn new(config: Config, directory: &Path, options: &Options) -> Result<Self, Error> {
         let refused = |reason| Error::Mount { directory: directory.to_owned(), reason };
         let directory = prepare(directory).map_err(refused)?;
+        let options = &Options {
+            flags: options
+                .flags
+                .iter()
+                .copied()
+                .chain(config.is_read_only().then_some(Flag::ReadOnly))
+                .collect(),
+            ..options.clone()
+        };
         let shortcuts = Arc::new(Shortcuts::default());
         let shared = shortcuts.clone();
         let runner =
             Arc::new(Runner::start(config, options.cache_bytes, |vfs| Server::new(vfs, shared))?);
         let mut stopper = Stopper { runner: runner.clone(), mounted: None };
         let mount = || {
-            runner.run(async |server| server.greet().await)?;
-            let dispatcher = Dispatcher { runner: runner.clone(), shortcuts };
+            let root = runner.run(async |server| server.greet().await)?;
+            let dispatcher = Dispatcher { runner: runner.clone(), shortcuts, root };
             let session = Session::new(dispatcher, &directory, &options.for_fuse())
                 .map_err(explain)
                 .map_err(refused)?;

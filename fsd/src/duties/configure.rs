@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use flashweave_proto::{
-    Access, ClusterMap, Code, Configure, Done, Failure, ForgetNamespaces, NamespaceSpec, Target,
-    TargetId, TargetReport,
+    Access, ClusterMap, Code, Configure, Done, Drive, Failure, ForgetNamespaces, KeyId, KeyRecord,
+    NamespaceSpec, Target, TargetId, TargetReport, TenantId,
 };
 
 use super::ROUND;
@@ -23,16 +23,27 @@ impl Node {
             && behind
             && map.drives_of(id).any(|drive| report.drive_works(drive))
         {
-            self.configure(id).await?;
+            self.configure_and_forget(id).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn configure(&self, id: TargetId) -> Result<Rc<TargetReport>, Failure> {
+    /// Returns when a target has what a map says, and the hosts that it lacks are gone.
+    pub(crate) async fn configure(
+        &self,
+        map: &ClusterMap,
+        target: &Target,
+    ) -> Result<Rc<TargetReport>, Failure> {
+        self.watch(target)?.call(configuration(map, target)).await
+    }
+
+    /// The same, for the registry's leader, which then forgets the namespaces that were deleted.
+    pub(crate) async fn configure_and_forget(
+        &self,
+        id: TargetId,
+    ) -> Result<Rc<TargetReport>, Failure> {
         let map = self.map()?;
-        let target = map.target(id).ok_or(Code::Internal)?;
-        let configure = configuration(&map, target);
-        let report = self.watch(target)?.call(configure).await?;
+        let report = self.configure(&map, map.target(id).ok_or(Code::Internal)?).await?;
         let uuids: Vec<_> = deletions(&map, id, &report).collect();
         if !uuids.is_empty() {
             propose::<Done>(&self.registry, ForgetNamespaces { uuids }).await?;
@@ -58,6 +69,12 @@ fn deletions(
         .map(|namespace| namespace.uuid.clone())
 }
 
+/// That of a tenant's namespace on a drive. The default tenant's is the drive's own.
+fn files_uuid(drive: &Drive, tenant: TenantId) -> Vec<u8> {
+    let mask = tenant.stored().map_or(0, |it| u128::from(it.value)).to_be_bytes();
+    drive.info.uuid.iter().zip(mask).map(|(byte, mask)| byte ^ mask).collect()
+}
+
 fn configuration(map: &ClusterMap, target: &Target) -> Configure {
     let cluster = &map.cluster;
     let mut configure = Configure {
@@ -68,19 +85,27 @@ fn configuration(map: &ClusterMap, target: &Target) -> Configure {
     };
     for drive in map.drives_of(target.id) {
         let uuid = &drive.info.uuid;
-        configure.namespaces.push(NamespaceSpec {
-            uuid: uuid.clone(),
-            drive: uuid.clone(),
-            subsystem_nqn: cluster.files_nqn(target.id),
-            nsid: drive.nsid,
-            clusters: drive.address_clusters(),
-            access: Access {
-                readers: vec![cluster.reader_nqn()],
-                admits_writers: true,
-                ..Access::default()
-            },
-            ..NamespaceSpec::default()
-        });
+        for tenant in map.tenants.iter().filter(|tenant| tenant.id != TenantId::UPKEEP) {
+            if !tenant.has_files() {
+                configure.deleted.push(files_uuid(drive, tenant.id));
+                continue;
+            }
+            let keys = tenant.keys.iter().map(KeyRecord::id).chain([KeyId::NODES]).collect();
+            configure.namespaces.push(NamespaceSpec {
+                uuid: files_uuid(drive, tenant.id),
+                drive: uuid.clone(),
+                subsystem_nqn: cluster.files_nqn(target.id, tenant.id),
+                nsid: drive.nsid,
+                clusters: drive.address_clusters(),
+                access: Access {
+                    admits_writers: true,
+                    tenant: tenant.id.stored(),
+                    keys,
+                    ..Access::default()
+                },
+                ..NamespaceSpec::default()
+            });
+        }
         for namespace in map.namespaces.iter().filter(|namespace| namespace.drive == drive.id) {
             if namespace.deleting {
                 configure.deleted.push(namespace.uuid.clone());

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_proto::{
-    Code, Done, Failure, InitRegistry, InitShard, Layout, Reap, Sweep, TargetId,
+    Code, Done, Failure, InitRegistry, InitShard, InitTenants, Layout, Reap, Sweep, TargetId,
 };
 use futures_util::future::{join, join3, join5};
 
@@ -34,21 +34,7 @@ pub(crate) async fn of_registry(node: Rc<Node>) {
     });
     loop {
         let duties = async {
-            if node
-                .registry
-                .view()
-                .and_then(|view| view.cluster_map())
-                .is_ok_and(|map| map.is_none())
-            {
-                report(
-                    "founding the registry",
-                    propose::<Done>(
-                        &node.registry,
-                        InitRegistry { cluster_id: node.handle.random() },
-                    )
-                    .await,
-                );
-            }
+            report("founding the registry", found_registry(&node).await);
             join(
                 node.expire_leases(&node.registry),
                 for_each_target(&node, "configuring a target", async |node, id| {
@@ -61,10 +47,23 @@ pub(crate) async fn of_registry(node: Rc<Node>) {
     }
 }
 
+async fn found_registry(node: &Node) -> Result<(), Failure> {
+    let map = node.registry.view()?.cluster_map()?;
+    if map.is_none() {
+        propose::<Done>(&node.registry, InitRegistry { cluster_id: node.handle.random() }).await?;
+    }
+    let node_key = node.key.cluster.0.to_vec();
+    if map.is_none_or(|map| map.tenancy.node_key != node_key) {
+        let administrator_key = node.key.first_administrator().public().0.to_vec();
+        propose::<Done>(&node.registry, InitTenants { node_key, administrator_key }).await?;
+    }
+    Ok(())
+}
+
 pub(crate) async fn of_shard(node: Rc<Node>) {
     loop {
         let duties = async {
-            if !node.has_root() {
+            if !node.shard.view().and_then(|view| view.has_root()).unwrap_or(false) {
                 let root_layout = Layout::standard(node.config.default_copies);
                 report(
                     "founding the shard",
@@ -84,10 +83,20 @@ pub(crate) async fn of_shard(node: Rc<Node>) {
                 }
             });
             let shares = repeat(&node, "balancing shares", async || node.balance_shares().await);
+            let tenants = async {
+                // No client is answered until the default tenant has its account.
+                while node.map().is_err() {
+                    node.handle
+                        .timeout(ROUND / 10, node.registry.wait_until(|| node.map().is_ok()))
+                        .await;
+                }
+                repeat(&node, "looking after tenants", async || node.keep_tenants().await).await
+            };
+            let allotments = node.keep_allotted();
             join5(
                 node.expire_leases(&node.shard),
                 join(watches, targets),
-                shares,
+                join3(shares, tenants, allotments),
                 repeat(&node, "sweeping", async || sweep(&node).await),
                 heal(&node),
             )
@@ -119,8 +128,9 @@ async fn heal(node: &Rc<Node>) {
 
 async fn sweep(node: &Node) -> Result<(), Failure> {
     node.holders.tidy(node.handle.now());
-    while let Some(kept) = node.holders.kept_orphans() {
-        let orphans = node.shard.view()?.orphans(REAP_ORPHANS, |id| !kept.contains(&id))?;
+    loop {
+        let is_kept = node.holders.kept_orphans();
+        let orphans = node.shard.view()?.orphans(REAP_ORPHANS, |id| !is_kept(id))?;
         let is_all = orphans.len() < REAP_ORPHANS;
         if !orphans.is_empty() {
             propose::<Done>(&node.shard, Reap { orphans }).await?;

@@ -2,7 +2,7 @@
 
 use flashweave_proto::{
     Claim, ClaimGarbage, ClusterMap, Code, Done, DriveId, EndWriter, Failure, Fenced, ForgetDrive,
-    FreeGarbage, MarkDrive, SealDrive, TargetId,
+    FreeGarbage, MarkDrive, SealDrive, Strip, TargetId,
 };
 use flashweave_segment::Writer;
 
@@ -95,7 +95,11 @@ impl Node {
     ) -> Result<(), Failure> {
         let Claim { writer, .. } =
             propose(&self.shard, ClaimGarbage { target, drives: Vec::new() }).await?;
-        let strips = self.shard.view()?.free_runs(drive)?;
+        let (runs, tenants) =
+            (self.shard.view()?.free_runs(drive)?, map.tenants.iter().filter(|it| it.has_files()));
+        let strips = tenants
+            .flat_map(|it| runs.iter().map(|&run| Strip { tenant: it.id.stored(), ..run }))
+            .collect();
         self.deallocate(map, target, &Claim { writer, strips }).await?;
         propose::<Done>(&self.shard, MarkDrive { drive, lost: None, swept_by: Some(writer) })
             .await?;

@@ -117,6 +117,7 @@ impl Node {
             .sum::<u64>()
             .min(step_bytes);
         let moved = self.with_destination(
+            sources[0].tenant(),
             &layout,
             sources[0].copies(),
             bytes,

@@ -106,7 +106,9 @@ impl Node {
             if sweep.unreadable.contains_key(&id) {
                 continue;
             }
-            if windows.iter().any(|(other, it)| *other == id || it.layout != window.layout) {
+            if windows.iter().any(|(other, it)| {
+                *other == id || it.layout != window.layout || it.inode.tenant() != id.0.tenant()
+            }) {
                 changes.add_window(now, id);
                 break;
             }
@@ -114,13 +116,20 @@ impl Node {
             windows.push((id, window));
         }
         drop(view);
-        let Some((_, Window { layout, .. })) = windows.first() else {
+        let Some((_, Window { inode, layout, .. })) = windows.first() else {
             return Ok(looked == STEP_WINDOWS && sweep.not_before != now + SWEEP_PAUSE);
         };
         let rewrite =
             async |to: &Destination<'_>| self.rewrite(to, &windows, &mut sweep.unreadable).await;
         let outcome = self
-            .with_destination(layout, layout.copies(), bytes, Allowance::HalfReserve, rewrite)
+            .with_destination(
+                inode.tenant(),
+                layout,
+                layout.copies(),
+                bytes,
+                Allowance::HalfReserve,
+                rewrite,
+            )
             .await;
         // Those that are done need nothing more when they come up again.
         windows.iter().for_each(|(id, _)| changes.add_window(self.handle.now(), *id));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
     BlobPlace, ByteRange, CheckSegments, Checked, Code, Done, DriveId, Failure, Flaws, NoteFlaws,
-    ReportDamage, Segment, SegmentId,
+    ReportDamage, Segment, SegmentId, TenantId,
 };
 use flashweave_segment::{Blob, Salvage};
 use futures_util::{StreamExt, stream};
@@ -32,11 +32,17 @@ pub(super) struct Examined {
 
 impl Node {
     /// Clients' maps may be stale, so only a strip that the segment still has is worth a look.
-    pub(crate) fn hear_of_damage(&self, report: ReportDamage) -> Result<Done, Failure> {
+    pub(crate) fn hear_of_damage(
+        &self,
+        tenant: TenantId,
+        report: ReportDamage,
+    ) -> Result<Done, Failure> {
         let (view, mut suspects) = (self.shard.view()?, self.healing.suspects.borrow_mut());
         for suspect in report.suspects.iter().take(MAX_SUSPECTS.saturating_sub(suspects.len())) {
             let segment = view.segment(suspect.segment)?;
-            if segment.is_some_and(|it| it.strips().any(|strip| strip.is(&suspect.strip))) {
+            if segment.is_some_and(|it| {
+                it.tenant() == tenant && it.strips().any(|strip| strip.is(&suspect.strip))
+            }) {
                 suspects.insert(suspect.segment);
             }
         }

@@ -66,7 +66,7 @@ impl Mend {
         self.swaps.push(Swap {
             column: column as u32,
             old,
-            new: Strip { drive, first_cluster: 0, clusters },
+            new: Strip { drive, first_cluster: 0, ..copies[0] },
         });
         true
     }
@@ -125,7 +125,7 @@ impl Node {
                 .iter()
                 .filter(|it| it.column as usize == part.column && !part.blocks.is_empty());
             let writes = swaps
-                .map(|it| worker.io.write(map, it.new, part.strip_offset, part.blocks.clone()));
+                .map(|it| worker.io.write(map, it.new, part.strip_offset, part.blocks.clone(), 1));
             Ok::<_, Failure>(try_join_all(writes).await?)
         };
         let copies = stream::iter(places).map(async |place| {

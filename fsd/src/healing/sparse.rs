@@ -76,14 +76,19 @@ impl Sparse {
             {
                 // What is short of copies stays so, until repair can do something about it.
                 let present = segment.columns().map(|it| it.copies.len() as u32).max().unwrap_or(0);
-                let kind =
-                    (survey.pool_of(strip.drive), present, segment.copies(), geometry.chunk_bytes);
+                let kind = (
+                    survey.pool_of(strip.drive),
+                    present,
+                    segment.copies(),
+                    geometry.chunk_bytes,
+                    strip.tenant,
+                );
                 kinds.entry(kind).or_default().push(segment);
             }
         }
         let left = kinds.values().flatten().map(|it| it.live_bytes).sum();
         let choices =
-            kinds.into_iter().filter_map(|((pool, copies, _, chunk_bytes), mut segments)| {
+            kinds.into_iter().filter_map(|((pool, copies, _, chunk_bytes, _), mut segments)| {
                 segments.sort_by_key(|segment| percent_live(segment));
                 let (mut live, mut before, mut widest) = (0, 0, 1);
                 let mut plans = segments.iter().zip(1..).map(|(segment, count)| {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use flashweave_proto::{
     Allowance, BlobPlace, ClusterMap, Code, Done, EndWriter, Failure, Layout, NewBlob, OpenWriter,
-    PlaceSegment, Seal, Segment, WriterId,
+    PlaceSegment, Seal, Segment, TenantId, WriterId,
 };
 use flashweave_segment::{Appender, Blob, PooledBuffer, Writer};
 
@@ -64,6 +64,7 @@ impl Node {
     /// Runs work that fills a new segment of about this size, or as large as there is room for.
     pub(super) async fn with_destination<T>(
         &self,
+        tenant: TenantId,
         layout: &Layout,
         wanted_copies: u32,
         bytes: u64,
@@ -86,6 +87,7 @@ impl Node {
                 columns: placement.columns,
                 wanted_copies: Some(wanted_copies).filter(|&wanted| wanted > layout.copies()),
                 allowance: Some(allowance.into()),
+                tenant: tenant.stored(),
             };
             let segment: Segment = propose(&self.shard, place).await?;
             self.admit_on(segment.strips()).await?;

@@ -4,8 +4,8 @@ use std::cell::RefMut;
 use std::time::Duration;
 
 use flashweave_proto::{
-    Call, Code, Failure, Held, HeldReply, HolderId, InodeId, Listen, Locks, Notices, Origin, Reply,
-    Response, TestLock,
+    Call, Code, Failure, Held, HeldReply, HolderId, InodeId, Listen, Locks, Notices, Origin, Owner,
+    Reply, Response, TestLock,
 };
 use futures_lite::future;
 
@@ -27,14 +27,14 @@ impl Node {
         }
     }
 
-    pub(crate) async fn listen(&self, listen: Listen) -> Result<Notices, Failure> {
+    pub(crate) async fn listen(&self, owner: Owner, listen: Listen) -> Result<Notices, Failure> {
         let (settled, deadline) = (listen.settled, self.handle.now() + LONG_POLL);
         let (term, id) = (self.table()?.term, settled.holder);
-        self.with_holder(id, |holder| holder.settle(term, listen))?;
+        self.with_holder(owner, id, |holder| holder.settle(term, listen))?;
         self.holders.settled.notify(usize::MAX);
         // A deposed leader must renew nothing: its successor waits only one lease from its start.
         drop(self.shard.read().await?);
-        let (session, nudged) = self.with_holder(id, |holder| {
+        let (session, nudged) = self.with_holder(owner, id, |holder| {
             holder.renew(self.handle.now());
             (holder.session, (!holder.must_hear()).then(|| holder.nudged.listen()))
         })?;
@@ -44,12 +44,13 @@ impl Node {
             future::or(nudged, self.handle.sleep_until(deadline)).await;
         }
         let term = self.table()?.term;
-        self.with_holder(id, |holder| holder.notices_after(term, settled))
+        self.with_holder(owner, id, |holder| holder.notices_after(term, settled))
     }
 
     /// Nothing is awaited between a read, its grants and its notices, so no change falls between.
     pub(crate) async fn answer_held(
         &self,
+        owner: Owner,
         origin: Option<Origin>,
         Held { seen, request }: Held,
     ) -> Result<HeldReply, Failure> {
@@ -58,13 +59,17 @@ impl Node {
             Call::Describe(describe) => {
                 let view = self.shard.read().await?;
                 let found = view.describe(&describe).map_err(Failure::from);
-                self.grant(id, found.iter().map(|map| map.inode.id).chain([describe.inode]))?;
+                self.grant(
+                    owner,
+                    id,
+                    found.iter().map(|map| map.inode.id).chain([describe.inode]),
+                )?;
                 found.map(Reply::from)
             }
             Call::List(list) if list.at.path.is_empty() => {
                 let listing = self.shard.read().await?.list(&list).map_err(Failure::from);
                 let children = listing.iter().flat_map(|it| &it.entries).map(|it| it.inode.id);
-                self.grant(id, children.chain([list.at.base]))?;
+                self.grant(owner, id, children.chain([list.at.base]))?;
                 listing.map(Reply::from)
             }
             call => self.change_shard(origin, call).await,
@@ -79,8 +84,9 @@ impl Node {
         let table = self.table()?;
         // A change may have been on its way since before its session's holder began.
         let id = origin.and_then(|origin| table.by_session.get(&origin.session)).unwrap_or(&id);
+        let holder = table.holders.get(id).filter(|holder| owner.stands_for(holder.owner));
         Ok(HeldReply {
-            notices: table.holders.get(id).map(|holder| holder.notices_after(table.term, seen)),
+            notices: holder.map(|holder| holder.notices_after(table.term, seen)),
             response: Some(Box::new(Response { id: 0, reply: Some(reply) })),
         })
     }
@@ -98,9 +104,18 @@ impl Node {
         Ok(Locks { locks: Vec::from_iter(conflict) })
     }
 
-    fn grant(&self, id: HolderId, inodes: impl Iterator<Item = InodeId>) -> Result<(), Failure> {
+    fn grant(
+        &self,
+        owner: Owner,
+        id: HolderId,
+        inodes: impl Iterator<Item = InodeId>,
+    ) -> Result<(), Failure> {
         let mut table = self.table()?;
-        table.holders.get(&id).ok_or(Code::HolderExpired)?;
+        table
+            .holders
+            .get(&id)
+            .filter(|it| owner.stands_for(it.owner))
+            .ok_or(Code::HolderExpired)?;
         table.bound_grants(id);
         inodes.for_each(|inode| table.grants.give(id, inode));
         Ok(())
@@ -108,12 +123,17 @@ impl Node {
 
     fn with_holder<T>(
         &self,
+        owner: Owner,
         id: HolderId,
         action: impl FnOnce(&mut super::Holder) -> T,
     ) -> Result<T, Failure> {
         let mut table = self.table()?;
         Ok(action(
-            table.holders.get_mut(&id).filter(|it| !it.is_ending).ok_or(Code::HolderExpired)?,
+            table
+                .holders
+                .get_mut(&id)
+                .filter(|it| !it.is_ending && owner.stands_for(it.owner))
+                .ok_or(Code::HolderExpired)?,
         ))
     }
 

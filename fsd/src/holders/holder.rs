@@ -6,7 +6,9 @@ use std::time::Instant;
 use event_listener::Event;
 use flashweave_proto::limits::CACHE_LEASE;
 use flashweave_proto::notice::News;
-use flashweave_proto::{Cursor, Done, HolderId, InodeId, Listen, Notice, Notices, SessionId};
+use flashweave_proto::{
+    Cursor, Done, HolderId, InodeId, Listen, Notice, Notices, Owner, SessionId,
+};
 use prost::Message;
 
 /// A holder that is this far behind loses all of its leases instead.
@@ -17,6 +19,7 @@ const NUDGE_BYTES: usize = MAX_QUEUE_BYTES / 8;
 pub(super) struct Holder {
     id: HolderId,
     pub(super) session: SessionId,
+    pub(super) owner: Option<Owner>,
     /// It trusts nothing after this, unless it has had all notices up to now.
     leased_until: Instant,
     /// Those that it has not settled, up to the number `last`.
@@ -49,10 +52,15 @@ impl Debt {
 }
 
 impl Holder {
-    pub(super) fn new(id: HolderId, session: SessionId, leased_until: Instant) -> Self {
+    pub(super) fn new(
+        id: HolderId,
+        record: flashweave_proto::Holder,
+        leased_until: Instant,
+    ) -> Self {
         Self {
             id,
-            session,
+            session: record.session,
+            owner: record.owner,
             leased_until,
             queue: VecDeque::new(),
             queue_bytes: 0,

@@ -18,7 +18,7 @@ use std::time::Instant;
 use event_listener::Event;
 use flashweave_proto::limits::CACHE_LEASE;
 use flashweave_proto::notice::News;
-use flashweave_proto::{HolderId, InodeId, NameNotice, Origin, SessionId};
+use flashweave_proto::{HolderId, InodeId, NameNotice, Origin, SessionId, TenantId};
 use flashweave_raft_meta::{Effects, Error, Touched, View};
 
 use self::grants::Grants;
@@ -58,7 +58,7 @@ impl Holders {
         if table.term != term {
             *table = Table { term, ..Table::default() };
             for (id, record) in view.holders()? {
-                table.add(id, record.session, now + CACHE_LEASE);
+                table.add(id, record, now + CACHE_LEASE);
             }
         }
         for Effects { origin, touched } in effects {
@@ -66,7 +66,7 @@ impl Holders {
                 match touched {
                     Touched::Holder(id) => match view.holder(id)? {
                         Some(_) if table.holders.contains_key(&id) => {}
-                        Some(record) => table.add(id, record.session, now),
+                        Some(record) => table.add(id, record, now),
                         None => {
                             table.remove(id);
                             self.settled.notify(usize::MAX);
@@ -89,13 +89,18 @@ impl Holders {
         Ok(())
     }
 
-    /// The orphans that a holder has open, and those that one may have. `None` means any.
-    pub(crate) fn kept_orphans(&self) -> Option<BTreeSet<InodeId>> {
-        let mut kept = BTreeSet::new();
+    /// Tells of an orphan whether a holder has it open, or may have.
+    pub(crate) fn kept_orphans(&self) -> impl Fn(InodeId) -> bool + use<> {
+        let (mut kept, mut unsure) = (BTreeSet::new(), BTreeSet::new());
         for holder in self.table.borrow().holders.values() {
-            kept.extend(holder.may_have_open()?);
+            match holder.may_have_open() {
+                Some(inodes) => kept.extend(inodes),
+                None => {
+                    _ = unsure.insert(holder.owner.map_or(TenantId::DEFAULT, |owner| owner.tenant))
+                }
+            }
         }
-        Some(kept)
+        move |inode| kept.contains(&inode) || unsure.contains(&inode.tenant())
     }
 
     /// Whether a holder has said that it has this file open.
@@ -117,9 +122,9 @@ impl Holders {
 }
 
 impl Table {
-    fn add(&mut self, id: HolderId, session: SessionId, leased_until: Instant) {
-        self.holders.insert(id, Holder::new(id, session, leased_until));
-        self.by_session.insert(session, id);
+    fn add(&mut self, id: HolderId, record: flashweave_proto::Holder, leased_until: Instant) {
+        self.holders.insert(id, Holder::new(id, record, leased_until));
+        self.by_session.insert(record.session, id);
         self.recall_all(id);
     }
 
@@ -193,7 +198,13 @@ impl Table {
             }
             self.debts.remove(&key);
         }
-        let mut common = self.common_debts.iter().filter(|debt| Some(&debt.holder) != maker);
+        // Another tenant's holder has nothing of this one's, and must not be able to hold it up.
+        let tenant_of = |debt: &Debt| Some(self.holders.get(&debt.holder)?.owner?.tenant);
+        let concerns = |debt: &&Debt| {
+            tenant_of(debt).zip(origin.owner).is_none_or(|(tenant, owner)| tenant == owner.tenant)
+        };
+        let mut common =
+            self.common_debts.iter().filter(|debt| Some(&debt.holder) != maker).filter(concerns);
         common.find(|debt| debt.stands(&self.holders, now)).map(|debt| debt.until)
     }
 }

@@ -9,7 +9,7 @@ mod shard;
 mod tests;
 
 use flashweave_proto::limits::FEATURE_LEVEL;
-use flashweave_proto::{Code, Command, Counter, Done, GroupId, LogEntry, Reply, SessionId};
+use flashweave_proto::{Code, Command, Counter, Done, GroupId, LogEntry, Owner, Reply, SessionId};
 
 pub use self::shard::{AllowList, OpenSpace, Window};
 use crate::error::refuse;
@@ -31,6 +31,7 @@ pub(crate) fn apply(
         )));
     };
     change.begin_entry(index, entry.time_ns, entry.feature_level);
+    change.owner = entry.origin.and_then(|origin| origin.owner);
     let session = entry.origin.map(|origin| origin.session);
     session::once(change, entry.origin, |change| {
         Ok(change
@@ -46,7 +47,7 @@ fn execute(
     command: Command,
 ) -> Result<Reply, Fault> {
     let ended = match command {
-        Command::OpenSession(_) => return Ok(session::open(change)?.into()),
+        Command::OpenSession(open) => return Ok(session::open(change, open.owner)?.into()),
         Command::Members(members) => return Ok(done(change.put(&keys::members(), &members)?)),
         Command::CloseSession(_) => session.ok_or(Code::SessionExpired)?,
         Command::ExpireSession(expire) => expire.session,
@@ -92,6 +93,11 @@ fn next<T: From<u64>>(change: &mut Change<'_>, sequence: Sequence) -> Result<T, 
     let value = change.get(&keys::counter(sequence))?.map_or(0, |last| last.value) + 1;
     change.put(&keys::counter(sequence), &Counter { value })?;
     Ok(value.into())
+}
+
+/// Whether a caller may use what `owner` has opened. A node may use anything.
+fn may_use(caller: Option<Owner>, owner: Option<Owner>) -> bool {
+    caller.is_none_or(|caller| caller.stands_for(owner))
 }
 
 fn done((): ()) -> Reply {

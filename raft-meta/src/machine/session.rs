@@ -1,15 +1,15 @@
 //! Sessions, which make a change take effect once however often it is sent.
 
-use flashweave_proto::{Code, Failure, Origin, Reply, Response, Session, SessionId};
+use flashweave_proto::{Code, Failure, Origin, Owner, Reply, Response, Session, SessionId};
 
-use super::next;
+use super::{may_use, next};
 use crate::store::keys::{self, Sequence};
 use crate::store::{Change, Records};
 use crate::{Error, View};
 
-pub(super) fn open(change: &mut Change<'_>) -> Result<SessionId, Error> {
+pub(super) fn open(change: &mut Change<'_>, owner: Option<Owner>) -> Result<SessionId, Error> {
     let id = next(change, Sequence::Session)?;
-    change.put(&keys::session(id), &Session::default())?;
+    change.put(&keys::session(id), &Session { answered_below: 0, owner })?;
     Ok(id)
 }
 
@@ -28,7 +28,7 @@ pub(super) fn once(
     execute: impl FnOnce(&mut Change<'_>) -> Result<Reply, Error>,
 ) -> Result<Reply, Error> {
     let Some(origin) = origin else { return execute(change) };
-    let Some(session) = change.get(&keys::session(origin.session))? else {
+    let Some(session) = of(change, origin.session, origin.owner)? else {
         return Ok(Failure::from(Code::SessionExpired).into());
     };
     if let Some(reply) = remembered(change, origin)? {
@@ -41,7 +41,7 @@ pub(super) fn once(
         forget_replies(change, origin.session, origin.answered_below)?;
         change.put(
             &keys::session(origin.session),
-            &Session { answered_below: origin.answered_below },
+            &Session { answered_below: origin.answered_below, ..session },
         )?;
     }
     let reply = execute(change)?;
@@ -52,6 +52,15 @@ pub(super) fn once(
         )?;
     }
     Ok(reply)
+}
+
+/// Another's session is as good as none.
+fn of(
+    records: &impl Records,
+    id: SessionId,
+    caller: Option<Owner>,
+) -> Result<Option<Session>, Error> {
+    Ok(records.get(&keys::session(id))?.filter(|session| may_use(caller, session.owner)))
 }
 
 fn remembered(records: &impl Records, origin: Origin) -> Result<Option<Reply>, Error> {
@@ -70,12 +79,12 @@ fn forget_replies(change: &mut Change<'_>, id: SessionId, below: u64) -> Result<
 impl View {
     /// The reply that a change already had, if it has been applied.
     pub fn remembered(&self, origin: Origin) -> Result<Option<Reply>, Error> {
-        remembered(self, origin)
+        of(self, origin.session, origin.owner)?.map_or(Ok(None), |_| remembered(self, origin))
     }
 
-    /// Whether a session is open.
-    pub fn has_session(&self, id: SessionId) -> Result<bool, Error> {
-        Ok(self.get(&keys::session(id))?.is_some())
+    /// Whether a session is open, and this caller may use it.
+    pub fn has_session(&self, id: SessionId, caller: Option<Owner>) -> Result<bool, Error> {
+        Ok(of(self, id, caller)?.is_some())
     }
 
     /// The open sessions.

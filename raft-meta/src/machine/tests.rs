@@ -122,7 +122,7 @@ fn rule_4_a_swap_needs_its_claim_and_the_version_that_it_read() {
         run(Seal { writer, segment, epoch, sent_bytes: 4096 }.into());
 
         let [claimed, unclaimed] =
-            [2, 3].map(|n| Strip { drive: n.into(), first_cluster: 0, clusters: 1 });
+            [2, 3].map(|n| Strip { drive: n.into(), first_cluster: 0, clusters: 1, tenant: None });
         run(ClaimStrips { writer, strips: vec![claimed], allowance: 0 }.into());
         let mut swap = |version, new| {
             let swaps = vec![Swap { column: 0, old: None, new }];

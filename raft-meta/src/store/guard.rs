@@ -29,7 +29,9 @@ pub(super) fn guarded<T: Send + 'static>(
                 return usual(panic);
             };
             report(panic.payload_as_str().unwrap_or_default().to_owned());
-            while cfg!(panic = "abort") { thread::park(); }
+            while cfg!(panic = "abort") {
+                thread::park();
+            }
         }));
     });
     let (sender, outcome) = mpsc::channel();
@@ -39,13 +41,14 @@ pub(super) fn guarded<T: Send + 'static>(
         REPORT.set(Some(Box::new(move |why| drop(on_panic.send(damaged(why))))));
         drop(sender.send(job()));
     };
-    let thread = thread::Builder::new().name("store check".into())
+    let thread = thread::Builder::new()
+        .name("store check".into())
         .spawn(run)
         .map_err(|error| Error::Store(redb::Error::Io(error)))?;
     if cfg!(panic = "unwind") {
-    drop(thread.join());
-}
-outcome.recv().expect("the thread reports either way")
+        drop(thread.join());
+    }
+    outcome.recv().expect("the thread reports either way")
 }
 
 #[cfg(test)]

@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 
 use flashweave_proto::{
-    Admission, Blob, BlobId, BlockNamespace, Cluster, Counter, DirectoryEntry, Done, Drive,
-    DriveId, DriveSpace, Extent, Flaws, Garbage, Holder, HolderId, Inode, InodeId, Locks, Members,
-    Response, Scrub, Segment, SegmentId, Session, SessionId, Settings, Strip, Target, TargetId,
-    Writer, WriterId, Xattrs,
+    Account, Admission, Blob, BlobId, BlockNamespace, Cluster, Counter, DirectoryEntry, Done,
+    Drive, DriveId, DriveSpace, Extent, Flaws, Garbage, Holder, HolderId, Inode, InodeId, Locks,
+    Members, Response, Scrub, Segment, SegmentId, Session, SessionId, Settings, Strip, Target,
+    TargetId, Tenancy, Tenant, TenantId, Writer, WriterId, Xattrs,
 };
 
 /// The snapshot epoch that ends the keys of inodes, directory entries, extents and extended
@@ -146,7 +146,7 @@ macro_rules! numbers {
     )*};
 }
 
-numbers!(BlobId, DriveId, HolderId, InodeId, SegmentId, SessionId, TargetId, WriterId);
+numbers!(BlobId, DriveId, HolderId, InodeId, SegmentId, SessionId, TargetId, TenantId, WriterId);
 
 kinds! {
     0x02: sessions(), session(id: SessionId) -> Session;
@@ -156,6 +156,7 @@ kinds! {
     0x11: targets(), target(id: TargetId) -> Target;
     0x12: drives(), drive(id: DriveId) -> Drive;
 
+    0x15: tenants(), tenant(id: TenantId) -> Tenant;
     /// Files that have no name yet.
     0x23: staged_files(session: SessionId), staged_file(inode: InodeId) -> Done;
     /// Inodes that are gone, and whose extents are not yet.
@@ -183,6 +184,7 @@ kinds! {
     0x37: all_flaws(), flaws(segment: SegmentId) -> Flaws;
     /// Segments with fewer copies than they should have.
     0x38: short_segments(), short_segment(id: SegmentId) -> SegmentId;
+    0x3b: accounts(), account(tenant: TenantId) -> Account;
 }
 
 /// What identifiers are counted out for.
@@ -215,6 +217,10 @@ pub(crate) fn members() -> Key<Members> {
 
 pub(crate) fn settings() -> Key<Settings> {
     Key::new(0x14)
+}
+
+pub(crate) fn tenancy() -> Key<Tenancy> {
+    Key::new(0x16)
 }
 
 pub(crate) fn scrub() -> Key<Scrub> {

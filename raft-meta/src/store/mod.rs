@@ -24,7 +24,7 @@ use crate::{DurableFile, Error};
 type Bytes = &'static [u8];
 
 /// Each version has only added kinds of records and fields, so an older store is just relabelled.
-pub const STORE_VERSION: u32 = 3;
+pub const STORE_VERSION: u32 = 4;
 const CACHE_BYTES: usize = 24 << 20;
 const RECORDS: TableDefinition<Bytes, Bytes> = TableDefinition::new("records");
 /// A snapshot, while it arrives.

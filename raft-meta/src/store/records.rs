@@ -1,5 +1,6 @@
 //! Typed reading and writing of records.
 
+use flashweave_proto::Owner;
 use prost::Message;
 use redb::{ReadableTable, Table};
 
@@ -71,16 +72,18 @@ pub(crate) struct Change<'t> {
     pub(crate) time_ns: i64,
     /// Its feature level. An entry does just what it did in the release that logged it.
     pub(crate) level: u32,
+    /// Who has sent it, unless a node has.
+    pub(crate) owner: Option<Owner>,
 }
 
 impl<'t> Change<'t> {
     pub(super) fn new(table: Table<'t, Bytes, Bytes>) -> Self {
-        Self { table, undo: Vec::new(), index: 0, time_ns: 0, level: 0 }
+        Self { table, undo: Vec::new(), index: 0, time_ns: 0, level: 0, owner: None }
     }
 
     pub(crate) fn begin_entry(&mut self, index: u64, time_ns: i64, level: u32) {
         self.undo.clear();
-        (self.index, self.time_ns, self.level) = (index, time_ns, level);
+        (self.index, self.time_ns, self.level, self.owner) = (index, time_ns, level, None);
     }
 
     /// What this entry has changed. It is read off the writes, so no command can leave any out.

@@ -7,7 +7,7 @@ use flashweave_fabric::host::Data;
 use flashweave_nvme::{Status, io};
 use flashweave_proto::*;
 use flashweave_rpc::Peer;
-use flashweave_sim::CLUSTER;
+use flashweave_sim::node_credentials;
 use futures_lite::future;
 
 use crate::harness::*;
@@ -177,17 +177,17 @@ async fn admit(
     version: u64,
     writers: &[u64],
 ) -> Result<TargetReport, Failure> {
-    let writers = writers
-        .iter()
-        .map(|&writer| cluster.writer_nqn(GroupId::ROOT_SHARD, writer.into()))
-        .collect();
+    let key = KeyId::from(sim.engine.key().public());
+    let owner = Some(Owner { key, ..Owner::NODES });
+    let writers =
+        writers.iter().map(|&writer| AdmittedWriter { writer: writer.into(), owner }).collect();
     let admit = Admit {
         cluster_id: cluster.id,
         target: format!("t{}", sim.target),
         list: ShardVersion { shard: GroupId::ROOT_SHARD, version },
         writers,
     };
-    Peer::new(&sim.handle, sim.cluster.rpc_address(sim.target), CLUSTER)
+    Peer::new(&sim.handle, sim.cluster.rpc_address(sim.target), &node_credentials())
         .call(GroupId::REGISTRY, admit, Duration::from_secs(100))
         .await
 }

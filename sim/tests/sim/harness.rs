@@ -4,6 +4,7 @@ use std::time::Duration;
 use flashweave_client::engine::{Engine, OpenFile};
 use flashweave_fabric::host::{Controller, Host, Namespace, Options};
 use flashweave_fabric::{Digests, Error};
+use flashweave_keys::Secret;
 use flashweave_proto::*;
 use flashweave_reactor::Handle;
 use flashweave_sim::{Cluster, Machine, Shape, World};
@@ -11,8 +12,13 @@ use flashweave_sim::{Cluster, Machine, Shape, World};
 pub(crate) const MIB: usize = 1 << 20;
 /// A file of this size fills its clusters, so compaction leaves it alone, and has four short columns.
 pub(crate) const DENSE: usize = 8 * MIB - 16384;
-pub(crate) const ONE_TARGET: Shape =
-    Shape { fsds: 1, targets: 1, drive_bytes: 32 << 20, buffer_bytes: 16 << 20 };
+pub(crate) const ONE_TARGET: Shape = Shape {
+    fsds: 1,
+    targets: 1,
+    drive_bytes: 32 << 20,
+    buffer_bytes: 16 << 20,
+    network_bytes_per_second: None,
+};
 pub(crate) const TWO_TARGETS: Shape = Shape { fsds: 3, targets: 2, ..ONE_TARGET };
 
 pub(crate) const FOUR_TARGETS: Shape = Shape { targets: 4, drive_bytes: 256 << 20, ..TWO_TARGETS };
@@ -54,6 +60,14 @@ pub(crate) fn creation(path: &str) -> Create {
     Create { at: at(path), how: CreateMode::Replace.into(), ..Create::default() }
 }
 
+pub(crate) async fn put(engine: &Rc<Engine>, path: &str, data: &[u8]) -> Result<(), Failure> {
+    engine.write_files(vec![(creation(path), data)]).await.remove(0)
+}
+
+pub(crate) async fn get(engine: &Rc<Engine>, path: &str) -> Result<Vec<u8>, Failure> {
+    OpenFile::open(engine, at(path), false).await?.read_all().await
+}
+
 pub(crate) fn code<T>(outcome: Result<T, Failure>) -> Option<Code> {
     outcome.err().map(|failure| failure.code())
 }
@@ -63,17 +77,27 @@ impl Sim {
         self.handle.sleep(Duration::from_secs_f64(seconds)).await;
     }
 
+    /// A new tenant's client.
+    pub(crate) async fn tenant(&self, name: &str, number: u8) -> Rc<Engine> {
+        self.cluster
+            .client_with(&self.handle, self.cluster.add_tenant(&self.engine, name, number).await)
+    }
+
+    pub(crate) async fn apply(&self, policies: &[(&str, Policy)]) {
+        self.cluster.apply(&self.engine, policies).await;
+    }
+
     pub(crate) async fn leader(&self) -> Machine {
         let nodes = self.cluster.status().await.nodes;
         nodes.iter().find(|node| node.leader).unwrap().pid.unwrap() as Machine
     }
 
     pub(crate) async fn put(&self, path: &str, data: &[u8]) -> Result<(), Failure> {
-        self.engine.write_files(vec![(creation(path), data)]).await.remove(0)
+        put(&self.engine, path, data).await
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Vec<u8>, Failure> {
-        OpenFile::open(&self.cluster.client(&self.handle), at(path), false).await?.read_all().await
+        get(&self.cluster.client(&self.handle), path).await
     }
 
     pub(crate) async fn cycle_power(&self, nodes: &[Machine]) {
@@ -168,6 +192,7 @@ impl Sim {
                 uuid,
                 any_host: true,
                 hosts: Vec::new(),
+                file_bytes: None,
             })
             .await?;
         Ok(self.engine.fresh_map().await?.cluster.block_nqn(&created))
@@ -179,7 +204,17 @@ impl Sim {
         subsystem_nqn: &str,
         host_nqn: &str,
     ) -> Result<(Controller, Namespace), Error> {
+        self.connect_with(subsystem_nqn, host_nqn, None).await
+    }
+
+    pub(crate) async fn connect_with(
+        &self,
+        subsystem_nqn: &str,
+        host_nqn: &str,
+        secret: Option<Secret>,
+    ) -> Result<(Controller, Namespace), Error> {
         let options = Options {
+            secret,
             portals: vec![flashweave_nvme::Portal::tcp(
                 (self.cluster.rpc_address(self.target).ip(), 4420).into(),
             )],
@@ -200,7 +235,7 @@ impl Sim {
         writer: Option<WriterId>,
     ) -> Result<(Controller, Namespace), Error> {
         let map = self.engine.fresh_map().await.unwrap();
-        let host = writer.map_or(map.cluster.reader_nqn(), |writer| {
+        let host = writer.map_or(map.cluster.reader_nqn(map.pass.owner.key), |writer| {
             map.cluster.writer_nqn(GroupId::ROOT_SHARD, writer)
         });
         let target = map
@@ -208,7 +243,8 @@ impl Sim {
             .iter()
             .find(|target| target.info.name == format!("t{}", self.target))
             .unwrap();
-        self.connect(&map.cluster.files_nqn(target.id), &host).await
+        let files = map.cluster.files_nqn(target.id, TenantId::DEFAULT);
+        self.connect_with(&files, &host, Some(map.pass.secret(&host))).await
     }
 
     /// A new writer, which nobody renews, with a segment of 4 MiB on one drive.

@@ -10,6 +10,7 @@ use flashweave_client::vfs::{Handle, Lock, LockOwner, NewNode, ROOT, RenameMode,
 use flashweave_client::{ErrorKind, FileType};
 use flashweave_proto::limits::{CACHE_LEASE, HOLDER_LIFETIME};
 use flashweave_proto::{GetUsage, Layout, Remove};
+use flashweave_rpc::Credentials;
 use flashweave_sim::{CLUSTER, Machine};
 
 use crate::harness::*;
@@ -28,8 +29,13 @@ impl Node {
     fn start(sim: &Sim, machine: Machine, cache_bytes: usize) -> Self {
         let handle = sim.world.boot(machine);
         let patience = Duration::from_secs(1000);
-        let engine =
-            Engine::new(&handle, CLUSTER, &sim.cluster.metadata(), patience, Default::default());
+        let engine = Engine::new(
+            &handle,
+            &Credentials::for_simulation(CLUSTER, sim.engine.key()),
+            &sim.cluster.metadata(),
+            patience,
+            Default::default(),
+        );
         Self { machine, vfs: Vfs::new(&engine, cache_bytes), handle }
     }
 

@@ -9,4 +9,6 @@ mod healing;
 mod leases;
 mod members;
 mod metadata;
+mod qos;
+mod tenants;
 mod writer_rules;

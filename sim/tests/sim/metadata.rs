@@ -5,7 +5,7 @@ use std::time::Duration;
 use flashweave_client::engine::OpenFile;
 use flashweave_proto::*;
 use flashweave_rpc::Peer;
-use flashweave_sim::{CLUSTER, Shape};
+use flashweave_sim::{Shape, node_credentials};
 
 use crate::harness::*;
 
@@ -46,7 +46,7 @@ fn a_deposed_leader_answers_no_read() {
         sim.put("/f", b"newer").await.unwrap();
         sim.world.freeze(old, false);
         let lookup = Lookup { at: at("/f"), follow: true, map_from: None };
-        let answer = Peer::new(&sim.handle, sim.cluster.rpc_address(old), CLUSTER)
+        let answer = Peer::new(&sim.handle, sim.cluster.rpc_address(old), &node_credentials())
             .call(GroupId::ROOT_SHARD, lookup, Duration::from_secs(9))
             .await;
         assert_eq!(code(answer), Some(Code::NotLeader));

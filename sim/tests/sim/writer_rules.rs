@@ -6,7 +6,7 @@ use flashweave_client::engine::OpenFile;
 use flashweave_proto::limits::{SESSION_LIFETIME, WRITER_LEASE};
 use flashweave_proto::*;
 use flashweave_rpc::Peer;
-use flashweave_sim::CLUSTER;
+use flashweave_sim::node_credentials;
 
 use crate::harness::*;
 
@@ -168,10 +168,10 @@ fn rule_7_a_frozen_target_is_placed_around() {
 fn rule_9_a_change_takes_effect_once_even_after_its_lease_and_then_is_refused() {
     simulate(1, ONE_TARGET, async |sim| {
         let (writer, segment) = sim.lease().await;
-        let session = sim.engine.query(OpenSession {}).await.unwrap();
-        let peer = Peer::new(&sim.handle, sim.cluster.metadata()[0], CLUSTER);
+        let session = sim.engine.query(OpenSession::default()).await.unwrap();
+        let peer = Peer::new(&sim.handle, sim.cluster.metadata()[0], &node_credentials());
         let send = async |sequence, answered_below, call: Call| {
-            let origin = Some(Origin { session, sequence, answered_below });
+            let origin = Some(Origin { session, sequence, answered_below, owner: None });
             peer.exchange(GroupId::ROOT_SHARD, origin, call, Duration::from_secs(5)).await.unwrap()
         };
         let commit = || Call::from(append_block("/f", writer, &segment, 0));

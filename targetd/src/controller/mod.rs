@@ -4,6 +4,7 @@ mod journal;
 mod signal;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use flashweave_nvme::fabrics::{DISCOVERY_NQN, property};
@@ -13,7 +14,9 @@ use futures_channel::oneshot;
 
 pub(crate) use self::journal::{Journal, MAX_ERRORS};
 pub(crate) use self::signal::{Mail, Signal};
+use crate::access::Permit;
 use crate::lock;
+use crate::scheduler::Payer;
 
 /// The most I/O queues of one controller.
 pub(crate) const MAX_IO_QUEUES: u16 = 128;
@@ -31,9 +34,13 @@ pub(crate) struct Association {
 pub(crate) struct Controller {
     pub(crate) id: u16,
     association: Association,
-    pub(crate) may_write: bool,
+    pub(crate) permit: Permit,
     /// Its subsystem is a block namespace's.
     pub(crate) is_block: bool,
+    /// Whom its commands are charged to. A discovery controller has none that are.
+    pub(crate) payer: Option<Payer>,
+    /// Its queues that wait for the scheduler.
+    pub(crate) held_back: Arc<AtomicU32>,
     state: Mutex<State>,
 }
 
@@ -66,8 +73,9 @@ impl Controller {
     pub(crate) fn new(
         id: u16,
         association: Association,
-        may_write: bool,
+        permit: Permit,
         is_block: bool,
+        payer: Option<Payer>,
         admin: Arc<Signal>,
     ) -> Self {
         let state = State {
@@ -77,7 +85,15 @@ impl Controller {
             queues: BTreeMap::from([(0, admin)]),
             journal: Journal::default(),
         };
-        Self { id, association, may_write, is_block, state: Mutex::new(state) }
+        Self {
+            id,
+            association,
+            permit,
+            is_block,
+            payer,
+            held_back: Arc::default(),
+            state: Mutex::new(state),
+        }
     }
 
     pub(crate) fn is_discovery(&self) -> bool {

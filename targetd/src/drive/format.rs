@@ -200,3 +200,57 @@ pub(super) fn decode_catalog(slot: &[u8]) -> Option<(u64, Catalog)> {
 fn crc_of_all_but_last(record: &[u8]) -> u32 {
     crc32_iscsi(&record[..record.len() - 4])
 }
+
+#[cfg(test)]
+mod tests {
+    use flashweave_proto::limits::{MAX_KEYS, MAX_TENANTS};
+    use flashweave_proto::*;
+
+    /// The registry allows a drive 48 block namespaces, each with 16 hosts; and each can have 32 registrants.
+    #[test]
+    fn the_fullest_catalog_fits_its_slot() {
+        let (id, tenant) = (|| vec![1; 16], TenantId::from(InodeId::FILESETS - 1));
+        let entry = |subsystem_nqn, access, reservations| CatalogEntry {
+            owner: u32::MAX,
+            spec: NamespaceSpec {
+                uuid: id(),
+                drive: id(),
+                subsystem_nqn,
+                nsid: 1000,
+                clusters: 1 << 30,
+                access: Access { tenant: Some(tenant), key_serial: Some(1 << 40), ..access },
+                caps: Caps { iops: 1 << 30, bytes_per_second: 1 << 40 },
+            },
+            reservations,
+        };
+        let (cluster, registrants) =
+            (Cluster::with_id(1), vec![Registrant { host_id: id(), key: 1 }; 32]);
+        let name = ["t".repeat(63), "n".repeat(63)].join("/");
+        let blocks = entry(
+            cluster.block_nqn(&BlockNamespace { name, uuid: id(), ..BlockNamespace::default() }),
+            Access { hosts: vec!["h".repeat(223); 16], ..Access::default() },
+            Some(Reservations { holder: id(), registrants, ..Reservations::default() }),
+        );
+        let keys = Access { keys: vec![KeyId::NODES; MAX_KEYS + 1], ..Access::default() };
+        let files = entry(cluster.files_nqn(1000.into(), tenant), keys, None);
+        let allotment = Allotment {
+            tenant,
+            weight: 1 << 20,
+            min_bytes_per_second: 1 << 40,
+            max_bytes_per_second: 1 << 40,
+            max_iops: 1 << 40,
+            burst_ms: 1 << 22,
+            latency_target_us: 1 << 24,
+            usual_copies: 3,
+        };
+        let catalog = Catalog {
+            namespaces: [vec![blocks; 48], vec![files; MAX_TENANTS + 1]].concat(),
+            allotments: Some(Allotments {
+                version: 1,
+                allotments: vec![allotment; MAX_TENANTS + 1],
+            }),
+            ..Catalog::default()
+        };
+        assert!(super::encode_catalog(&catalog, 1).is_some());
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use async_lock::{RwLock, RwLockReadGuard};
 use flashweave_nvme::Status;
@@ -10,6 +10,7 @@ use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{CatalogEntry, Reservations};
 
 use super::tally::Tally;
+use crate::caps::Caps;
 use crate::{lock, reservation};
 
 const LEAF_ENTRIES: usize = 4096;
@@ -20,6 +21,7 @@ pub(crate) struct Volume {
     /// It is a block namespace, and does not hold files.
     pub(crate) is_block: bool,
     pub(crate) tally: Tally,
+    pub(crate) caps: Arc<Caps>,
     pub(super) owner: u32,
     clusters: AtomicU64,
     /// Each entry is one more than the cluster's number, or zero.
@@ -44,6 +46,7 @@ impl Volume {
             uuid: entry.spec.uuid.as_slice().try_into().unwrap_or_default(),
             is_block: !entry.spec.access.admits_writers,
             tally,
+            caps: Arc::default(),
             owner: entry.owner,
             clusters: entry.spec.clusters.into(),
             leaves: (0..leaves).map(|_| OnceLock::new()).collect(),

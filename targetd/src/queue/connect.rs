@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 
 use super::{Phase, Queue, Request, Step, max_depth};
 use crate::controller::Association;
+use crate::scheduler::Line;
 
 /// In the result of Connect Invalid Parameters: the offset is in the data, not in the command.
 const IN_DATA: usize = 1 << 16;
@@ -24,7 +25,7 @@ impl Queue {
         let outcome = ConnectData::ref_from_bytes(request.data())
             .map_or(Err((Status::SEQUENCE_ERROR, 0)), |data| self.bind(&command, data));
         match outcome {
-            Ok(controller_id) => Step::Done(Status::SUCCESS, controller_id.into()),
+            Ok(result) => Step::Done(Status::SUCCESS, result),
             Err((Status::CONTROLLER_BUSY, _)) if command.queue_id != 0 => {
                 if attempts == REUSE_ATTEMPTS {
                     return Err(Status::SEQUENCE_ERROR).into();
@@ -42,8 +43,8 @@ impl Queue {
         }
     }
 
-    /// Returns the controller's identifier; or a status, and the field to blame if that status names one.
-    fn bind(&mut self, command: &Connect, data: &ConnectData) -> Result<u16, (Status, usize)> {
+    /// Returns Connect's result; or a status, and the field to blame if that status names one.
+    fn bind(&mut self, command: &Connect, data: &ConnectData) -> Result<u64, (Status, usize)> {
         let invalid = |field| (Status::CONNECT_INVALID_PARAMETERS, field);
         let subsystem_field = IN_DATA | offset_of!(ConnectData, subsystem_nqn);
         let controller_field = IN_DATA | offset_of!(ConnectData, controller_id);
@@ -87,6 +88,8 @@ impl Queue {
             &controller,
             if self.id == 0 { command.keep_alive_ms.get() } else { 0 },
         );
-        Ok(self.controller.insert(controller).id)
+        let payer = controller.payer.clone().filter(|_| self.id != 0);
+        self.line = payer.map(|payer| Line::new(payer, controller.held_back.clone(), &self.waker));
+        Ok(self.demand_proof(&controller) | u64::from(self.controller.insert(controller).id))
     }
 }

@@ -1,5 +1,7 @@
 //! Get Features and Set Features.
 
+use std::sync::atomic::Ordering;
+
 use flashweave_nvme::{Command, Status, feature};
 
 use super::identify::supported_events;
@@ -98,6 +100,7 @@ impl Queue {
             // Both halves count from zero.
             feature::NUMBER_OF_QUEUES => Ok(u32::from(controller.io_queues() - 1) * 0x0001_0001),
             feature::VOLATILE_WRITE_CACHE => Ok(1),
+            feature::HELD_BACK => Ok((controller.held_back.load(Ordering::Relaxed) > 0).into()),
             // No limit on the arbitration burst.
             feature::ARBITRATION => Ok(0b111),
             feature::POWER_MANAGEMENT | feature::ERROR_RECOVERY | feature::WRITE_ATOMICITY => Ok(0),

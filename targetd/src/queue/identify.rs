@@ -7,8 +7,8 @@ use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES, MAX_NSID};
 use zerocopy::IntoBytes;
 
 use super::{
-    FIRMWARE, KEEP_ALIVE_STEP_MS, MAX_EVENT_REQUESTS, MAX_TRANSFER_BYTES, Queue, VERSION, fill,
-    in_capsule_bytes, max_depth,
+    FIRMWARE, KEEP_ALIVE_STEP_MS, MAX_EVENT_REQUESTS, Queue, VERSION, fill, in_capsule_bytes,
+    max_depth,
 };
 use crate::controller::{Controller, MAX_ERRORS};
 use crate::drive::Volume;
@@ -30,7 +30,9 @@ impl Queue {
             _ => Err(Status::INVALID_NAMESPACE),
         };
         let answer = match command.cdw10.get() as u8 {
-            cns::CONTROLLER => describe_controller(controller).as_bytes().to_vec(),
+            cns::CONTROLLER => {
+                describe_controller(controller, self.max_transfer_bytes()).as_bytes().to_vec()
+            }
             _ if controller.is_discovery() => return Err(Status::INVALID_FIELD),
             // It is from a later version, but Linux and SPDK ask regardless. There are no limits to tell.
             cns::COMMAND_SET_CONTROLLER if command.cdw11.get() >> 24 == 0 => Vec::new(),
@@ -65,7 +67,7 @@ pub(super) fn supported_events(controller: &Controller) -> u32 {
     event.enable_bit().unwrap_or(0)
 }
 
-fn describe_controller(controller: &Controller) -> identify::Controller {
+fn describe_controller(controller: &Controller, max_transfer_bytes: usize) -> identify::Controller {
     let transport = controller.portal.transport;
     let data_blocks = match transport {
         Transport::Tcp => 1 << 21, // Of the transport.
@@ -75,7 +77,7 @@ fn describe_controller(controller: &Controller) -> identify::Controller {
         sn: padded(&serial_number(&controller.subsystem_nqn), b' '),
         mn: padded("Flashweave", b' '),
         fr: padded(FIRMWARE, b' '),
-        mdts: (MAX_TRANSFER_BYTES / 4096).ilog2() as u8,
+        mdts: (max_transfer_bytes / 4096).ilog2() as u8,
         cntlid: controller.id.into(),
         ver: VERSION.into(),
         cntrltype: 2, // Discovery.
@@ -121,7 +123,7 @@ fn describe_namespace(controller: &Controller, volume: &Volume) -> identify::Nam
         nsfeat: 1,          // Thin.
         nmic: 1,            // Shared among controllers.
         dlfeat: 1 | 1 << 3, // Deallocated blocks read as zeros, and Write Zeroes deallocates.
-        nsattr: u8::from(!controller.may_write),
+        nsattr: u8::from(!controller.permit.may_write),
         // All six types, through a power loss, and Ignore Existing Key as since version 1.3.
         rescap: if volume.is_block { 0xff } else { 0 },
         nguid: volume.uuid,

@@ -2,19 +2,21 @@
 //! unless the namespace is reserved.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use flashweave_nvme::io::{
     COMPARE, DATASET_MANAGEMENT, DEALLOCATE, FLUSH, FUA, READ, WRITE, WRITE_ZEROES,
 };
 use flashweave_nvme::{Command, DatasetRange, Status};
-use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES};
+use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES, MAX_COPIES};
 use flashweave_reactor::{DiskOp, DiskRequest};
 use zerocopy::FromBytes;
 
 use super::{Fault, Phase, Queue, Request, Step, opcodes, reserve};
 use crate::controller::Controller;
 use crate::drive::Volume;
+use crate::scheduler::{Line, Ticket};
 
 impl Queue {
     pub(super) fn io_data_len(&mut self, command: &Command) -> Result<usize, Status> {
@@ -33,7 +35,7 @@ impl Queue {
         let (first, count) = command.blocks();
         match command.opcode {
             FLUSH => Ok(0),
-            WRITE | WRITE_ZEROES | DATASET_MANAGEMENT if !controller.may_write => {
+            WRITE | WRITE_ZEROES | DATASET_MANAGEMENT if !controller.permit.may_write => {
                 Err(Status::WRITE_PROTECTED)
             }
             DATASET_MANAGEMENT => {
@@ -45,6 +47,23 @@ impl Queue {
             }
             _ => Ok(reserve::data_len(command)),
         }
+    }
+
+    /// What the scheduler must know of a command, if it has a say in it. Flushes that wait together
+    /// share one, and hold nothing, so they are not scheduled.
+    pub(crate) fn ticket(&self, request: &Request) -> Option<(&Rc<Line>, Ticket)> {
+        let (line, command) = (self.line.as_ref()?, &request.command);
+        let (bytes, is_write) = match command.opcode {
+            READ | COMPARE => (request.len as u32, false),
+            WRITE => (request.len as u32, true),
+            WRITE_ZEROES | DATASET_MANAGEMENT => (0, true),
+            _ => return None,
+        };
+        let (drive, volume) = self.namespaces.get(&command.nsid.get())?;
+        // A host that lies about this gains no more than a layout of three copies would cost the drives.
+        let copies =
+            if is_write && !volume.is_block { command.copies().min(MAX_COPIES) } else { 1 };
+        Some((line, Ticket { drive: *drive, bytes, is_write, copies }))
     }
 
     pub(super) fn start_io(

@@ -78,7 +78,8 @@ impl Queue {
 
     /// Every subsystem that the host may use, at every port.
     fn discovery_log(&self, controller: &Controller) -> Vec<u8> {
-        let (generation, subsystems) = self.lane.target.discover(&controller.host_nqn);
+        let (generation, subsystems) =
+            self.lane.target.discover(&controller.host_nqn, self.proven_seed());
         let portals = self.lane.target.info.portals();
         let entries = subsystems
             .iter()

@@ -5,6 +5,7 @@
 //! on with [`Queue::resume`]. `docs/target.md` lists the commands.
 
 mod admin;
+mod auth;
 mod connect;
 mod features;
 mod identify;
@@ -14,6 +15,7 @@ mod request;
 mod reserve;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
@@ -24,10 +26,12 @@ use flashweave_nvme::log::Event;
 use flashweave_nvme::{Command, Portal, Status, Transport};
 use flashweave_reactor::Completions;
 
+use self::auth::{Proof, Stranger};
 use self::request::{Fault, Phase};
 pub(crate) use self::request::{Request, Step};
 use crate::Lane;
 use crate::controller::{Controller, Signal};
+use crate::scheduler::Line;
 use crate::target::Namespace;
 
 /// The most data in one command.
@@ -38,8 +42,10 @@ const VERSION: u32 = 0x0001_0400;
 const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 /// Keep-alive times are rounded up to this.
 const KEEP_ALIVE_STEP_MS: u32 = 1000;
-/// Linux opens all of its connections before it sends Connect on any.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The most commands of a queue that has yet to authenticate, whatever its Connect has said.
+const STRANGERS_DEPTH: u16 = 4;
+/// With this, a full lobby holds at most half of the default budget.
+const STRANGERS_TRANSFER_BYTES: usize = 32 << 10;
 
 /// The most data in a command's own capsule. Over RDMA, every posted receive must have room for it.
 pub(crate) const fn in_capsule_bytes(transport: Transport) -> usize {
@@ -88,6 +94,13 @@ pub(crate) struct Queue {
     pub(crate) signal: Arc<Signal>,
     /// The port that the host reached.
     portal: Portal,
+    stranger: Option<Stranger>,
+    proof: Option<Box<Proof>>,
+    /// It has proven what it has to.
+    is_let_in: bool,
+    waker: Waker,
+    /// An I/O queue's.
+    line: Option<Rc<Line>>,
     /// Set by Connect, with what follows.
     controller: Option<Arc<Controller>>,
     host_id: [u8; 16],
@@ -103,11 +116,22 @@ pub(crate) struct Queue {
 
 impl Queue {
     /// A queue that awaits its Connect. `waker` is woken when its signal has news.
-    pub(crate) fn new(lane: &Rc<Lane>, portal: Portal, waker: &Waker) -> Self {
+    pub(crate) fn new(
+        lane: &Rc<Lane>,
+        portal: Portal,
+        machine: Option<IpAddr>,
+        waker: &Waker,
+    ) -> Self {
+        let signal = Signal::new(waker);
         Self {
+            stranger: Some(Stranger::new(lane, machine, &signal)),
+            proof: None,
+            is_let_in: false,
+            waker: waker.clone(),
+            line: None,
             lane: lane.clone(),
             done: Rc::default(),
-            signal: Signal::new(waker),
+            signal,
             portal,
             controller: None,
             host_id: [0; 16],
@@ -116,19 +140,30 @@ impl Queue {
             flow_control: true,
             head: 0,
             namespaces: BTreeMap::new(),
-            keep_alive: CONNECT_TIMEOUT,
+            keep_alive: Duration::ZERO,
             last_heard: lane.handle.now(),
         }
     }
 
     /// The most commands that the host may have outstanding.
     pub(crate) fn depth(&self) -> usize {
-        self.depth.into()
+        usize::from(if self.is_let_in { self.depth } else { self.depth.min(STRANGERS_DEPTH) })
     }
 
-    /// When it must close unless a Connect or a Keep Alive comes.
+    fn max_transfer_bytes(&self) -> usize {
+        if self.is_stranger() { STRANGERS_TRANSFER_BYTES } else { MAX_TRANSFER_BYTES }
+    }
+
+    pub(crate) fn line(&self) -> Option<&Rc<Line>> {
+        self.line.as_ref()
+    }
+
+    /// When it must close, unless it authenticates or a Keep Alive comes.
     pub(crate) fn expiry(&self) -> Option<Instant> {
-        (!self.keep_alive.is_zero()).then(|| self.last_heard + self.keep_alive)
+        let silence = (!self.keep_alive.is_zero()).then(|| self.last_heard + self.keep_alive);
+        self.stranger
+            .as_ref()
+            .map_or(silence, |it| Some(silence.map_or(it.deadline, |other| other.min(it.deadline))))
     }
 
     /// Takes a command that came with `capsule_len` bytes off the queue, and tells how many it moves.
@@ -141,16 +176,23 @@ impl Queue {
         if self.head >= self.depth {
             self.head = 0;
         }
+        if !self.is_let_in {
+            self.count_strangers_command();
+        }
         if command.flags & Command::FUSED != 0 {
             return Err(Status::INVALID_FIELD);
         }
         let len = match (command.fabrics_type(), &self.controller) {
             (Some(fabrics::CONNECT), None) => size_of::<ConnectData>(),
             (Some(fabrics::CONNECT), Some(_)) | (_, None) => return Err(Status::SEQUENCE_ERROR),
+            _ if auth::is_command(command) => {
+                flashweave_nvme::auth::data_len(command).ok_or(Status::INVALID_FIELD)?
+            }
+            _ if !self.is_let_in => return Err(Status::AUTHENTICATION_REQUIRED),
             _ if self.id == 0 => admin::data_len(command),
             _ => self.io_data_len(command)?,
         };
-        if len > MAX_TRANSFER_BYTES {
+        if len > self.max_transfer_bytes() {
             return Err(Status::INVALID_FIELD);
         }
         command.check_sgl(self.portal.transport, len, capsule_len).map(|()| len)
@@ -164,6 +206,10 @@ impl Queue {
             Some(_) if request.command.fabrics_type() == Some(fabrics::CONNECT) => {
                 Err(Status::SEQUENCE_ERROR).into()
             }
+            Some(controller) if auth::is_command(&request.command) => {
+                self.authenticate(&controller.clone(), request)
+            }
+            Some(_) if !self.is_let_in => Err(Status::AUTHENTICATION_REQUIRED).into(),
             Some(controller) if self.id != 0 => self.start_io(controller, tag, request),
             Some(controller) => self.start_admin(&controller.clone(), tag, request),
         }

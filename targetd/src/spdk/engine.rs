@@ -8,15 +8,20 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use async_lock::{Mutex, Semaphore};
+use flashweave_keys::Key;
 use flashweave_nvme::Portal;
+use flashweave_proto::limits::MAX_TENANTS;
 use flashweave_proto::{
-    Catalog, CatalogEntry, Counters, DriveHealth, GroupId, ShardVersion, TargetInfo,
+    Allotment, Catalog, CatalogEntry, Counters, DriveHealth, GroupId, Served, ShardVersion,
+    TargetInfo,
 };
 use flashweave_reactor::Handle;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::caps::Capping;
 use super::drive::{self, Drive};
+use super::keyring::Keyring;
 use super::medium::Medium;
 use super::reservations;
 use super::rpc::Rpc;
@@ -24,7 +29,7 @@ use super::subsystems::Subsystems;
 use super::window::Windows;
 use crate::queue::MAX_TRANSFER_BYTES;
 use crate::startup::{Fallbacks, take_port};
-use crate::{Config, Engine, Error, Scope};
+use crate::{Config, Engine, Error, Scope, Writers};
 
 const FENCE_PAUSE: Duration = Duration::from_millis(20);
 /// More than a drive's block namespaces and its windows.
@@ -40,10 +45,11 @@ pub(super) struct Spdk {
     subsystems: Mutex<Subsystems>,
     unserved: RefCell<Vec<String>>,
     /// Each shard's writers, and the version of the last list that was put in force.
-    writers: RefCell<BTreeMap<GroupId, Vec<String>>>,
+    writers: RefCell<BTreeMap<GroupId, Writers>>,
     admitted: RefCell<BTreeMap<GroupId, u64>>,
     /// By drive and bdev. A volume that is deleted keeps its last entry.
     counters: RefCell<BTreeMap<(usize, String), Counters>>,
+    capping: RefCell<Capping>,
     /// Probes must not pile up on a target that is frozen.
     probing: Semaphore,
 }
@@ -68,6 +74,7 @@ impl Spdk {
     /// Sets up an `nvmf_tgt` that has just been started. Its ports open last.
     pub(super) async fn start(
         config: &Config,
+        key: &Key,
         media: &Rc<Vec<Medium>>,
         rpc: &Rc<Rpc>,
         fallbacks: &mut Fallbacks,
@@ -84,6 +91,8 @@ impl Spdk {
             );
             drives.push(opening.await.map_err(|reason| drive.refuse(reason))?);
         }
+        let keyring =
+            Keyring::new(&config.spdk.state_dir, key.secret().clone()).map_err(Error::Spdk)?;
         let (info, unserved, writers, admitted, counters) = Default::default();
         let mut engine = Self {
             rpc: rpc.clone(),
@@ -92,7 +101,8 @@ impl Spdk {
             media: media.clone(),
             drives,
             state_dir: config.spdk.state_dir.clone(),
-            subsystems: Mutex::new(Subsystems::new(rpc)),
+            subsystems: Mutex::new(Subsystems::new(rpc, keyring)),
+            capping: RefCell::default(),
             unserved,
             writers,
             admitted,
@@ -119,11 +129,16 @@ impl Spdk {
         if !subsystems.has_subsystem(&entry.spec.subsystem_nqn) {
             reservations::prepare(&self.state_dir, &bdev)?;
         }
-        subsystems.put(&entry.spec, &bdev).await
+        subsystems.put(drive.catalog().cluster_id(), &entry.spec, &bdev).await
     }
 
-    fn all_writers(&self) -> BTreeSet<String> {
-        self.writers.borrow().values().flatten().cloned().collect()
+    fn all_writers(&self) -> Writers {
+        self.writers.borrow().values().flat_map(Writers::clone).collect()
+    }
+
+    async fn set_caps(&self, subsystems: &mut Subsystems) -> io::Result<()> {
+        let caps = self.capping.borrow_mut().divide(subsystems.volumes());
+        subsystems.set_caps(caps).await
     }
 }
 
@@ -131,7 +146,7 @@ async fn initialize(config: &Config, rpc: &Rc<Rpc>) -> io::Result<Windows> {
     rpc.wait_until_listening().await;
     // It must not look into a drive, and perhaps write to it, before we know whose that is.
     rpc.order("bdev_set_options", json!({ "bdev_auto_examine": false })).await?;
-    let max_subsystems = SUBSYSTEMS_PER_DRIVE * (config.drives.len() + 1);
+    let max_subsystems = SUBSYSTEMS_PER_DRIVE * (config.drives.len() + 1) + MAX_TENANTS;
     rpc.order("nvmf_set_max_subsystems", json!({ "max_subsystems": max_subsystems })).await?;
     rpc.order("framework_start_init", Value::Null).await?;
     create_transport(config, rpc, "tcp").await?;
@@ -238,14 +253,24 @@ impl Engine for Spdk {
         }
         self.unserved.replace(unserved);
         subsystems.keep_only(&nqns).await?;
+        self.set_caps(&mut subsystems).await?;
         subsystems.open(&self.all_writers()).await
     }
 
-    async fn set_writers(&self, list: ShardVersion, writers: Vec<String>) -> io::Result<()> {
+    async fn set_writers(&self, list: ShardVersion, writers: Writers) -> io::Result<()> {
         self.writers.borrow_mut().insert(list.shard, writers);
         self.subsystems.lock().await.open(&self.all_writers()).await?;
         self.admitted.borrow_mut().insert(list.shard, list.version);
         Ok(())
+    }
+
+    async fn allot(&self, allotments: &[Allotment]) -> io::Result<()> {
+        self.capping.borrow_mut().allot(allotments);
+        self.set_caps(&mut *self.subsystems.lock().await).await
+    }
+
+    fn served(&self) -> Vec<Served> {
+        self.capping.borrow().served()
     }
 
     async fn fence(&self, scope: Scope) -> io::Result<()> {
@@ -288,7 +313,7 @@ impl Engine for Spdk {
         let _turn = self.probing.acquire().await;
         let volumes = drive::volumes(&self.rpc).await?;
         let IoStatistics { bdevs } = self.rpc.ask("bdev_get_iostat", Value::Null).await?;
-        let mut all = Vec::new();
+        let (mut all, now) = (Vec::new(), self.rpc.handle.now());
         for (index, (drive, medium)) in self.drives.iter().zip(self.media.iter()).enumerate() {
             if !drive.is_present(&volumes) {
                 drive.fail("SPDK no longer has it");
@@ -296,7 +321,21 @@ impl Engine for Spdk {
                 drive.fail(warning);
             }
             let own = || volumes.iter().filter(|volume| drive.owner(volume).is_some());
-            let mut counters = self.counters.borrow_mut();
+            let (mut counters, catalog) = (self.counters.borrow_mut(), drive.catalog());
+            for volume in own() {
+                let entry =
+                    catalog.namespaces.iter().find(|it| Some(it.owner) == drive.owner(volume));
+                if let Some((entry, bdev)) =
+                    entry.zip(bdevs.iter().find(|bdev| bdev.name == volume.uuid))
+                {
+                    self.capping.borrow_mut().observe(
+                        now,
+                        &entry.spec,
+                        &bdev.name,
+                        bdev.counters(),
+                    );
+                }
+            }
             for bdev in bdevs.iter().filter(|bdev| own().any(|volume| volume.uuid == bdev.name)) {
                 counters.insert((index, bdev.name.clone()), bdev.counters());
             }

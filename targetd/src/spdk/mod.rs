@@ -4,8 +4,10 @@
 //! catalog. Nothing else is kept, so an `nvmf_tgt` that has ended is replaced by starting over.
 //! `docs/spdk.md` lists what SPDK does not promise, and what is done about each.
 
+mod caps;
 mod drive;
 mod engine;
+mod keyring;
 mod medium;
 mod process;
 mod reservations;
@@ -17,6 +19,7 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
+use flashweave_keys::Key;
 use flashweave_reactor::{Reactor, Spin};
 use futures_lite::future;
 
@@ -30,7 +33,7 @@ use crate::{Config, Error};
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-pub(crate) fn run(config: &Config) -> Result<Infallible, Error> {
+pub(crate) fn run(config: &Config, key: &Key) -> Result<Infallible, Error> {
     config.spdk.check_program()?;
     let _lock = process::take_state_dir(&config.spdk.state_dir)?;
     let mut fallbacks = Fallbacks::default();
@@ -38,7 +41,7 @@ pub(crate) fn run(config: &Config) -> Result<Infallible, Error> {
     let media = Rc::new(media.collect::<Result<Vec<_>, _>>()?);
     let (mut has_served, mut pause) = (false, FIRST_PAUSE);
     loop {
-        match serve(config, &media, fallbacks.clone()) {
+        match serve(config, key, &media, fallbacks.clone()) {
             Ok(ending) => {
                 tracing::error!("{ending}: starting it again");
                 (has_served, pause) = (true, FIRST_PAUSE);
@@ -56,16 +59,19 @@ pub(crate) fn run(config: &Config) -> Result<Infallible, Error> {
 /// Runs one `nvmf_tgt`, and says how it ended. Every task and connection ends with it.
 fn serve(
     config: &Config,
+    key: &Key,
     media: &Rc<Vec<Medium>>,
     mut fallbacks: Fallbacks,
 ) -> Result<String, Error> {
     let reactor = Reactor::new(Spin::NEVER).map_err(Error::Reactor)?;
     let rpc = Rc::new(Rpc::new(reactor.handle(), &config.spdk.state_dir).map_err(Error::Spdk)?);
     let (process, config, media) = (Process::start(config)?, config.clone(), media.clone());
+    let key = key.clone();
     reactor.block_on(async move {
         let failed = async { Err(Error::Spdk(std::io::Error::other(process.ending(&rpc).await))) };
-        let engine = future::or(Spdk::start(&config, &media, &rpc, &mut fallbacks), failed).await?;
-        let _management = rpc.handle.spawn(config.manage(engine, fallbacks)?);
+        let engine =
+            future::or(Spdk::start(&config, &key, &media, &rpc, &mut fallbacks), failed).await?;
+        let _management = rpc.handle.spawn(config.manage(&key, engine, fallbacks)?);
         Ok(process.ending(&rpc).await)
     })
 }

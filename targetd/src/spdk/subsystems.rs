@@ -8,14 +8,15 @@ use std::rc::Rc;
 use flashweave_nvme::Portal;
 use flashweave_nvme::fabrics::DISCOVERY_NQN;
 use flashweave_proto::limits::MAX_NSID;
-use flashweave_proto::{Access, Caps, NamespaceSpec};
+use flashweave_proto::{Access, Caps, NamespaceSpec, Seed, TenantId};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use super::keyring::Keyring;
 use super::reservations;
 use super::rpc::Rpc;
-use crate::{Scope, serial_number};
+use crate::{Scope, Writers, access, serial_number};
 
 /// How long one call waits for a removed host's commands. The fence looks for itself afterwards.
 const DRAIN_MS: u32 = 200;
@@ -24,14 +25,18 @@ pub(super) struct Subsystems {
     rpc: Rc<Rpc>,
     portals: Vec<Portal>,
     by_nqn: BTreeMap<String, Subsystem>,
+    keyring: Keyring,
+    /// By bdev, as `nvmf_tgt` has them.
+    caps: BTreeMap<String, Caps>,
 }
 
 #[derive(Default)]
 struct Subsystem {
+    cluster_id: u64,
     access: Access,
     /// What `nvmf_tgt` has, which lags behind `access` if a call has failed.
     any_host: bool,
-    hosts: BTreeSet<String>,
+    hosts: BTreeMap<String, Seed>,
     /// Each with its bdev.
     namespaces: BTreeMap<u32, (NamespaceSpec, String)>,
     listeners: BTreeSet<Portal>,
@@ -54,8 +59,34 @@ pub(super) fn listen_address(portal: Portal) -> Value {
 }
 
 impl Subsystems {
-    pub(super) fn new(rpc: &Rc<Rpc>) -> Self {
-        Self { rpc: rpc.clone(), portals: Vec::new(), by_nqn: BTreeMap::new() }
+    pub(super) fn new(rpc: &Rc<Rpc>, keyring: Keyring) -> Self {
+        Self {
+            rpc: rpc.clone(),
+            portals: Vec::new(),
+            by_nqn: BTreeMap::new(),
+            keyring,
+            caps: BTreeMap::new(),
+        }
+    }
+
+    /// Every namespace, with its bdev.
+    pub(super) fn volumes(&self) -> impl Iterator<Item = (&NamespaceSpec, &str)> {
+        self.by_nqn
+            .values()
+            .flat_map(|it| it.namespaces.values())
+            .map(|(spec, bdev)| (spec, bdev.as_str()))
+    }
+
+    /// Gives each bdev its caps.
+    pub(super) async fn set_caps(&mut self, wanted: BTreeMap<String, Caps>) -> io::Result<()> {
+        self.caps.retain(|bdev, _| wanted.contains_key(bdev));
+        for (bdev, caps) in wanted {
+            if self.caps.get(&bdev).copied().unwrap_or_default() != caps {
+                set_caps(&self.rpc, &bdev, caps).await?;
+                self.caps.insert(bdev, caps);
+            }
+        }
+        Ok(())
     }
 
     /// Whether a namespace is served just as this says.
@@ -71,7 +102,12 @@ impl Subsystems {
     }
 
     /// Serves a namespace from a bdev, or changes how it is served. Its hosts wait for [`Subsystems::open`].
-    pub(super) async fn put(&mut self, spec: &NamespaceSpec, bdev: &str) -> io::Result<()> {
+    pub(super) async fn put(
+        &mut self,
+        cluster_id: u64,
+        spec: &NamespaceSpec,
+        bdev: &str,
+    ) -> io::Result<()> {
         let (nqn, is_block) = (&spec.subsystem_nqn, !spec.access.admits_writers);
         if !self.by_nqn.contains_key(nqn) {
             let params = json!({
@@ -84,11 +120,7 @@ impl Subsystems {
         }
 
         let subsystem = self.by_nqn.entry(nqn.clone()).or_default();
-        let known = subsystem.namespaces.get(&spec.nsid);
-        if known.map(|(known, _)| known.caps).unwrap_or_default() != spec.caps {
-            set_caps(&self.rpc, bdev, spec.caps).await?;
-        }
-        if known.is_none() {
+        if !subsystem.namespaces.contains_key(&spec.nsid) {
             let uuid = Uuid::from_slice(&spec.uuid).unwrap_or_default();
             let mut namespace = json!({ "bdev_name": bdev, "nsid": spec.nsid, "uuid": uuid.to_string(), "nguid": uuid.simple().to_string() });
             if is_block {
@@ -100,7 +132,7 @@ impl Subsystems {
                 .await?;
         }
         subsystem.namespaces.insert(spec.nsid, (spec.clone(), bdev.to_owned()));
-        subsystem.access = spec.access.clone();
+        (subsystem.cluster_id, subsystem.access) = (cluster_id, spec.access.clone());
         Ok(())
     }
 
@@ -108,8 +140,8 @@ impl Subsystems {
     pub(super) async fn keep_only(&mut self, nqns: &BTreeSet<String>) -> io::Result<()> {
         while let Some(nqn) = self.by_nqn.keys().find(|nqn| !nqns.contains(*nqn)).cloned() {
             // The deletion waits for the commands that a cap holds back, which could take minutes.
-            for (spec, bdev) in self.by_nqn[&nqn].namespaces.values() {
-                if spec.caps != Caps::default() {
+            for (_, bdev) in self.by_nqn[&nqn].namespaces.values() {
+                if self.caps.remove(bdev).is_some() {
                     drop(set_caps(&self.rpc, bdev, Caps::default()).await);
                 }
             }
@@ -120,14 +152,16 @@ impl Subsystems {
     }
 
     /// Gives each subsystem the hosts that it should have, and then its ports.
-    pub(super) async fn open(&mut self, writers: &BTreeSet<String>) -> io::Result<()> {
+    pub(super) async fn open(&mut self, writers: &Writers) -> io::Result<()> {
         for (nqn, subsystem) in &mut self.by_nqn {
-            subsystem.set_hosts(&self.rpc, nqn, writers).await?;
+            subsystem.set_hosts(&self.rpc, &mut self.keyring, nqn, writers).await?;
             for &portal in &self.portals {
                 subsystem.listen(&self.rpc, nqn, portal).await?;
             }
         }
-        Ok(())
+        let is_used =
+            |host: &str, seed| self.by_nqn.values().any(|it| it.hosts.get(host) == Some(&seed));
+        self.keyring.keep_only(&self.rpc, is_used).await
     }
 
     /// Opens a port, for the subsystems that there are and those that come.
@@ -153,18 +187,15 @@ impl Subsystems {
             let outlaws: BTreeSet<_> = connected
                 .into_iter()
                 .map(|it| it.hostnqn)
-                .filter(|host| !subsystem.any_host && !subsystem.hosts.contains(host))
+                .filter(|host| !subsystem.any_host && !subsystem.hosts.contains_key(host))
                 .collect();
             subsystem.needs_fence = !outlaws.is_empty();
             for host in outlaws {
                 // Only a host on the list can be disconnected. One that came in as "any host" under a
                 // name that the list does not take goes only with the port, as does everyone else.
-                if self
-                    .rpc
-                    .order("nvmf_subsystem_add_host", json!({ "nqn": nqn, "host": host }))
-                    .await
-                    .is_ok()
-                {
+                // For that moment it needs a secret which nobody has been given.
+                let seed = Seed::Blocks(TenantId::UPKEEP, 0);
+                if add_host(&self.rpc, &mut self.keyring, nqn, &host, seed).await.is_ok() {
                     remove_host(&self.rpc, nqn, &host).await?;
                     continue;
                 }
@@ -184,15 +215,33 @@ impl Subsystem {
     async fn set_hosts(
         &mut self,
         rpc: &Rpc,
+        keyring: &mut Keyring,
         nqn: &str,
-        writers: &BTreeSet<String>,
+        writers: &Writers,
     ) -> io::Result<()> {
-        let Access { any_host, hosts, readers, admits_writers } = &self.access;
-        let admitted = writers.iter().filter(|_| *admits_writers);
-        let wanted: BTreeSet<_> = hosts.iter().chain(readers).chain(admitted).cloned().collect();
-        for host in &wanted - &self.hosts {
-            rpc.order("nvmf_subsystem_add_host", json!({ "nqn": nqn, "host": host })).await?;
-            self.hosts.insert(host);
+        let admitted = writers.iter().filter_map(|(host, &owner)| {
+            Some((host.clone(), access::writers_permit(&self.access, owner)?))
+        });
+        let permits = access::named_hosts(self.cluster_id, &self.access).chain(admitted);
+        let (wanted, any_host): (BTreeMap<_, _>, _) = (
+            permits.filter_map(|(host, it)| Some((host, it.seed?))).collect(),
+            &self.access.any_host,
+        );
+        for (host, &seed) in &wanted {
+            let known = self.hosts.get(host).copied();
+            if known == Some(seed) {
+                continue;
+            }
+            // It may be connected, without having proven this secret.
+            if known.is_none() && self.any_host {
+                add_host(rpc, keyring, nqn, host, seed).await?;
+            }
+            if known.is_some() || self.any_host {
+                remove_host(rpc, nqn, host).await?;
+                self.hosts.remove(host);
+            }
+            add_host(rpc, keyring, nqn, host, seed).await?;
+            self.hosts.insert(host.clone(), seed);
         }
         if self.any_host != *any_host {
             self.needs_fence |= self.any_host;
@@ -203,7 +252,9 @@ impl Subsystem {
             .await?;
             self.any_host = *any_host;
         }
-        for host in &self.hosts - &wanted {
+        for host in
+            Vec::from_iter(self.hosts.keys().filter(|host| !wanted.contains_key(*host)).cloned())
+        {
             self.needs_fence = true;
             remove_host(rpc, nqn, &host).await?;
             self.hosts.remove(&host);
@@ -227,6 +278,19 @@ impl Subsystem {
 async fn set_caps(rpc: &Rpc, bdev: &str, caps: Caps) -> io::Result<()> {
     let params = json!({ "name": bdev, "rw_ios_per_sec": caps.iops, "rw_mbytes_per_sec": caps.bytes_per_second >> 20 });
     rpc.order("bdev_set_qos_limit", params).await
+}
+
+async fn add_host(
+    rpc: &Rpc,
+    keyring: &mut Keyring,
+    nqn: &str,
+    host: &str,
+    seed: Seed,
+) -> io::Result<()> {
+    let [own, controllers] = keyring.provide(rpc, host, seed).await?;
+    let params =
+        json!({ "nqn": nqn, "host": host, "dhchap_key": own, "dhchap_ctrlr_key": controllers });
+    rpc.order("nvmf_subsystem_add_host", params).await
 }
 
 /// Takes a host off the list. If `nvmf_tgt` answers at all it has done that, drained or not.

@@ -55,6 +55,7 @@ impl Windows {
             subsystem_nqn: self.secret_nqn(),
             host_nqn: self.secret_nqn(),
             host_id: None,
+            secret: None,
             digests: Digests::default(),
             patience: PATIENCE,
         };

@@ -96,6 +96,7 @@ impl Connection {
         if !self.commands.begin_turn() {
             return Err(Error::Closed);
         }
+        self.inbound.set_frugal(self.commands.queue.is_stranger());
         let turn_ends = self.bytes_moved() + TURN_BYTES;
         loop {
             let backlog = self.backlog();
@@ -177,7 +178,9 @@ impl Connection {
     /// A pause for the budget's sake cannot last, because it needs a completion that is sure to come.
     fn may_receive(&self) -> bool {
         let host_reads = self.backlog() <= self.commands.held_bytes() + MAX_UNREAD_ANSWER_BYTES;
-        host_reads && !(self.commands.is_on_drive() && self.commands.lane.is_short())
+        host_reads
+            && !self.commands.is_clogged()
+            && !(self.commands.is_on_drive() && self.commands.lane.is_short())
     }
 
     fn receive_pdu(

@@ -23,8 +23,10 @@ const LINGER: Duration = Duration::from_millis(500);
 /// Serves one connection until it ends, and until none of its commands is left on a drive.
 pub async fn serve_tcp(lane: Rc<Lane>, socket: Box<dyn Socket>) {
     let Ok(address) = socket.local_addr() else { return };
-    let queue =
-        poll_fn(|cx| Poll::Ready(Queue::new(&lane, Portal::tcp(address), cx.waker()))).await;
+    let queue = poll_fn(|cx| {
+        Poll::Ready(Queue::new(&lane, Portal::tcp(address), socket.peer_ip(), cx.waker()))
+    })
+    .await;
     let (mut connection, mut watchdog) =
         (Connection::new(Commands::new(&lane, queue)), Watchdog::default());
     let error = poll_fn(|cx| match connection.turn(cx, &*socket) {
@@ -37,7 +39,9 @@ pub async fn serve_tcp(lane: Rc<Lane>, socket: Box<dyn Socket>) {
         ),
     })
     .await;
-    if !matches!(error, Error::Closed | Error::Socket(_)) {
+    if !matches!(error, Error::Closed | Error::Socket(_))
+        && connection.commands.queue.may_complain()
+    {
         tracing::warn!("closed a connection: {error}");
     }
     let farewell = connection.termination_request(&error);

@@ -1,6 +1,6 @@
 //! Bringing up a controller, and the block commands that run on it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use std::ops::Range;
@@ -8,10 +8,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use flashweave_keys::Secret;
 use flashweave_nvme::fabrics::{Connect, ConnectData, DYNAMIC_CONTROLLER, Property, property};
 use flashweave_nvme::identify::{self, cns};
 use flashweave_nvme::{
-    Command, DatasetRange, Portal, Status, Transport, admin, feature, io, padded,
+    Command, DatasetRange, Portal, Status, Transport, admin, auth, feature, io, padded,
 };
 use flashweave_reactor::{Region, Task};
 use futures_util::future::join_all;
@@ -19,6 +20,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::link::Purpose;
 use super::{Data, Host, Landing, QueuePair};
+use crate::chap::{self, Names};
 use crate::{Digests, Error};
 
 const ADMIN_DEPTH: u16 = 32;
@@ -36,6 +38,8 @@ pub struct Options {
     pub subsystem_nqn: String,
     /// The name that the subsystem's allow-list must hold.
     pub host_nqn: String,
+    /// With one, both ends must authenticate.
+    pub secret: Option<Secret>,
     /// What reservations know the host by. Without one, each controller gets its own.
     pub host_id: Option<[u8; 16]>,
     /// Digests to insist on, over TCP.
@@ -63,6 +67,7 @@ pub struct Controller {
     fallback: Option<String>,
     max_transfer_bytes: usize,
     namespaces: RefCell<BTreeMap<u32, Namespace>>,
+    excuses: Rc<Cell<u64>>,
     _keep_alive: Task<()>,
 }
 
@@ -82,8 +87,10 @@ impl Controller {
             host_nqn: padded(&options.host_nqn, 0),
             ..ConnectData::default()
         };
+        let purpose =
+            Purpose { queue_id: 0, controller_id: 0, depth: ADMIN_DEPTH, excuses: Rc::default() };
         let (admin, controller_id) =
-            connect_queue(host, options, portal, &identity, 0, ADMIN_DEPTH).await?;
+            connect_queue(host, options, portal, &identity, purpose).await?;
         identity.controller_id = controller_id.into();
         let capabilities = enable(host, &admin, options.patience).await?;
         let info = identify::<identify::Controller>(&admin, cns::CONTROLLER, 0).await?;
@@ -94,7 +101,9 @@ impl Controller {
         admin.execute(one_queue, Data::None).await?;
 
         let depth = (capabilities as u16).clamp(1, IO_DEPTH - 1) + 1;
-        let (io, _) = connect_queue(host, options, portal, &identity, 1, depth).await?;
+        let excuses = Rc::<Cell<u64>>::default();
+        let purpose = Purpose { queue_id: 1, controller_id, depth, excuses: excuses.clone() };
+        let (io, _) = connect_queue(host, options, portal, &identity, purpose).await?;
         let capsule_bytes = info.ioccsz.get() as usize * 16;
         io.set_in_capsule_bytes(if info.icdoff == 0 {
             capsule_bytes.saturating_sub(size_of::<Command>())
@@ -111,6 +120,7 @@ impl Controller {
             io,
             portal,
             fallback: None,
+            excuses,
             max_transfer_bytes: 1 << shift.min(MAX_TRANSFER_BYTES.ilog2()),
             namespaces: RefCell::default(),
         })
@@ -124,6 +134,20 @@ impl Controller {
     /// Returns when the target has answered a Keep Alive, however busy its drives are.
     pub async fn ping(&self) -> Result<(), Error> {
         self.admin.execute(Command::new(admin::KEEP_ALIVE, 0), Data::None).await.map(drop)
+    }
+
+    /// Asks a native Flashweave target whether it holds a command of ours back on purpose.
+    pub async fn is_held_back(&self) -> Result<bool, Error> {
+        let get = Command {
+            cdw10: u32::from(feature::HELD_BACK).into(),
+            ..Command::new(admin::GET_FEATURES, 0)
+        };
+        Ok(self.admin.execute(get, Data::None).await? & 1 != 0)
+    }
+
+    /// Makes the I/O queue's silence so far count for nothing.
+    pub fn excuse(&self) {
+        self.excuses.set(self.excuses.get() + 1);
     }
 
     /// Where it is connected.
@@ -219,11 +243,24 @@ impl Controller {
         offset: u64,
         data: &Bytes,
     ) -> Result<(), Error> {
+        self.write_copy(namespace, offset, data, 1).await
+    }
+
+    /// The same, for one of so many copies.
+    pub async fn write_copy(
+        &self,
+        namespace: Namespace,
+        offset: u64,
+        data: &Bytes,
+        copies: u32,
+    ) -> Result<(), Error> {
         all((0..data.len()).step_by(self.max_transfer_bytes).map(async |start| {
             let part = data.slice(start..data.len().min(start + self.max_transfer_bytes));
             self.io
                 .execute(
-                    namespace.command(io::WRITE, offset + start as u64, part.len())?,
+                    namespace
+                        .command(io::WRITE, offset + start as u64, part.len())?
+                        .as_one_of(copies),
                     Data::Send(part),
                 )
                 .await
@@ -330,15 +367,30 @@ async fn connect_queue(
     options: &Options,
     portal: Portal,
     identity: &ConnectData,
-    queue_id: u16,
-    depth: u16,
+    purpose: Purpose,
 ) -> Result<(QueuePair, u16), Error> {
-    let controller_id = if queue_id == 0 { 0 } else { identity.controller_id.get() };
-    let queue =
-        QueuePair::open(host, portal, options, Purpose { queue_id, controller_id, depth }).await?;
+    let Purpose { queue_id, depth, .. } = purpose;
+    let queue = QueuePair::open(host, portal, options, purpose).await?;
     let keep_alive_ms = if queue_id == 0 { KEEP_ALIVE.as_millis() as u32 } else { 0 };
     let data = Data::Send(Bytes::copy_from_slice(identity.as_bytes()));
     let result = queue.execute(Connect::command(queue_id, depth, keep_alive_ms), data).await?;
+    let exchange = async |message: Vec<u8>, answer: &mut [u8]| {
+        queue.execute(auth::command(auth::SEND, message.len()), Data::Send(message.into())).await?;
+        if let len @ 1.. = answer.len() {
+            answer.fill(0);
+            queue.execute(auth::command(auth::RECEIVE, len), Data::Receive(answer, len)).await?;
+        }
+        Ok(())
+    };
+    let names = Names { host: &options.host_nqn, subsystem: &options.subsystem_nqn };
+    match (&options.secret, result & auth::REQUIRED != 0) {
+        (Some(secret), true) => chap::prove(&host.handle, secret, names, exchange).await?,
+        (None, true) => return Err(Error::Authentication("the target wants a secret")),
+        (Some(_), false) => {
+            return Err(Error::Authentication("the target asks for no secret, and proves none"));
+        }
+        (None, false) => {}
+    }
     Ok((queue, result as u16))
 }
 

@@ -77,7 +77,7 @@ impl Link {
         purpose: Purpose,
     ) -> Result<Self, Error> {
         check()?;
-        let Purpose { queue_id, controller_id, depth } = purpose;
+        let Purpose { queue_id, controller_id, depth, .. } = purpose;
         let request = rdma::Request {
             queue_id: queue_id.into(),
             receive_queue_size: depth.into(),
@@ -113,7 +113,10 @@ impl Link {
             free_slots: Semaphore::new(granted.clamp(1, depth - 1).into()),
             state: RefCell::new(state),
         });
-        Ok(Self { _task: host.handle.spawn(shared.clone().run(patience)), shared })
+        Ok(Self {
+            _task: host.handle.spawn(shared.clone().run(Stall::new(patience, &purpose))),
+            shared,
+        })
     }
 
     pub(super) fn set_in_capsule_bytes(&self, limit: usize) {
@@ -206,8 +209,7 @@ impl Drop for Held<'_> {
 
 impl Shared {
     /// The connection's task: posts capsules, takes responses, and watches for a stall.
-    async fn run(self: Rc<Self>, patience: Duration) {
-        let mut stall = Stall::new(patience);
+    async fn run(self: Rc<Self>, mut stall: Stall) {
         let error = poll_fn(|cx| {
             let state = &mut *self.state.borrow_mut();
             state.task = Some(cx.waker().clone());

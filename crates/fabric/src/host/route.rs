@@ -89,7 +89,9 @@ impl Routes {
                     return Ok(Route { connection, fallback: self.explain(portal, offered) });
                 }
                 // The controller has answered, and would say the same at any portal.
-                Err(refusal @ Error::Status(_)) => return Err(refusal),
+                Err(refusal @ (Error::Status(_) | Error::Authentication(_))) => {
+                    return Err(refusal);
+                }
                 Err(error) => failed.push((portal, error)),
             }
         }

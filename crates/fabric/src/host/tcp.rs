@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
-use std::time::Duration;
 
 use async_lock::Semaphore;
 use bytes::Bytes;
@@ -53,6 +52,8 @@ struct Slot {
     sent: usize,
     to_receive: usize,
     received: usize,
+    /// An authentication message may be shorter than the room that was offered.
+    may_be_short: bool,
     damaged: bool,
     outcome: Option<Result<u64, Status>>,
     waker: Option<Waker>,
@@ -112,7 +113,10 @@ impl Link {
             free_slots: Semaphore::new(usize::from(purpose.depth) - 1),
             state: RefCell::new(state),
         });
-        Ok(Self { _task: host.handle.spawn(shared.clone().run(patience)), shared })
+        Ok(Self {
+            _task: host.handle.spawn(shared.clone().run(Stall::new(patience, &purpose))),
+            shared,
+        })
     }
 
     pub(super) fn set_in_capsule_bytes(&self, limit: usize) {
@@ -130,17 +134,17 @@ impl Link {
         buffer: &mut [u8],
         to_receive: usize,
     ) -> Result<u64, Error> {
-        if !self.shared.is_admin {
+        let is_fabrics = command.fabrics_type().is_some();
+        if !self.shared.is_admin && !is_fabrics {
             self.shared
                 .host
                 .count(|traffic| traffic.tcp_bytes += (to_send.len() + to_receive) as u64);
         }
         let permit = self.shared.free_slots.acquire().await;
-        let cid = self
-            .shared
-            .state
-            .borrow_mut()
-            .submit(command, Slot { to_send, to_receive, ..Slot::default() })?;
+        let cid = self.shared.state.borrow_mut().submit(
+            command,
+            Slot { to_send, to_receive, may_be_short: is_fabrics, ..Slot::default() },
+        )?;
         permit.forget();
         let _held = Held { shared: &self.shared, cid };
         poll_fn(|cx| self.shared.poll_command(cx, cid, buffer)).await
@@ -174,8 +178,7 @@ impl Drop for Held<'_> {
 
 impl Shared {
     /// The connection's task: sends, parses headers, and watches for a stall.
-    async fn run(self: Rc<Self>, patience: Duration) {
-        let mut stall = Stall::new(patience);
+    async fn run(self: Rc<Self>, mut stall: Stall) {
         let error = poll_fn(|cx| {
             let state = &mut *self.state.borrow_mut();
             state.task = Some(cx.waker().clone());
@@ -258,7 +261,7 @@ impl Shared {
         outcome: Result<u64, Status>,
     ) -> Result<(), Error> {
         let slot = state.outstanding(cid)?;
-        if outcome.is_ok() && slot.received != slot.to_receive {
+        if outcome.is_ok() && slot.received != slot.to_receive && !slot.may_be_short {
             return Err(Error::breach(Fatal::SequenceError, "success before all of the data"));
         }
         slot.outcome = Some(if slot.damaged {

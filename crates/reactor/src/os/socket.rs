@@ -110,6 +110,10 @@ impl Socket for Registered {
     fn local_addr(&self) -> io::Result<SocketAddr> {
         self.socket.local_addr()?.as_socket().ok_or_else(|| io::ErrorKind::Unsupported.into())
     }
+
+    fn peer_ip(&self) -> Option<std::net::IpAddr> {
+        Some(self.socket.peer_addr().ok()?.as_socket()?.ip())
+    }
 }
 
 impl Listener for Registered {

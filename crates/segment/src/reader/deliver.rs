@@ -50,12 +50,12 @@ impl Reader {
         while let Some((strip, is_last)) = turns.next() {
             let delivery = async {
                 let (_busy, (controller, namespace)) =
-                    (self.occupy(strip.drive, to.len), self.connect(blob.map, strip.drive).await?);
+                    (self.occupy(strip.drive, to.len), self.connect(blob.map, strip.into()).await?);
                 controller.deliver(namespace, strip.bytes().start + span.strip_offset, to).await
             };
             let finding = match avoid.contains(&strip.drive) {
                 true => "wrong checksum".to_owned(),
-                false => match self.heed(strip.drive, is_last, delivery).await {
+                false => match self.heed(blob.map, strip, is_last, delivery).await {
                     Err(flashweave_fabric::Error::Stalled(IMPATIENCE)) if !is_last => {
                         turns.defer(strip)
                     }

@@ -3,7 +3,7 @@
 mod deliver;
 mod salvage;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::pin::pin;
 use std::rc::Rc;
@@ -16,11 +16,12 @@ use flashweave_nvme::{Portal, Status};
 use flashweave_proto::limits::{BLOCK_BYTES, MAX_SMALL_BLOB_BYTES};
 use flashweave_proto::{BlobPlace, ClusterMap, DriveId, Mirrored, SegmentId, Span, Strip, Suspect};
 use flashweave_reactor::Handle;
+use futures_lite::future;
 use futures_util::FutureExt;
 use futures_util::future::{try_join, try_join_all, try_join3};
 
 pub use self::salvage::{Salvage, Salvaged};
-use crate::connections::Connections;
+use crate::connections::{Connections, Volume};
 use crate::{Buffers, checksum};
 
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -53,7 +54,7 @@ pub struct Blob<'a> {
     pub place: BlobPlace,
 }
 
-/// Reads blobs, as the tenant's shared reader.
+/// Reads blobs, as the reader that all holders of a key share.
 pub struct Reader {
     handle: Handle,
     connections: Connections,
@@ -147,7 +148,8 @@ impl Reader {
         map: &ClusterMap,
         drive: DriveId,
     ) -> Result<(Portal, Option<String>), Error> {
-        let (controller, _) = self.connect(map, drive).await?;
+        let (controller, _) =
+            self.connect(map, Volume { drive, tenant: map.pass.owner.tenant }).await?;
         Ok((controller.portal(), controller.fallback().map(str::to_owned)))
     }
 
@@ -265,8 +267,8 @@ impl Reader {
         let mut done = 0;
         while let Some((strip, is_last)) = turns.next() {
             let offset = strip.bytes().start + span.strip_offset + done as u64;
-            let read = self.read_drive(blob.map, strip.drive, offset, &mut to[done..]);
-            let finding = match self.heed(strip.drive, is_last, read).await {
+            let read = self.read_drive(blob.map, strip, offset, &mut to[done..]);
+            let finding = match self.heed(blob.map, strip, is_last, read).await {
                 Ok(()) => match check(done, &to[done..]).await? {
                     good if done + good == to.len() => return Ok(()),
                     good => {
@@ -298,27 +300,35 @@ impl Reader {
         Err(error)
     }
 
-    /// Waits for a read; but unless it is the last chance, only while its drive answers some.
+    /// Waits for a read; but unless it is the last chance, only while its drive answers some, or its
+    /// target holds it back on purpose. The other copy would then be no faster, and would cost as much again.
     async fn heed(
         &self,
-        drive: DriveId,
+        map: &ClusterMap,
+        strip: Strip,
         is_last: bool,
         read: impl Future<Output = Result<(), Error>>,
     ) -> Result<(), Error> {
         const LOOKS: u32 = 2;
-        let answers = || self.drives.borrow().get(&drive).map_or(0, |load| load.answers);
+        let answers = || self.drives.borrow().get(&strip.drive).map_or(0, |load| load.answers);
         let (mut read, mut quiet_looks) = (pin!(read), 0);
-        while quiet_looks < LOOKS {
-            let before = answers();
-            let outcome = match is_last {
-                true => Some(read.as_mut().await),
-                false => self.handle.timeout(IMPATIENCE / LOOKS, read.as_mut()).await,
+        while is_last || quiet_looks < LOOKS {
+            let (before, is_held_back) = (answers(), Cell::new(false));
+            let ask = async {
+                if quiet_looks > 0 {
+                    let answer = Box::pin(self.connections.is_held_back(map, strip.into())).await;
+                    is_held_back.set(answer.unwrap_or(false));
+                }
+                future::pending().await
             };
-            if let Some(outcome) = outcome {
-                self.drives.borrow_mut().entry(drive).or_default().answers += 1;
+            if let Some(outcome) =
+                self.handle.timeout(IMPATIENCE / LOOKS, future::or(read.as_mut(), ask)).await
+            {
+                self.drives.borrow_mut().entry(strip.drive).or_default().answers += 1;
                 return outcome;
             }
-            quiet_looks = if answers() == before { quiet_looks + 1 } else { 0 };
+            quiet_looks =
+                if answers() == before && !is_held_back.get() { quiet_looks + 1 } else { 0 };
         }
         Err(Error::Stalled(IMPATIENCE))
     }
@@ -356,21 +366,21 @@ impl Reader {
     async fn read_drive(
         &self,
         map: &ClusterMap,
-        drive: DriveId,
+        strip: Strip,
         offset: u64,
         to: &mut [u8],
     ) -> Result<(), Error> {
-        let _busy = self.occupy(drive, to.len());
-        let (controller, namespace) = self.connect(map, drive).await?;
+        let _busy = self.occupy(strip.drive, to.len());
+        let (controller, namespace) = self.connect(map, strip.into()).await?;
         controller.read(namespace, offset, to).await
     }
 
     async fn connect(
         &self,
         map: &ClusterMap,
-        drive: DriveId,
+        volume: Volume,
     ) -> Result<(Rc<Controller>, Namespace), Error> {
-        self.connections.to_drive(map, drive, || map.cluster.reader_nqn()).await
+        self.connections.to(map, volume, || map.cluster.reader_nqn(map.pass.owner.key)).await
     }
 
     fn occupy(&self, drive: DriveId, bytes: usize) -> Busy<'_> {

@@ -154,7 +154,8 @@ impl Salvage<'_> {
                 return None;
             }
             let offset = strip.bytes().start + strip_offset + skipped as u64;
-            match self.reader.read_drive(blob.map, strip.drive, offset, to).await {
+            let read = self.reader.read_drive(blob.map, strip, offset, to);
+            match self.reader.heed(blob.map, strip, true, read).await {
                 Ok(()) => Some(true),
                 Err(Error::Status(Status::UNRECOVERED_READ_ERROR)) => Some(false),
                 Err(_) => {

@@ -78,7 +78,9 @@ pub(crate) fn show_lost_files(status: &Status) -> Result<()> {
             .map_or_else(|| format!("inode {} (no name)", file.inode), in_cluster);
         let ranges: Vec<_> =
             file.ranges.iter().map(|it| format!("{}-{}", it.start, it.end - 1)).collect();
-        say(format!("  {name}: {}", ranges.join(", ")))?;
+        let whose =
+            file.tenant.as_ref().map_or(String::new(), |tenant| format!(" of tenant {tenant}"));
+        say(format!("  {name}{whose}: {}", ranges.join(", ")))?;
     }
     if status.lost_files.len() > SHOWN_FILES || status.more_lost_files {
         say("  and more: `flashweave status --json` lists up to 1000 at a time")?;

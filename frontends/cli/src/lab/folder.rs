@@ -129,6 +129,7 @@ impl Lab {
             .check(wishes)
             .with_context(|| format!("{} already holds a cluster", folder.display()))?;
         lab.write_configurations()?;
+        lab.hand_out_keys()?;
         Ok(lab)
     }
 
@@ -228,9 +229,7 @@ impl Lab {
 
     pub(super) fn target_keys(&self, nvme: u16, manage: u16, metadata: &str) -> Result<String> {
         let Shape { drive, drive_size, engine, rdma, .. } = &self.shape;
-        let rdma = rdma.map(|ip| {
-            format!("listen_rdma = \"{}\"\nallow_remote = true\n", SocketAddr::new(ip, nvme))
-        });
+        let rdma = rdma.map(|ip| format!("listen_rdma = \"{}\"\n", SocketAddr::new(ip, nvme)));
         let medium =
             if *drive == DriveKind::File { "path = \"d0.img\"" } else { "kind = \"memory\"" };
         let (engine, rdma, size) =

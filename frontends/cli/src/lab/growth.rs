@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 
 use super::folder::{Lab, MAX_META, MAX_TARGETS, free_ports, local, replace_file};
+use crate::private::Draft;
 
 impl Lab {
     pub(crate) fn grow(&mut self, targets: u16, meta: u16) -> Result<()> {
@@ -21,7 +22,7 @@ impl Lab {
             self.write_node(&node, &self.target_keys(port, port + 1, &self.metadata_key()?)?)?;
             self.record_addition(&node)?;
         }
-        Ok(())
+        self.hand_out_keys()
     }
 
     fn add_fsd(&mut self) -> Result<()> {
@@ -45,7 +46,7 @@ impl Lab {
             |line: &str| line.starts_with("metadata = [") && line.trim_end().ends_with(']');
         let lines =
             text.split_inclusive('\n').map(|line| if is_the_list(line) { &metadata } else { line });
-        replace_file(&self.cluster_file(), &lines.collect::<String>())?;
+        Draft::replacing(&self.cluster_file())?.finish(&lines.collect::<String>())?;
         self.record_addition(&node)
     }
 

@@ -2,6 +2,7 @@
 
 mod folder;
 mod growth;
+mod keys;
 mod processes;
 
 use std::net::IpAddr;
@@ -45,7 +46,7 @@ pub(crate) struct Up {
     /// What serves the I/O. spdk needs nvmf_tgt, 26.05 or later, on PATH [default: native]
     #[arg(long)]
     engine: Option<Engine>,
-    /// Serve RDMA too, on this adapter's address. Whoever reaches it can read and change all data
+    /// Serve RDMA too, on this adapter's address
     #[arg(long, value_name = "IP")]
     rdma: Option<IpAddr>,
     /// Report as JSON

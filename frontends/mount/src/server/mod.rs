@@ -17,7 +17,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Instant;
 
-use flashweave_client::vfs::{ROOT, Vfs};
+use flashweave_client::vfs::Vfs;
 
 pub(crate) use self::attributes::SetAttr;
 use self::files::{OpenFile, OpenInode};
@@ -25,6 +25,7 @@ pub(crate) use self::files::{Shortcuts, Write};
 use self::listing::Cursor;
 pub(crate) use self::locks::LockRequest;
 pub(crate) use self::waiting::Caller;
+use crate::convert::Root;
 use crate::kernel::Kernel;
 
 pub(crate) struct Server {
@@ -63,8 +64,12 @@ impl Server {
     }
 
     /// Fails unless the cluster can be mounted.
-    pub(crate) async fn greet(&self) -> flashweave_client::Result<()> {
-        self.vfs.attributes(ROOT).await.map(drop)
+    pub(crate) async fn greet(&self) -> flashweave_client::Result<Root> {
+        self.vfs.attributes(self.vfs.root()).await.map(|root| Root(root.inode))
+    }
+
+    pub(crate) fn inode(&self, node: fuser::INodeNo) -> u64 {
+        Root(self.vfs.root()).inode(node)
     }
 
     pub(crate) async fn close(&self) -> flashweave_client::Result<()> {

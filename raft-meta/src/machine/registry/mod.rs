@@ -1,13 +1,14 @@
-//! The registry: targets, drives, block namespaces, and each shard's share of the drives.
+//! The registry: targets, drives, tenants, block namespaces, and each shard's share of the drives.
 //!
 //! Every cluster of a drive is reserved, granted, set aside for a block namespace, or spare. That
 //! is why thin namespaces never run out of physical space.
 
 mod namespaces;
+mod tenants;
 
 use flashweave_proto::limits::{HEALING_LEVEL, MAX_NSID};
 use flashweave_proto::{
-    Cluster, ClusterMap, Code, Command, Drive, Fileset, Grant, GroupId, InodeId, Reply,
+    Cluster, ClusterMap, Code, Command, Drive, EngineKind, Fileset, Grant, GroupId, InodeId, Reply,
     RequestShares, Service, SetService, Share, Shares, Target, TargetInfo,
 };
 
@@ -25,6 +26,13 @@ pub(super) fn execute(change: &mut Change<'_>, command: Command) -> Result<Reply
         Command::UpdateNamespace(update) => namespaces::update(change, update).map(Reply::from),
         Command::DeleteNamespace(delete) => namespaces::delete(change, &delete).map(Reply::from),
         Command::ForgetNamespaces(forget) => Ok(done(namespaces::forget(change, &forget.uuids)?)),
+        Command::InitTenants(init) => tenants::initialize(change, init).map(done),
+        Command::CreateTenant(create) => tenants::create(change, create).map(done),
+        Command::DeleteTenant(delete) => tenants::delete(change, delete.tenant).map(done),
+        Command::ForgetTenant(forget) => tenants::forget(change, forget).map(done),
+        Command::AddKey(add) => tenants::add_key(change, add).map(done),
+        Command::RevokeKey(revoke) => tenants::revoke_key(change, revoke.key).map(done),
+        Command::Policies(policies) => tenants::set_policies(change, &policies).map(Reply::from),
         Command::RequestShares(request) => grant(change, &request).map(Reply::from),
         Command::SetService(set) => set_service(change, &set).map(done),
         Command::Settings(wanted) => {
@@ -42,7 +50,7 @@ pub(super) fn refound(change: &mut Change<'_>) -> Result<(), Error> {
         let version = change.index.max(target.version + 1);
         change.put(&keys::target(target.id), &Target { version, ..target })?;
     }
-    Ok(())
+    tenants::raise_version(change)
 }
 
 fn set_service(change: &mut Change<'_>, set: &SetService) -> Result<(), Fault> {
@@ -72,15 +80,22 @@ fn set_service(change: &mut Change<'_>, set: &SetService) -> Result<(), Fault> {
 impl View {
     /// All of the registry, or `None` before the cluster is founded.
     pub fn cluster_map(&self) -> Result<Option<ClusterMap>, Error> {
-        let Some(cluster) = self.get(&keys::cluster())? else { return Ok(None) };
-        Ok(Some(ClusterMap {
-            cluster,
-            targets: self.values(keys::targets().all())?,
-            drives: self.values(keys::drives().all())?,
-            namespaces: self.values(keys::block_namespaces().all())?,
-            settings: self.get(&keys::settings())?.unwrap_or_default(),
-        }))
+        cluster_map(self)
     }
+}
+
+fn cluster_map(records: &impl Records) -> Result<Option<ClusterMap>, Error> {
+    let Some(cluster) = records.get(&keys::cluster())? else { return Ok(None) };
+    Ok(Some(ClusterMap {
+        cluster,
+        targets: records.values(keys::targets().all())?,
+        drives: records.values(keys::drives().all())?,
+        namespaces: records.values(keys::block_namespaces().all())?,
+        settings: records.get(&keys::settings())?.unwrap_or_default(),
+        tenants: records.values(keys::tenants().all())?,
+        tenancy: records.get(&keys::tenancy())?.unwrap_or_default(),
+        pass: Default::default(),
+    }))
 }
 
 fn initialize(change: &mut Change<'_>, id: u64) -> Result<(), Error> {
@@ -162,8 +177,10 @@ fn register(change: &mut Change<'_>, info: TargetInfo) -> Result<(), Fault> {
     for drive in known.iter().filter(|drive| drive.target == target.id) {
         change.put(&keys::drive(drive.id), drive)?;
     }
-    Ok(change
-        .put(&keys::target(target.id), &Target { info, version: target.version + 1, ..target })?)
+    let is_spdk = info.engine() == EngineKind::Spdk;
+    change
+        .put(&keys::target(target.id), &Target { info, version: target.version + 1, ..target })?;
+    if is_spdk { tenants::check_engines(change) } else { Ok(()) }
 }
 
 fn grant(change: &mut Change<'_>, request: &RequestShares) -> Result<Shares, Fault> {

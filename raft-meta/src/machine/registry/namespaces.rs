@@ -4,10 +4,10 @@ use flashweave_config::{Name, Size};
 use flashweave_proto::limits::{CLUSTER_BYTES, HEALING_LEVEL};
 use flashweave_proto::{
     Access, BlockNamespace, Code, CreateNamespace, DeleteNamespace, Drive, Failure, Service,
-    Target, UpdateNamespace,
+    Target, Tenant, TenantId, TenantState, UpdateNamespace,
 };
 
-use super::find_target;
+use super::{find_target, tenants};
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
 use crate::{Error, Fault};
@@ -20,8 +20,8 @@ pub(super) fn create(
     change: &mut Change<'_>,
     create: CreateNamespace,
 ) -> Result<BlockNamespace, Fault> {
-    let CreateNamespace { name, target, clusters, uuid, any_host, hosts } = create;
-    name.parse::<Name>().map_err(|invalid| Failure::new(Code::Invalid, invalid.0))?;
+    let CreateNamespace { name, target, clusters, uuid, any_host, hosts, file_bytes } = create;
+    let tenant = owner_of(change, &name)?;
     if clusters == 0 {
         return refuse(Code::Invalid, "a namespace needs a size above zero");
     }
@@ -39,7 +39,9 @@ pub(super) fn create(
             format!("there is no target {target:.64?}; `flashweave status` lists them"),
         );
     };
-    let mut access = Access { any_host, ..Access::default() };
+    let key_serial = Some(tenant.key_serial).filter(|&serial| serial > 0);
+    let mut access =
+        Access { any_host, tenant: tenant.id.stored(), key_serial, ..Access::default() };
     allow(&mut access, hosts, &target)?;
     let has_room = |drive: &Drive| {
         namespaces.iter().filter(|other| other.drive == drive.id).count() < MAX_NAMESPACES_PER_DRIVE
@@ -60,6 +62,7 @@ pub(super) fn create(
     };
     let namespace =
         BlockNamespace { name, uuid, drive: drive.id, clusters, access, ..Default::default() };
+    check_capacity(change, &tenant, file_bytes, clusters)?;
     set_aside(change, &target, drive, clusters)?;
     Ok(store(change, target, namespace)?)
 }
@@ -81,8 +84,12 @@ pub(super) fn update(
                 format!("namespace {name} has {size}, and cannot shrink"),
             );
         };
+        check_capacity(change, &owner_of(change, name)?, update.file_bytes, more)?;
         set_aside(change, &target, drive, more)?;
         *clusters = wanted;
+    }
+    if update.rotate() {
+        access.key_serial = Some(change.index);
     }
     access.any_host = update.any_host.unwrap_or(access.any_host);
     if let Some(host) = update.remove_hosts.first().filter(|_| access.any_host) {
@@ -143,6 +150,44 @@ fn find(change: &Change<'_>, name: &str) -> Result<(BlockNamespace, Drive, Targe
     let drive = change.require(&keys::drive(namespace.drive))?;
     let target = change.require(&keys::target(drive.target))?;
     Ok((namespace, drive, target))
+}
+
+/// Checks a namespace's name, and finds the tenant that it starts with.
+fn owner_of(change: &Change<'_>, name: &str) -> Result<Tenant, Fault> {
+    let (tenant, own) = name.split_once('/').unwrap_or((Tenant::DEFAULT, name));
+    own.parse::<Name>().map_err(|invalid| Failure::new(Code::Invalid, invalid.0))?;
+    let is_it = |it: &Tenant| {
+        it.has_files() && it.state() == TenantState::Active && name == it.prefix() + own
+    };
+    match tenants::living(change)?.into_iter().find(is_it) {
+        Some(tenant) => Ok(tenant),
+        // The entry is from before there were tenants.
+        None if own == name => Ok(Tenant { id: TenantId::DEFAULT, ..Tenant::default() }),
+        None => refuse(Code::NotFound, format!("there is no tenant {tenant:.64?}")),
+    }
+}
+
+fn check_capacity(
+    change: &Change<'_>,
+    tenant: &Tenant,
+    file_bytes: Option<u64>,
+    more_clusters: u64,
+) -> Result<(), Fault> {
+    let Some(capacity) = tenant.policy.capacity_bytes.filter(|_| more_clusters > 0) else {
+        return Ok(());
+    };
+    let namespaces = change.values(keys::block_namespaces().all())?;
+    let clusters: u64 =
+        namespaces.iter().filter(|it| it.access.tenant() == tenant.id).map(|it| it.clusters).sum();
+    let left = capacity.saturating_sub(clusters * CLUSTER_BYTES + file_bytes.unwrap_or(0));
+    if more_clusters > left / CLUSTER_BYTES {
+        let (name, left, capacity) = (&tenant.name, Size(left), Size(capacity));
+        return refuse(
+            Code::QuotaExceeded,
+            format!("Disk quota exceeded: tenant {name} has {left} left of its {capacity}"),
+        );
+    }
+    Ok(())
 }
 
 fn allow(access: &mut Access, hosts: Vec<String>, target: &Target) -> Result<(), Fault> {

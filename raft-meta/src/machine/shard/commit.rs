@@ -9,7 +9,7 @@ use flashweave_proto::{
     SessionId, Truncate,
 };
 
-use super::{extents, inodes, locks, path, segments, tree};
+use super::{accounts, extents, inodes, locks, path, segments, tree};
 use crate::Fault;
 use crate::error::refuse;
 use crate::store::{Change, keys};
@@ -32,7 +32,9 @@ pub(super) fn commit(
     }
     let mut files = Vec::with_capacity(commit.files.len());
     for file in commit.files {
-        let outcome = change.atomically(|change| change_file(change, session, file))?;
+        let outcome = change.atomically(|change| {
+            accounts::within_quota(change, |change| change_file(change, session, file))
+        })?;
         files.push(FileOutcome {
             outcome: Some(outcome.map_or_else(Outcome::Failure, Outcome::Inode)),
         });

@@ -6,7 +6,7 @@
 use flashweave_proto::limits::POSIX_LEVEL;
 use flashweave_proto::{Counter, Done, FileKind, Inode, InodeId, Reap, SessionId};
 
-use super::extents;
+use super::{accounts, extents};
 use crate::store::keys;
 use crate::store::{Change, Records};
 use crate::{Error, View};
@@ -25,6 +25,7 @@ pub(super) fn touch(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Er
 /// Stores an inode whose attributes have changed.
 pub(super) fn save(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
     inode.changed_ns = change.time_ns;
+    accounts::book(change, inode.id, Some(inode))?;
     change.put(&keys::inode(inode.id), inode)
 }
 
@@ -84,7 +85,8 @@ pub(in crate::machine) fn discard_staged_files(
     staged.iter().try_for_each(|record| discard(change, record.key.number(1).into()))
 }
 
-fn destroy(change: &mut Change<'_>, inode: &Inode) -> Result<(), Error> {
+pub(super) fn destroy(change: &mut Change<'_>, inode: &Inode) -> Result<(), Error> {
+    accounts::book(change, inode.id, None)?;
     count(change, -1)?;
     change.delete(&keys::inode(inode.id))?;
     if inode.xattr_version.is_some() {

@@ -3,8 +3,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flashweave_proto::{BlobId, FileKind, InodeId, SegmentId, Strip};
+use flashweave_proto::{Account, BlobId, FileKind, InodeId, SegmentId, Strip};
 
+use super::accounts;
 use crate::store::{Record, Records, keys};
 use crate::{Error, View};
 
@@ -21,6 +22,7 @@ impl View {
     pub fn check_invariants(&self) -> Result<(), Error> {
         self.check_tree()?;
         self.check_attachments()?;
+        self.check_accounts()?;
         self.check_blobs(self.count_references()?)?;
         self.check_space()
     }
@@ -60,10 +62,16 @@ impl View {
         let mut unreached: BTreeMap<_, _> =
             self.values(keys::inodes().all())?.into_iter().map(|inode| (inode.id, inode)).collect();
         ensure!(self.inode_count()? == unreached.len() as u64, "the count of inodes is wrong");
-        let mut directories = Vec::from_iter(unreached.remove(&InodeId::ROOT));
+        let mut directories: Vec<_> =
+            unreached.extract_if(.., |id, _| id.is_root()).map(|(_, root)| root).collect();
         while let Some(directory) = directories.pop() {
             let before = directories.len();
             for entry in self.values(keys::entries(directory.id).all())? {
+                ensure!(
+                    entry.inode.tenant() == directory.id.tenant(),
+                    "directory {} has another tenant's file",
+                    directory.id
+                );
                 let child = unreached.get_mut(&entry.inode).filter(|child| child.links > 0);
                 ensure!(child.is_some(), "inode {} is missing, or has too many names", entry.inode);
                 if let Some(file) =
@@ -89,13 +97,49 @@ impl View {
         }
         for (id, inode) in unreached {
             let session = inode.staged_by.unwrap_or_default();
-            let is_staged =
-                self.has_session(session)? && self.get(&keys::staged_file(session, id))?.is_some();
+            let is_staged = self.has_session(session, None)?
+                && self.get(&keys::staged_file(session, id))?.is_some();
             ensure!(
                 inode.links == 0 && is_staged != self.get(&keys::orphan(id))?.is_some(),
                 "inode {id} has too few names"
             );
         }
+        Ok(())
+    }
+
+    fn check_accounts(&self) -> Result<(), Error> {
+        let mut clusters = BTreeMap::<_, u64>::new();
+        let mut add = |strip: &Strip| {
+            strip
+                .tenant
+                .into_iter()
+                .for_each(|it| *clusters.entry(it).or_default() += strip.clusters)
+        };
+        for segment in self.segments_after(SegmentId::default())? {
+            let segment = segment?;
+            ensure!(
+                segment.strips().all(|it| it.tenant() == segment.tenant()),
+                "segment {} has two tenants",
+                segment.id
+            );
+            segment.strips().for_each(&mut add);
+        }
+        for space in self.values(keys::spaces().all())? {
+            self.values(keys::garbage_on(space.drive).all())?
+                .iter()
+                .for_each(|garbage| add(&garbage.strip));
+        }
+        for record in self.iter(keys::accounts().all())? {
+            let Record { key, value: account } = record?;
+            let tenant = key.number(0).into();
+            let counted = Account {
+                clusters: clusters.remove(&tenant).unwrap_or(0),
+                quota: account.quota,
+                ..accounts::count(self, tenant)?
+            };
+            ensure!(account == counted, "the account of tenant {tenant} is wrong");
+        }
+        ensure!(clusters.is_empty(), "a tenant that is gone has strips");
         Ok(())
     }
 
@@ -147,6 +191,8 @@ impl View {
                 extent.blob_offset + extent.length <= blob.place.length,
                 "inode {id} has an extent beyond its blob"
             );
+            let tenant = self.require(&keys::segment(blob.place.segment))?.tenant();
+            ensure!(tenant == id.tenant(), "inode {id} has an extent in another tenant's segment");
             *references.entry(extent.blob).or_default() += 1;
         }
         Ok(references)
@@ -187,7 +233,7 @@ impl View {
             }
             match segment.holder {
                 Some(writer) => ensure!(
-                    self.has_writer(writer)?
+                    self.has_writer(writer, None)?
                         && self.get(&keys::segment_held(writer, id))?.is_some(),
                     "segment {id} has lost its holder"
                 ),

@@ -19,7 +19,10 @@ pub(super) fn open_holder(
     // A mount will ask for the count.
     inodes::count(change, 0)?;
     let id = next(change, Sequence::Holder)?;
-    change.put(&keys::holder(id), &Holder { session: session.ok_or(Code::SessionExpired)? })?;
+    change.put(
+        &keys::holder(id),
+        &Holder { session: session.ok_or(Code::SessionExpired)?, owner: change.owner },
+    )?;
     Ok(id)
 }
 

@@ -8,7 +8,7 @@ use flashweave_proto::{
     SegmentId, Swap, SwapStrips,
 };
 
-use super::{segments, space, writers};
+use super::{accounts, segments, space, writers};
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
 use crate::{Error, Fault, View};
@@ -16,8 +16,8 @@ use crate::{Error, Fault, View};
 pub(super) fn claim(change: &mut Change<'_>, claim: &ClaimStrips) -> Result<Claim, Fault> {
     let mut strips = Vec::new();
     for wanted in &claim.strips {
-        let (strip, target) =
-            space::allocate(change, wanted.drive, wanted.clusters, claim.allowance())?;
+        accounts::check_exists(change, wanted.tenant)?;
+        let (strip, target) = space::allocate(change, *wanted, claim.allowance())?;
         writers::admit(change, claim.writer, target)?;
         space::discard(change, strip, Some(claim.writer))?;
         strips.push(strip);
@@ -38,8 +38,12 @@ pub(super) fn swap(change: &mut Change<'_>, request: &SwapStrips) -> Result<(), 
     };
     for &Swap { column, old, new } in &request.swaps {
         let column = geometry.columns.get_mut(column as usize);
-        let copies =
-            &mut column.filter(|it| it.clusters() == new.clusters).ok_or(Code::Invalid)?.copies;
+        let copies = &mut column
+            .filter(|it| {
+                it.clusters() == new.clusters && it.copies.iter().all(|it| it.tenant == new.tenant)
+            })
+            .ok_or(Code::Invalid)?
+            .copies;
         space::redeem(change, new, request.writer)?;
         let Some(old) = old else {
             copies.push(new);

@@ -1,11 +1,13 @@
 //! A shard: the tree of files, and the segments and space that hold their data.
 //!
-//! Each module uses only those after it: `losses`, `rounds`, `mending`, `moving`, `ranges`, `commit`,
-//! `locks`, `attributes`, `tree`, `path`, `inodes`, `extents`, `writers`, `segments`, `space`.
+//! Each module uses only those after it: `filesets`, `losses`, `rounds`, `mending`, `moving`, `ranges`, `commit`,
+//! `locks`, `attributes`, `tree`, `path`, `inodes`, `extents`, `writers`, `segments`, `space`, `accounts`.
 
+mod accounts;
 mod attributes;
 mod commit;
 mod extents;
+mod filesets;
 mod inodes;
 mod invariants;
 mod locks;
@@ -54,13 +56,18 @@ pub(super) fn execute(
     session: Option<SessionId>,
     command: Command,
 ) -> Result<Reply, Fault> {
+    filesets::check_owner(change, &command)?;
     Ok(match command {
+        Command::SetFileset(set) => done(filesets::set(change, set)?),
+        Command::CloseFileset(close) => done(filesets::close(change, close.tenant)?),
         Command::InitShard(init) => done(tree::initialize(change, init.root_layout)?),
         Command::Commit(commit) => commit::commit(change, session, commit)?.into(),
         Command::Truncate(truncate) => commit::truncate(change, truncate)?.into(),
         Command::Discard(discard) => done(inodes::discard(change, discard.inode)?),
         Command::Allocate(allocate) => ranges::allocate(change, allocate)?.into(),
-        Command::CloneRange(clone) => ranges::clone(change, clone)?.into(),
+        Command::CloneRange(clone) => {
+            accounts::within_quota(change, |change| ranges::clone(change, clone))?.into()
+        }
         Command::Link(link) => tree::add_link(change, &link)?.into(),
         Command::Remove(remove) => done(tree::remove(change, &remove)?),
         Command::Rename(rename) => done(tree::rename(change, &rename)?),

@@ -35,8 +35,10 @@ impl Window {
 pub(super) fn move_blobs(change: &mut Change<'_>, request: &MoveBlobs) -> Result<(), Fault> {
     let mut sources = BTreeSet::new();
     for &Move { blob: id, from, to } in &request.moves {
-        segments::held(change, request.writer, to.place.segment, to.epoch)?;
-        if to.place.length != from.length {
+        let tenant = segments::held(change, request.writer, to.place.segment, to.epoch)?.tenant();
+        let source = change.get(&keys::segment(from.segment))?;
+        if to.place.length != from.length || source.is_some_and(|source| source.tenant() != tenant)
+        {
             return Err(Code::Invalid.into());
         }
         if let Some(blob) = change.get(&keys::blob(id))?.filter(|blob| blob.place == from) {
@@ -52,7 +54,10 @@ pub(super) fn rewrite(change: &mut Change<'_>, rewrite: Rewrite) -> Result<(), F
     let Rewrite { writer, inode, old, pieces } = rewrite;
     for piece in pieces {
         let Some(Content::Blob(new)) = piece.content else { return Err(Code::Invalid.into()) };
-        segments::held(change, writer, new.place.segment, new.epoch)?;
+        if segments::held(change, writer, new.place.segment, new.epoch)?.tenant() != inode.tenant()
+        {
+            return Err(Code::Invalid.into());
+        }
         let range = piece.offset..commit::end_of(piece.offset, new.place.length.into())?;
         let parts = unchanged(change, inode, &old, range)?;
         if parts.is_empty() {

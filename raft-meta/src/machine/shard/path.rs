@@ -76,7 +76,7 @@ pub(super) fn resolve(
                     names.extend(names_reversed(&link.inline));
                     (
                         Some(if link.inline.starts_with(b"/") {
-                            child(InodeId::ROOT)?
+                            child(InodeId::root_of(directory.id.tenant()))?
                         } else {
                             directory
                         }),

@@ -8,6 +8,7 @@ use flashweave_proto::{
     Allowance, Code, DriveId, DriveSpace, Garbage, Share, Shares, Strip, TargetId, WriterId,
 };
 
+use super::accounts;
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
 use crate::{Error, Fault, View};
@@ -59,6 +60,7 @@ pub(super) fn granted(change: &mut Change<'_>, shares: &[Share]) -> Result<(), E
                 drive: space.drive,
                 first_cluster: space.addresses,
                 clusters: addresses - space.addresses,
+                tenant: None,
             },
         )?;
         change.put(
@@ -75,11 +77,10 @@ pub(super) fn granted(change: &mut Change<'_>, shares: &[Share]) -> Result<(), E
     Ok(())
 }
 
-/// Cuts a strip from the shortest free run that holds it.
+/// Gives a strip its addresses, from the shortest free run that holds it.
 pub(super) fn allocate(
     change: &mut Change<'_>,
-    drive: DriveId,
-    clusters: u64,
+    Strip { drive, clusters, tenant, .. }: Strip,
     allowance: Allowance,
 ) -> Result<(Strip, TargetId), Fault> {
     let space = change.get(&keys::space(drive))?.filter(|space| clusters <= space.room(allowance));
@@ -91,13 +92,14 @@ pub(super) fn allocate(
     add_free_run(
         change,
         Strip {
-            drive,
             first_cluster: run.first_cluster + clusters,
             clusters: run.clusters - clusters,
+            ..run
         },
     )?;
     change.put(&keys::space(drive), &DriveSpace { used: space.used + clusters, ..space })?;
-    Ok((Strip { clusters, ..run }, space.target))
+    accounts::book_clusters(change, tenant, clusters as i64)?;
+    Ok((Strip { clusters, tenant, ..run }, space.target))
 }
 
 /// Makes a strip garbage, which still counts as used.
@@ -126,6 +128,8 @@ pub(super) fn redeem(change: &mut Change<'_>, strip: Strip, writer: WriterId) ->
 /// Drops all records of a drive on which there is only garbage.
 pub(super) fn forget(change: &mut Change<'_>, drive: DriveId) -> Result<(), Error> {
     for garbage in change.scan(keys::garbage_on(drive).all(), usize::MAX)? {
+        let strip = garbage.value.strip;
+        accounts::book_clusters(change, strip.tenant, -(strip.clusters as i64))?;
         change.delete(&garbage.key)?;
     }
     for run in change.values(keys::free_runs(drive).all())? {
@@ -141,7 +145,8 @@ pub(super) fn free(change: &mut Change<'_>, strip: Strip) -> Result<(), Error> {
         return Ok(());
     }
     account(change, strip.drive, |space| space.used -= strip.clusters)?;
-    add_free_run(change, strip)
+    accounts::book_clusters(change, strip.tenant, -(strip.clusters as i64))?;
+    add_free_run(change, Strip { tenant: None, ..strip })
 }
 
 fn account(

@@ -19,11 +19,12 @@ pub(super) fn initialize(change: &mut Change<'_>, layout: Layout) -> Result<(), 
         return Ok(());
     }
     change.put(&keys::counter(Sequence::Inode), &Counter { value: 1 })?;
+    make_root(change, InodeId::ROOT, layout)
+}
+
+pub(super) fn make_root(change: &mut Change<'_>, id: InodeId, layout: Layout) -> Result<(), Error> {
     let kind = FileKind::Directory.into();
-    touch(
-        change,
-        &mut Inode { id: InodeId::ROOT, kind, mode: 0o1777, links: 2, layout, ..Inode::default() },
-    )
+    touch(change, &mut Inode { id, kind, mode: 0o1777, links: 2, layout, ..Inode::default() })
 }
 
 pub(super) fn create(

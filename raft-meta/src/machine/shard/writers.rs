@@ -7,14 +7,14 @@
 use flashweave_proto::limits::{CLUSTER_BYTES, MAX_STRIP_CLUSTERS};
 use flashweave_proto::segment::Geometry;
 use flashweave_proto::{
-    Admission, Claim, ClaimGarbage, Code, Column, Counter, DriveId, Fenced, Garbage, Mirrored,
-    PlaceSegment, Segment, SessionId, TargetId, Writer, WriterId,
+    Admission, AdmittedWriter, Claim, ClaimGarbage, Code, Column, Counter, DriveId, Fenced,
+    Garbage, Mirrored, Owner, PlaceSegment, Segment, SessionId, Strip, TargetId, Writer, WriterId,
 };
 
 use super::segments::{self, Sent};
 use super::space;
 use crate::error::refuse;
-use crate::machine::next;
+use crate::machine::{may_use, next};
 use crate::store::keys::{self, Sequence};
 use crate::store::{Change, Records};
 use crate::{Error, Fault, View};
@@ -28,14 +28,14 @@ pub struct AllowList {
     /// The log index at which it last changed.
     pub version: u64,
     /// Those who may.
-    pub writers: Vec<WriterId>,
+    pub writers: Vec<AdmittedWriter>,
     /// Those who no longer may, and whose fence the target has yet to confirm.
     pub revoked: Vec<WriterId>,
 }
 
 pub(super) fn open(change: &mut Change<'_>, session: Option<SessionId>) -> Result<WriterId, Error> {
     let id = next(change, Sequence::Writer)?;
-    change.put(&keys::writer(id), &Writer { session, targets: Vec::new() })?;
+    change.put(&keys::writer(id), &Writer { session, targets: Vec::new(), owner: change.owner })?;
     Ok(id)
 }
 
@@ -46,7 +46,12 @@ pub(super) fn end(change: &mut Change<'_>, id: WriterId, confirmed: bool) -> Res
         segments::seal(change, change.require(&keys::segment(segment))?, sent)?;
     }
     for target in writer.targets {
-        set_admission(change, target, id, (!confirmed).then_some(Admission { revoked: true }))?;
+        set_admission(
+            change,
+            target,
+            id,
+            (!confirmed).then_some(Admission { revoked: true, owner: writer.owner }),
+        )?;
     }
     change.delete(&keys::writer(id))
 }
@@ -91,12 +96,18 @@ pub(super) fn lease(change: &mut Change<'_>, place: &PlaceSegment) -> Result<Seg
     {
         return refuse(Code::Invalid, "a segment needs columns, and strips of whole chunks");
     }
+    super::accounts::check_exists(change, place.tenant)?;
     let mut columns = Vec::new();
     for column in &place.columns {
         let mut copies = Vec::new();
         for &drive in &column.drives {
-            let (strip, target) =
-                space::allocate(change, drive, place.strip_clusters, place.allowance())?;
+            let wanted = Strip {
+                drive,
+                first_cluster: 0,
+                clusters: place.strip_clusters,
+                tenant: place.tenant,
+            };
+            let (strip, target) = space::allocate(change, wanted, place.allowance())?;
             admit(change, place.writer, target)?;
             copies.push(strip);
         }
@@ -144,7 +155,7 @@ pub(super) fn admit(change: &mut Change<'_>, id: WriterId, target: TargetId) -> 
     if !writer.targets.contains(&target) {
         writer.targets.push(target);
         change.put(&keys::writer(id), &writer)?;
-        set_admission(change, target, id, Some(Admission { revoked: false }))?;
+        set_admission(change, target, id, Some(Admission { revoked: false, owner: writer.owner }))?;
     }
     Ok(())
 }
@@ -200,8 +211,12 @@ impl View {
         let mut list =
             AllowList { version: self.allow_list_version(target)?, ..AllowList::default() };
         for record in self.scan(keys::admissions(target).all(), usize::MAX)? {
-            if record.value.revoked { &mut list.revoked } else { &mut list.writers }
-                .push(record.key.number(1).into());
+            match (record.key.number(1).into(), record.value) {
+                (writer, Admission { revoked: true, .. }) => list.revoked.push(writer),
+                (writer, Admission { owner, .. }) => {
+                    list.writers.push(AdmittedWriter { writer, owner })
+                }
+            }
         }
         Ok(list)
     }
@@ -211,9 +226,9 @@ impl View {
         Ok(!holders_on(self, drive)?.is_empty())
     }
 
-    /// Whether a writer has not ended.
-    pub fn has_writer(&self, id: WriterId) -> Result<bool, Error> {
-        Ok(self.get(&keys::writer(id))?.is_some())
+    /// Whether a writer has not ended, and this caller may use it.
+    pub fn has_writer(&self, id: WriterId, caller: Option<Owner>) -> Result<bool, Error> {
+        Ok(self.get(&keys::writer(id))?.is_some_and(|writer| may_use(caller, writer.owner)))
     }
 
     /// The writers that have not ended.

@@ -1,0 +1,265 @@
+//! `key`.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use flashweave_client::admin::{Key, KeyInfo, KeyRole, Secret, key_id};
+use flashweave_client::{Client, Config};
+use flashweave_config::Name;
+use serde_json::json;
+
+use super::warn_of_silent_targets;
+use crate::connect::Connection;
+use crate::output::{self, say, table};
+use crate::private::Draft;
+
+/// Create, list, rotate and revoke keys
+#[derive(clap::Subcommand)]
+#[command(
+    after_help = "Example:\n  flashweave key create --tenant vision --read-only --out loaders.toml"
+)]
+pub(crate) enum KeyCommand {
+    /// Make the two keys of a new cluster: node.key for every node, and admin.key. `up` does it by itself
+    #[command(after_help = "Example:\n  flashweave key init --dir keys")]
+    Init {
+        /// Where to put them. If it has a node.key, only its admin.key is made again
+        #[arg(long, default_value = ".")]
+        dir: PathBuf,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write a cluster file with one more key
+    #[command(
+        after_help = "Example:\n  flashweave key create --tenant vision --read-only --out loaders.toml"
+    )]
+    Create {
+        /// Whose it is
+        #[arg(
+            long,
+            value_name = "NAME",
+            required_unless_present = "admin",
+            conflicts_with = "admin"
+        )]
+        tenant: Option<Name>,
+        /// It cannot change anything
+        #[arg(long, conflicts_with = "admin")]
+        read_only: bool,
+        /// It is an administrator's
+        #[arg(long)]
+        admin: bool,
+        /// The cluster file to write, which only you can read
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the keys. No secret is shown, or known to the cluster
+    #[command(alias = "ls", after_help = "Example:\n  flashweave key list --tenant vision")]
+    List {
+        /// Only this tenant's
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<Name>,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Put a new key in a cluster file, in place of the one that it has
+    ///
+    /// Both work until the old one is revoked. Hand the file out in between: a client or a mount whose
+    /// key is refused reads its cluster file again, and goes on with the new one.
+    #[command(after_help = "Example:\n  flashweave key rotate vision.toml --revoke")]
+    Rotate {
+        /// The cluster file
+        file: PathBuf,
+        /// Revoke the old key at once, since all clients read this very file
+        #[arg(long)]
+        revoke: bool,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Revoke a key. It returns when the key's connections to the targets have ended
+    #[command(
+        after_help = "Example:\n  flashweave key revoke 5f1c09a47be2d366\n  flashweave key revoke loaders.toml"
+    )]
+    Revoke {
+        /// As `flashweave key list` shows it; or a cluster file that has it
+        #[arg(value_name = "ID|FILE")]
+        key: String,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+impl KeyCommand {
+    pub(crate) fn run(self, connection: &Connection) -> Result<()> {
+        match self {
+            Self::Init { dir, json } => initialize(&dir, json),
+            Self::Create { tenant, read_only, out, json, .. } => {
+                let role = match (&tenant, read_only) {
+                    (None, _) => KeyRole::Administrator,
+                    (_, true) => KeyRole::ReadOnly,
+                    (_, false) => KeyRole::ReadWrite,
+                };
+                let tenant = tenant.as_deref().unwrap_or("default");
+                issue(connection, tenant, &out, json, |client| client.create_key(tenant, role))
+            }
+            Self::List { tenant, json } => list(connection, tenant.as_deref(), json),
+            Self::Rotate { file, revoke, json } => rotate(connection, &file, revoke, json),
+            Self::Revoke { key, json } => {
+                let id =
+                    if Path::new(&key).is_file() { key_id(Config::load(&key)?.key()) } else { key };
+                let revoked = all_keys(connection)?.into_iter().find(|key| key.id == id);
+                let in_force = connection.client()?.revoke_key(&id)?;
+                revoked.iter().try_for_each(|key| warn_of_block_secrets(connection, key))?;
+                warn_of_silent_targets(&in_force);
+                match json {
+                    true => output::json(
+                        &json!({ "revoked": id, "silent_targets": in_force.silent_targets }),
+                    ),
+                    false => say(format!("Key {id} is revoked.")),
+                }
+            }
+        }
+    }
+}
+
+/// Has a key made, and writes the caller's cluster file anew with it.
+pub(super) fn issue(
+    connection: &Connection,
+    tenant: &str,
+    out: &Path,
+    json: bool,
+    make: impl FnOnce(&Client) -> flashweave_client::Result<Key>,
+) -> Result<()> {
+    let (path, config) = connection.config()?;
+    let mut settings: toml::Table =
+        flashweave_config::load(&if path.is_dir() { path.join("cluster.toml") } else { path })?;
+    settings.retain(|name, _| !name.starts_with("key"));
+    let (draft, client) = (Draft::new(out)?, Client::new(config)?);
+    let key = make(&client)?;
+    let (id, role) = (key_id(&key), key.role);
+    let text = format!(
+        "# A {role} key of tenant {tenant}. Keep this file private.\n{settings}key = \"{}\"\n",
+        key.reveal()
+    );
+    draft.finish(&text).with_context(|| {
+        format!("key {id} is lost: revoke it, and make another with `flashweave key create`")
+    })?;
+    warn_of_silent_targets(&client.await_keys()?);
+    match json {
+        true => output::json(
+            &json!({ "tenant": tenant, "key_id": id, "role": role, "cluster_file": out.to_string_lossy() }),
+        ),
+        false => say(format!("Wrote {}, with {role} key {id} of tenant {tenant}.", out.display())),
+    }
+}
+
+/// Hosts have their own secrets, which a key's holder could fetch, and which outlast the key.
+fn warn_of_block_secrets(connection: &Connection, key: &KeyInfo) -> Result<()> {
+    let was_within_reach = |name: &str| match key.role {
+        KeyRole::ReadOnly => false,
+        KeyRole::ReadWrite => name.split_once('/').map_or("default", |it| it.0) == key.tenant,
+        _ => true,
+    };
+    let namespaces = connection.client()?.namespaces()?.into_iter();
+    let names: Vec<_> = namespaces
+        .filter(|it| !it.allowed_hosts.is_empty() && was_within_reach(&it.name))
+        .map(|it| it.name)
+        .collect();
+    if !names.is_empty() {
+        tracing::warn!(
+            "the hosts of {} keep their secrets. If the key has leaked, check who they are, and run `flashweave namespace rotate`",
+            names.join(", ")
+        );
+    }
+    Ok(())
+}
+
+fn initialize(folder: &Path, json: bool) -> Result<()> {
+    let [node_file, admin_file] = ["node.key", "admin.key"].map(|name| folder.join(name));
+    std::fs::create_dir_all(folder)
+        .with_context(|| format!("cannot create {}", folder.display()))?;
+    let admin = Draft::new(&admin_file)?;
+    if !node_file.exists() {
+        Draft::new(&node_file)?.finish(&(Key::of_nodes(Secret::random()?).reveal() + "\n"))?;
+    }
+    admin.finish(&(Key::load_for_node(&node_file)?.first_administrator().reveal() + "\n"))?;
+    if json {
+        return output::json(
+            &json!({ "node_key": node_file.to_string_lossy(), "admin_key": admin_file.to_string_lossy() }),
+        );
+    }
+    say(format!(
+        "Copy {} beside the configuration of every node, and nowhere else.",
+        node_file.display()
+    ))?;
+    say(format!("Name {} as key_file in your own cluster file.", admin_file.display()))
+}
+
+fn all_keys(connection: &Connection) -> Result<Vec<KeyInfo>> {
+    ensure!(
+        connection.config()?.1.key().role >= KeyRole::Administrator,
+        "Permission denied: that needs an administrator's key"
+    );
+    Ok(connection.client()?.tenants()?.into_iter().flat_map(|it| it.keys).collect())
+}
+
+fn list(connection: &Connection, tenant: Option<&str>, json: bool) -> Result<()> {
+    let mut keys = all_keys(connection)?;
+    keys.retain(|key| tenant.is_none_or(|name| key.tenant == name));
+    if json {
+        return output::json(&keys);
+    }
+    let rows = keys.into_iter().map(|key| {
+        let created = SystemTime::UNIX_EPOCH + Duration::from_secs(key.created_at.max(0) as u64);
+        [
+            key.id,
+            key.tenant,
+            key.role.to_string(),
+            humantime::format_rfc3339_seconds(created).to_string(),
+        ]
+    });
+    table(["KEY", "TENANT", "ROLE", "CREATED"], rows)
+}
+
+fn rotate(connection: &Connection, file: &Path, revoke: bool, json: bool) -> Result<()> {
+    let config = Config::load(file)?;
+    let (old_id, old_text) = (key_id(config.key()), config.key().reveal());
+    let old = all_keys(connection)?.into_iter().find(|key| key.id == old_id);
+    let old = old.with_context(|| {
+        format!(
+            "the cluster does not know the key in {}; `flashweave key create` makes another",
+            file.display()
+        )
+    })?;
+    let (text, draft) =
+        (flashweave_config::read_text(config.key_path())?, Draft::replacing(config.key_path())?);
+    ensure!(
+        text.contains(&old_text),
+        "the key in {} is not on one line; join it first",
+        config.key_path().display()
+    );
+    let client = connection.client()?;
+    let new = client.create_key(&old.tenant, old.role)?;
+    warn_of_silent_targets(&client.await_keys()?);
+    draft.finish(&text.replace(&old_text, &new.reveal()))?;
+    if revoke {
+        // The file may be the administrator's own, so it is read again.
+        warn_of_silent_targets(&connection.client()?.revoke_key(&old_id)?);
+    }
+    let (new_id, file) = (key_id(&new), file.display());
+    match (json, revoke) {
+        (true, _) => output::json(
+            &json!({ "tenant": old.tenant, "key_id": new_id, "old_key_id": old_id, "revoked": revoke }),
+        ),
+        (_, true) => say(format!("{file} now has key {new_id}, and {old_id} is revoked.")),
+        _ => say(format!(
+            "{file} now has key {new_id}. When every client has it, run: flashweave key revoke {old_id}"
+        )),
+    }
+}

@@ -1,0 +1,82 @@
+//! `tenant`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use flashweave_config::{Name, Size};
+use serde_json::json;
+
+use super::key::issue;
+use super::warn_of_silent_targets;
+use crate::connect::Connection;
+use crate::output::{self, say, table};
+
+/// Manage tenants. Each has its own root, block namespaces and keys
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  flashweave tenant create vision --out vision.toml")]
+pub(crate) enum TenantCommand {
+    /// Create a tenant, and write a cluster file with its first key. There, fw:/ is the tenant's own
+    #[command(
+        after_help = "Example:\n  flashweave tenant create vision --out vision.toml\n  flashweave --cluster vision.toml ls fw:/"
+    )]
+    Create {
+        name: Name,
+        /// The cluster file to write, which only you can read [default: NAME.toml]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the tenants, and what each has stored
+    #[command(alias = "ls", after_help = "Example:\n  flashweave tenant list --json")]
+    List {
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Delete a tenant that has no files and no block namespaces, with its keys and its policy
+    #[command(alias = "rm", after_help = "Example:\n  flashweave tenant delete vision")]
+    Delete {
+        name: Name,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+impl TenantCommand {
+    pub(crate) fn run(self, connection: &Connection) -> Result<()> {
+        match self {
+            Self::Create { name, out, json } => {
+                let out = out.unwrap_or_else(|| format!("{name}.toml").into());
+                issue(connection, &name, &out, json, |client| client.create_tenant(&name))
+            }
+            Self::List { json: true } => output::json(&connection.client()?.tenants()?),
+            Self::List { json: false } => {
+                let rows = connection.client()?.tenants()?.into_iter().map(|it| {
+                    let name = it.name + if it.deleting { " (being deleted)" } else { "" };
+                    [
+                        name,
+                        it.files.to_string(),
+                        Size(it.file_bytes).to_string(),
+                        Size(it.block_bytes).to_string(),
+                    ]
+                });
+                table(["TENANT", "FILES", "IN FILES", "IN BLOCKS"], rows)
+            }
+            Self::Delete { name, json } => {
+                let in_force = connection.client()?.delete_tenant(&name)?;
+                warn_of_silent_targets(&in_force);
+                match json {
+                    true => output::json(
+                        &json!({ "deleted": *name, "silent_targets": in_force.silent_targets }),
+                    ),
+                    false => say(format!(
+                        "Tenant {name} is deleted. Its name is free once its space has been reclaimed."
+                    )),
+                }
+            }
+        }
+    }
+}

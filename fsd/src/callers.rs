@@ -1,0 +1,169 @@
+//! Who calls, and what each may ask and be told.
+//!
+//! Every call passes [`Caller::confine`], which names each kind of call, so that a new one cannot
+//! be let through unawares. Another tenant's inode is refused as if it did not exist.
+
+use flashweave_keys::{PublicKey, Role};
+use flashweave_proto::file_change::Subject;
+use flashweave_proto::{
+    Call, ClusterMap, ClusterStatus, Code, Failure, FileChange, InodeId, KeyRecord, Location,
+    Owner, Tenant, TenantId,
+};
+
+use crate::node::{Node, still_starting};
+
+/// The holder of a key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Caller {
+    pub(crate) owner: Owner,
+    role: Role,
+}
+
+impl Caller {
+    pub(crate) const NODE: Self = Self { owner: Owner::NODES, role: Role::Node };
+
+    pub(crate) fn new(tenant: TenantId, key: &KeyRecord) -> Self {
+        let role = key.may();
+        let (may_write, administers) = (role > Role::ReadOnly, role >= Role::Administrator);
+        Self { owner: Owner { tenant, key: key.id(), may_write, administers }, role }
+    }
+
+    /// Whether it may learn of this tenant. An administrator still has only the default tenant's files.
+    pub(crate) fn sees(self, tenant: TenantId) -> bool {
+        self.role >= Role::Administrator || tenant == self.owner.tenant
+    }
+
+    /// Refuses a call that is not for this caller, and turns the root in it into the caller's own.
+    pub(crate) fn confine(self, call: &mut Call) -> Result<(), Failure> {
+        match (self.role, least_role(call)) {
+            (role, needed) if role >= needed => {}
+            (_, Role::ReadWrite) => return Err(Code::ReadOnly.into()),
+            (_, Role::Administrator) => return Err(denied("that needs an administrator's key")),
+            _ => return Err(denied("only the cluster's nodes may ask that")),
+        }
+        let inode = |id: &mut InodeId| self.own(id);
+        let at = |at: &mut Location| self.own(&mut at.base);
+        match call {
+            Call::Held(held) => {
+                match held.request.as_mut().and_then(|request| request.call.as_mut()) {
+                    Some(Call::Held(_)) | None => Err(Code::Invalid.into()),
+                    Some(inner) => self.confine(inner),
+                }
+            }
+            Call::Lookup(it) => at(&mut it.at),
+            Call::List(it) => at(&mut it.at),
+            Call::Describe(it) => inode(&mut it.inode),
+            Call::GetXattrs(it) => inode(&mut it.inode),
+            Call::TestLock(it) => inode(&mut it.inode),
+            Call::SetLock(it) => inode(&mut it.inode),
+            Call::Listen(it) => it.open.iter_mut().chain(&mut it.lingering).try_for_each(inode),
+            Call::Commit(it) => it.files.iter_mut().try_for_each(|file| self.confine_file(file)),
+            Call::Truncate(it) => inode(&mut it.inode),
+            Call::Allocate(it) => inode(&mut it.inode),
+            Call::CloneRange(it) => inode(&mut it.from).and(inode(&mut it.to)),
+            Call::Discard(it) => inode(&mut it.inode),
+            Call::Link(it) => inode(&mut it.inode).and(at(&mut it.to)),
+            Call::Remove(it) => at(&mut it.at),
+            Call::Rename(it) => at(&mut it.from).and(at(&mut it.to)),
+            Call::SetAttributes(it) => at(&mut it.at),
+            Call::SetLayout(it) => at(&mut it.at),
+            Call::SetXattr(it) => inode(&mut it.inode),
+            Call::Rewrite(it) => inode(&mut it.inode),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses the name of a block namespace that another tenant has, or could have.
+    pub(crate) fn check_namespace(self, map: &ClusterMap, name: &str) -> Result<(), Failure> {
+        let prefix =
+            map.tenant(self.owner.tenant).map(Tenant::prefix).ok_or_else(still_starting)?;
+        match self.role >= Role::Administrator
+            || name.strip_prefix(&prefix).is_some_and(|own| !own.contains('/'))
+        {
+            true => Ok(()),
+            false => Err(denied("another tenant's namespaces need an administrator's key")),
+        }
+    }
+
+    pub(crate) fn censor_map(self, map: &mut ClusterMap) {
+        map.tenants.retain(|tenant| self.sees(tenant.id));
+        map.namespaces.retain(|namespace| self.sees(namespace.access.tenant()));
+        if self.role < Role::Administrator {
+            map.tenants.iter_mut().for_each(|tenant| tenant.keys.clear());
+        }
+    }
+
+    pub(crate) fn censor_status(self, status: &mut ClusterStatus) {
+        status.health.lost_files.retain(|file| self.sees(file.inode.tenant()));
+        for report in status.targets.iter_mut().flat_map(|target| &mut target.report) {
+            report.served.retain(|served| self.sees(served.tenant));
+            // Such as that a namespace is not served, and why.
+            report
+                .fallbacks
+                .retain(|words| self.role >= Role::Administrator || !words.contains("nqn."));
+        }
+    }
+
+    fn confine_file(self, file: &mut FileChange) -> Result<(), Failure> {
+        file.publish.iter_mut().try_for_each(|at| self.own(&mut at.base))?;
+        match &mut file.subject {
+            Some(Subject::Inode(id)) => self.own(id),
+            Some(Subject::Create(create)) => self.own(&mut create.at.base),
+            None => Ok(()),
+        }
+    }
+
+    fn own(self, id: &mut InodeId) -> Result<(), Failure> {
+        if *id == InodeId::ROOT {
+            *id = InodeId::root_of(self.owner.tenant);
+        }
+        if id.tenant() == self.owner.tenant { Ok(()) } else { Err(Code::NotFound.into()) }
+    }
+}
+
+/// Whoever adds a call here that names an inode must add it to [`Caller::confine`] too.
+fn least_role(call: &Call) -> Role {
+    use Call::*;
+    match call {
+        OpenSession(_) | CloseSession(_) | Renew(_) | GetClusterMap(_) | GetStatus(_)
+        | GetUsage(_) => Role::ReadOnly,
+        Lookup(_) | List(_) | Describe(_) | GetXattrs(_) | ReportDamage(_) | GetConsumption(_) => {
+            Role::ReadOnly
+        }
+        OpenHolder(_) | EndHolder(_) | Listen(_) | Held(_) | SetLock(_) | TestLock(_) => {
+            Role::ReadOnly
+        }
+        Commit(_) | Truncate(_) | Allocate(_) | CloneRange(_) | Discard(_) | Link(_)
+        | Remove(_) => Role::ReadWrite,
+        Rename(_) | SetAttributes(_) | SetLayout(_) | SetXattr(_) | Rewrite(_) => Role::ReadWrite,
+        OpenWriter(_) | EndWriter(_) | LeaseSegment(_) | Seal(_) => Role::ReadWrite,
+        CreateNamespace(_) | UpdateNamespace(_) | DeleteNamespace(_) | GetHostSecret(_) => {
+            Role::ReadWrite
+        }
+        SetService(_) | Settings(_) | StartScrub(_) | SetRebalancing(_) | CheckSegments(_) => {
+            Role::Administrator
+        }
+        GetMembers(_) | RemoveMember(_) | Export(_) | GetNodeReport(_) | Policies(_)
+        | Enforce(_) => Role::Administrator,
+        CreateTenant(_) | DeleteTenant(_) | AddKey(_) | RevokeKey(_) => Role::Administrator,
+        Raft(_) | SnapshotChunk(_) | GetReplica(_) | Join(_) | Announce(_) | RequestShares(_) => {
+            Role::Node
+        }
+        ForgetTenant(_) | Probe(_) | Configure(_) | Admit(_) | Allot(_) => Role::Node,
+    }
+}
+
+fn denied(why: &str) -> Failure {
+    Failure::new(Code::Denied, format!("Permission denied: {why}"))
+}
+
+impl Node {
+    /// Whose a key is. Only the registry's leader can say that it is nobody's: here it may be too new.
+    pub(crate) async fn identify(&self, key: PublicKey) -> Result<Caller, Failure> {
+        if self.caller(key).is_none() {
+            drop(self.registry.read().await?);
+            self.map()?;
+        }
+        self.caller(key).ok_or_else(|| denied("the cluster does not know this key, or it was revoked; ask an administrator for a new cluster file"))
+    }
+}

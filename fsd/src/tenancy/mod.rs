@@ -1,0 +1,130 @@
+//! Putting the registry's tenants in force: their roots and quotas in the shard, their rates at the
+//! targets, and their caps on requests here. The shard's leader does it.
+
+mod allot;
+mod requests;
+
+use std::time::Duration;
+
+use flashweave_proto::{
+    Allot, CloseFileset, Code, Consumption, Done, Enforce, Enforced, Failure, ForgetTenant,
+    GroupId, Layout, SetFileset, TargetService, TenantConsumption, TenantState,
+};
+use flashweave_reactor::Handle;
+use futures_util::future::{join_all, try_join_all};
+
+use self::allot::Allotter;
+use self::requests::Requests;
+use crate::callers::Caller;
+use crate::node::{Node, propose};
+
+/// How long a call waits for this node's replica of the registry. The client must not give up first.
+const CATCH_UP: Duration = Duration::from_secs(1);
+
+pub(crate) struct Tenancy {
+    allotter: Allotter,
+    requests: Requests,
+}
+
+impl Tenancy {
+    pub(crate) fn new(handle: &Handle) -> Self {
+        Self { allotter: Allotter::default(), requests: Requests::new(handle) }
+    }
+}
+
+impl Node {
+    /// Gives new tenants their roots, keeps quotas current, and sees deleted tenants out.
+    pub(crate) async fn keep_tenants(&self) -> Result<(), Failure> {
+        self.keep_filesets().await?;
+        for tenant in self.map()?.tenants.iter().filter(|it| it.state() == TenantState::Closing) {
+            if self.shard.view()?.account(tenant.id)?.is_none_or(|it| it.files + it.clusters == 0) {
+                propose::<Done>(&self.shard, CloseFileset { tenant: tenant.id }).await?;
+                let forget = ForgetTenant { tenant: tenant.id, key_serial: tenant.key_serial };
+                self.quorum.call(GroupId::REGISTRY, forget).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing is awaited between reading the map and proposing, so an older quota never follows a newer.
+    async fn keep_filesets(&self) -> Result<(), Failure> {
+        let (map, view, mut changes) = (self.map()?, self.shard.view()?, Vec::new());
+        for tenant in
+            map.tenants.iter().filter(|it| it.has_files() && it.state() == TenantState::Active)
+        {
+            let (quota, root_layout) =
+                (map.quota(tenant), Layout::standard(self.config.default_copies));
+            if view.account(tenant.id)?.is_none_or(|account| account.quota != quota) {
+                changes.push(SetFileset { tenant: tenant.id, root_layout, quota });
+            }
+        }
+        drop(view);
+        try_join_all(changes.into_iter().map(|set| propose::<Done>(&self.shard, set)))
+            .await
+            .map(drop)
+    }
+
+    pub(crate) async fn enforce(
+        &self,
+        Enforce { version, hosts }: Enforce,
+    ) -> Result<Enforced, Failure> {
+        let pending = |why: String| {
+            Failure::new(
+                Code::Pending,
+                format!("the change is recorded, and not yet in force: {why}"),
+            )
+        };
+        let has_caught_up = || self.map().is_ok_and(|map| map.tenancy.version >= version);
+        if self.handle.timeout(CATCH_UP, self.registry.wait_until(has_caught_up)).await.is_none() {
+            return Err(pending(format!("{} has not heard of it", self.config.name)));
+        }
+        self.keep_filesets().await?;
+        let map = self.map()?;
+        let targets = map.working_targets().map(async |target| {
+            let name = &target.info.name;
+            let report = self.report_of(target, Duration::MAX).await;
+            if !report.is_some_and(|it| map.drives_of(target.id).any(|drive| it.drive_works(drive)))
+            {
+                return Ok(Some(name.clone()));
+            }
+            let tell = async {
+                if hosts {
+                    self.configure(&map, target).await?;
+                }
+                let allotments = self.tenancy.allotter.of(&map, target.id);
+                self.watch(target)?
+                    .call(Allot { cluster_id: map.cluster.id, target: name.clone(), allotments })
+                    .await
+            };
+            tell.await.map(|_| None).map_err(|failure| pending(format!("target {name}: {failure}")))
+        });
+        let silent: Vec<_> = join_all(targets).await.into_iter().collect::<Result<_, _>>()?;
+        Ok(Enforced { silent_targets: silent.into_iter().flatten().collect() })
+    }
+
+    pub(crate) async fn consumption(&self, caller: Caller) -> Result<Consumption, Failure> {
+        let map = self.map()?;
+        // One that is known to be silent would delay the answer, and spoil the rates that are worked out from it.
+        let reports = map.working_targets().map(async |target| {
+            self.report_of(target, Duration::MAX).await?;
+            Some((target.id, self.report_of(target, Duration::ZERO).await?))
+        });
+        let (reports, view) = (join_all(reports).await, self.shard.read().await?);
+        let tenants = map.living_tenants().filter(|it| caller.sees(it.id)).map(|tenant| {
+            let (metadata_ops, metadata_held_ns) = self.tenancy.requests.totals(tenant.id);
+            let targets = reports.iter().flatten().map(|(target, report)| {
+                let served = report.served.iter().find(|it| it.tenant == tenant.id);
+                TargetService { target: *target, served: served.copied().unwrap_or_default() }
+            });
+            let account = view.account(tenant.id)?.unwrap_or_default();
+            Ok(TenantConsumption {
+                tenant: tenant.id,
+                account,
+                targets: targets.collect(),
+                metadata_ops,
+                metadata_held_ns,
+            })
+        });
+        Ok(Consumption { tenants: tenants.collect::<Result<_, Failure>>()? })
+    }
+}

@@ -1,0 +1,100 @@
+//! Counting each tenant's metadata requests, and holding them to its cap.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use flashweave_proto::{Call, Code, Failure, Owner, Policy, TenantId};
+use flashweave_qos::Bucket;
+use flashweave_reactor::Handle;
+
+use crate::node::Node;
+
+/// The longest that a call is kept. Beyond it, the client would take this node for dead.
+const LONGEST_WAIT_NS: u64 = 400_000_000;
+
+pub(super) struct Requests {
+    origin: Instant,
+    tenants: RefCell<BTreeMap<TenantId, Meter>>,
+}
+
+#[derive(Default)]
+struct Meter {
+    policy: Policy,
+    bucket: Bucket,
+    operations: u64,
+    held_ns: u64,
+    held_until: u64,
+}
+
+impl Requests {
+    pub(super) fn new(handle: &Handle) -> Self {
+        Self { origin: handle.now(), tenants: RefCell::default() }
+    }
+
+    /// A tenant's operations so far, and for how long some have waited.
+    pub(super) fn totals(&self, tenant: TenantId) -> (u64, u64) {
+        self.tenants.borrow().get(&tenant).map_or((0, 0), |it| (it.operations, it.held_ns))
+    }
+
+    /// How long a call must wait, and whether it is then its turn.
+    fn book(
+        &self,
+        now: Instant,
+        tenant: TenantId,
+        policy: Policy,
+        operations: u64,
+    ) -> (Duration, bool) {
+        let (now, mut tenants) = ((now - self.origin).as_nanos() as u64, self.tenants.borrow_mut());
+        let meter = tenants.entry(tenant).or_default();
+        if std::mem::replace(&mut meter.policy, policy) != policy {
+            meter.bucket.set(now, policy.max_metadata_ops(), policy.burst_ms() * 1_000_000);
+        }
+        let wait = meter.bucket.opens_at().saturating_sub(now);
+        let (until, has_turn) = (now + wait.min(LONGEST_WAIT_NS), wait <= LONGEST_WAIT_NS);
+        if has_turn {
+            meter.bucket.take(now, operations);
+            meter.operations += operations;
+        }
+        meter.held_ns += until.saturating_sub(meter.held_until.max(now));
+        meter.held_until = meter.held_until.max(until);
+        (Duration::from_nanos(until - now), has_turn)
+    }
+}
+
+/// What a call counts for. Nothing that keeps a lease alive, gives something back, or lets an
+/// administrator lift the cap is held up.
+fn operations(call: &Call) -> u64 {
+    use Call::*;
+    match call {
+        Held(held) => {
+            held.request.as_ref().and_then(|request| request.call.as_ref()).map_or(0, operations)
+        }
+        Commit(commit) => commit.files.len().max(1) as u64,
+        Lookup(_) | List(_) | Describe(_) | GetXattrs(_) | GetUsage(_) | TestLock(_)
+        | SetLock(_) => 1,
+        Truncate(_) | Allocate(_) | CloneRange(_) | Discard(_) | Link(_) | Remove(_)
+        | Rename(_) => 1,
+        SetAttributes(_) | SetLayout(_) | SetXattr(_) | Rewrite(_) => 1,
+        OpenSession(_) | OpenWriter(_) | OpenHolder(_) | LeaseSegment(_) => 1,
+        _ => 0,
+    }
+}
+
+impl Node {
+    /// Waits for a call's turn under its tenant's cap.
+    pub(crate) async fn meter_request(&self, owner: Owner, call: &Call) -> Result<(), Failure> {
+        let operations @ 1.. = operations(call) else { return Ok(()) };
+        let policy = self
+            .map()
+            .ok()
+            .and_then(|map| Some(map.tenant(owner.tenant)?.policy))
+            .unwrap_or_default();
+        let (wait, has_turn) =
+            self.tenancy.requests.book(self.handle.now(), owner.tenant, policy, operations);
+        if !wait.is_zero() {
+            self.handle.sleep(wait).await;
+        }
+        if has_turn { Ok(()) } else { Err(Code::Throttled.into()) }
+    }
+}

@@ -1,0 +1,112 @@
+//! What each tenant has, and its quota. Nothing is counted for a tenant that has no account yet.
+
+use flashweave_config::Size;
+use flashweave_proto::{Account, Code, FileKind, Inode, InodeId, TenantId};
+
+use crate::error::refuse;
+use crate::store::{Change, Records, keys};
+use crate::{Error, Fault, View};
+
+/// The bytes that an inode counts for. Holes are free, and a clone costs as much as a copy.
+pub(super) fn held_bytes(inode: &Inode) -> u64 {
+    match inode.kind() {
+        FileKind::File => inode
+            .extent_bytes
+            .map_or(inode.size, |bytes| inode.size.min(bytes + inode.inline.len() as u64)),
+        _ => 0,
+    }
+}
+
+/// Books an inode's change, before it is stored or deleted.
+pub(super) fn book(change: &mut Change<'_>, id: InodeId, new: Option<&Inode>) -> Result<(), Error> {
+    if id.is_root() {
+        return Ok(());
+    }
+    let old = change.get(&keys::inode(id))?;
+    let [old, new] =
+        [old.as_ref(), new].map(|inode| inode.map_or((0, 0), |inode| (1, held_bytes(inode))));
+    if old == new {
+        return Ok(());
+    }
+    edit(change, id.tenant(), |account| {
+        account.files = (account.files + new.0).saturating_sub(old.0);
+        account.bytes = account.bytes.saturating_add(new.1).saturating_sub(old.1);
+    })
+}
+
+/// Refuses space to a tenant, as strips name it, that has been deleted since the space was planned.
+pub(super) fn check_exists(change: &Change<'_>, tenant: Option<TenantId>) -> Result<(), Fault> {
+    match tenant {
+        Some(tenant) if change.get(&keys::account(tenant))?.is_none() => Err(Code::NotFound.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Books clusters that a tenant, as strips name it, takes or gives back.
+pub(super) fn book_clusters(
+    change: &mut Change<'_>,
+    tenant: Option<TenantId>,
+    more: i64,
+) -> Result<(), Error> {
+    tenant.map_or(Ok(()), |it| {
+        edit(change, it, |account| account.clusters = account.clusters.saturating_add_signed(more))
+    })
+}
+
+/// Runs a client's change, and refuses it if it has added to what is then above the quota.
+pub(super) fn within_quota<T>(
+    change: &mut Change<'_>,
+    step: impl FnOnce(&mut Change<'_>) -> Result<T, Fault>,
+) -> Result<T, Fault> {
+    let Some(key) = change.owner.map(|owner| keys::account(owner.tenant)) else {
+        return step(change);
+    };
+    let Some(before) = change.get(&key)?.filter(|it| it.quota != Default::default()) else {
+        return step(change);
+    };
+    let (output, after) = (step(change)?, change.require(&key)?);
+    let excess = |quota: Option<u64>, before: u64, after: u64| {
+        quota.filter(|&quota| after > before.max(quota))
+    };
+    let limit = if let Some(bytes) = excess(after.quota.bytes, before.bytes, after.bytes) {
+        format!("the tenant's files may hold {}", Size(bytes))
+    } else if let Some(files) = excess(after.quota.files, before.files, after.files) {
+        format!("the tenant may have {files} files and directories")
+    } else {
+        return Ok(output);
+    };
+    refuse(
+        Code::QuotaExceeded,
+        format!("Disk quota exceeded: {limit}. Delete some, or have its policy changed"),
+    )
+}
+
+/// What a tenant's inodes add up to, by reading all of them.
+pub(super) fn count(records: &impl Records, tenant: TenantId) -> Result<Account, Error> {
+    let range =
+        InodeId::root_of(tenant).value + 1..InodeId::root_of(tenant).value + InodeId::PER_FILESET;
+    records.iter(keys::inodes().within(range))?.try_fold(Account::default(), |sum, inode| {
+        Ok(Account {
+            files: sum.files + 1,
+            bytes: sum.bytes.saturating_add(held_bytes(&inode?.value)),
+            ..sum
+        })
+    })
+}
+
+fn edit(
+    change: &mut Change<'_>,
+    tenant: TenantId,
+    edit: impl FnOnce(&mut Account),
+) -> Result<(), Error> {
+    let Some(mut account) = change.get(&keys::account(tenant))? else { return Ok(()) };
+    edit(&mut account);
+    change.put(&keys::account(tenant), &account)
+}
+
+impl View {
+    /// What a tenant has, once it has its root.
+    pub fn account(&self, tenant: TenantId) -> Result<Option<Account>, Error> {
+        self.get(&keys::account(tenant))
+    }
+}

@@ -1,0 +1,45 @@
+//! Which hosts a subsystem lets in, and with which secret. Both engines go by this.
+
+use std::collections::BTreeMap;
+
+use flashweave_proto::{Access, Admit, Cluster, GroupId, KeyId, Owner, Seed};
+
+/// What a host may do, once it has proven the secret that follows from the seed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Permit {
+    pub(crate) may_write: bool,
+    /// There is none where any host is let in.
+    pub(crate) seed: Option<Seed>,
+}
+
+/// The writers that one shard has admitted, by their NQNs. One of `fsd`'s own has no owner.
+pub type Writers = BTreeMap<String, Option<Owner>>;
+
+pub(crate) fn writers(admit: &Admit) -> Writers {
+    let (cluster, shard): (_, GroupId) = (Cluster::with_id(admit.cluster_id), admit.list.shard);
+    admit.writers.iter().map(|it| (cluster.writer_nqn(shard, it.writer), it.owner)).collect()
+}
+
+/// The hosts that a subsystem's own record names.
+pub(crate) fn named_hosts(
+    cluster_id: u64,
+    access: &Access,
+) -> impl Iterator<Item = (String, Permit)> {
+    let cluster = Cluster::with_id(cluster_id);
+    let readers = access.keys.iter().map(move |&key| {
+        (cluster.reader_nqn(key), Permit { may_write: false, seed: Some(Seed::Key(key)) })
+    });
+    readers.chain(
+        access
+            .hosts
+            .iter()
+            .map(|host| (host.clone(), Permit { may_write: true, seed: Some(access.seed()) })),
+    )
+}
+
+/// What an admitted writer may do in a subsystem. It goes with its key, when that is revoked.
+pub(crate) fn writers_permit(access: &Access, owner: Option<Owner>) -> Option<Permit> {
+    let key = owner.map_or(KeyId::NODES, |owner| owner.key);
+    (access.admits_writers && access.keys.contains(&key))
+        .then_some(Permit { may_write: true, seed: Some(Seed::Key(key)) })
+}
