@@ -104,6 +104,7 @@ fn a_tenant_has_its_own_files_and_blocks(engine: &'static str) {
 
         lab.fails("tenant delete a", &["still has 1 files"]);
         a.remove_file("/f").unwrap();
+        wait_until("it no longer counts", || a.tenants().unwrap()[0].files == 0);
         lab.fails("tenant delete a", &["namespace"]);
         lab.run("namespace delete a/disk");
         drop(a);
@@ -214,6 +215,10 @@ fn linux_connects_with_the_right_secret_and_not_with_a_wrong_one_or_none(engine:
         // The guest has another address for this machine.
         lab.edit(&format!("{name}.json"), "127.0.0.1", "10.0.2.100");
     }
+    lab.fails(
+        &format!("namespace secret a/disk {} --host-id {HOST_ID} --out a.toml", host_nqn(1)),
+        &["a.toml", "exists"],
+    );
     lab.edit("wrong.json", &host_nqn(2), &host_nqn(1));
     let Some(mut guest) = Guest::new(&lab, &["--to-host", &port], "secrets.sh") else { return };
     let said =

@@ -211,7 +211,7 @@ impl Subject {
         let id = id
             .context("this NQN has no UUID in it; pass the host's /etc/nvme/hostid as --host-id")?
             .to_string();
-        let draft = Draft::replacing(out)?;
+        let draft = Draft::new(out)?;
         let (secret, namespace) =
             (client.host_secret(&self.name, host)?, client.namespace(&self.name)?);
         let (own, controllers) = (secret.reveal(), secret.of_controller().reveal());

@@ -1,8 +1,11 @@
 //! `tenant`.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use flashweave_client::admin::InForce;
+use flashweave_client::{Client, ErrorKind};
 use flashweave_config::{Name, Size};
 use serde_json::json;
 
@@ -66,7 +69,7 @@ impl TenantCommand {
                 table(["TENANT", "FILES", "IN FILES", "IN BLOCKS"], rows)
             }
             Self::Delete { name, json } => {
-                let in_force = connection.client()?.delete_tenant(&name)?;
+                let in_force = delete(&connection.client()?, &name)?;
                 warn_of_silent_targets(&in_force);
                 match json {
                     true => output::json(
@@ -77,6 +80,21 @@ impl TenantCommand {
                     )),
                 }
             }
+        }
+    }
+}
+
+/// Files that were just removed count for a moment longer.
+fn delete(client: &Client, name: &str) -> flashweave_client::Result<InForce> {
+    let deadline = Instant::now() + Duration::from_secs(3);
+    loop {
+        match client.delete_tenant(name) {
+            Err(error)
+                if error.kind() == ErrorKind::DirectoryNotEmpty && Instant::now() < deadline =>
+            {
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            outcome => return outcome,
         }
     }
 }
