@@ -109,7 +109,11 @@ fn weights_divide_a_link_a_floor_comes_first_and_nothing_is_left_unused() {
         let [held, rest] = rates(sim, [&modest, &flood]).await;
         assert_near(held, 20.0);
         drop(modest);
-        assert_near(rates(sim, [&flood]).await[0], held + rest);
+        // One who is alone is left to the link itself, which here has no limit.
+        sim.sleep(0.2).await;
+        flood.bytes.set(0);
+        sim.sleep(0.1).await;
+        assert!((flood.bytes.get() * 10 / MIB) as f64 >= held + rest);
     });
 }
 

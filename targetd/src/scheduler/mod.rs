@@ -219,6 +219,10 @@ impl Scheduler {
         };
         if is_contended {
             account.charge(now, rank, ticket, &self.board);
+            // A turn that was given for a floor ends when that is met.
+            if rank == Rank::FIRST && account.rank(now, &self.board) != rank {
+                line.allowance.set(0);
+            }
             self.board.link(ticket).take(now, account.tenant, ticket.bytes);
         }
         if is_scheduled {
