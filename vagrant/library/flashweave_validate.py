@@ -1,0 +1,51 @@
+#!/usr/bin/python3
+"""Has Flashweave itself judge the files that are to be written, in a temporary folder.
+
+It uses the program in `package`, a temporary file that it deletes, or else the installed one.
+"""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from ansible.module_utils.basic import AnsibleModule
+
+
+def judge(module: AnsibleModule, folder: Path) -> Iterable[str]:
+    program = "/usr/bin/flashweave"
+    if package := module.params["package"]:
+        module.add_cleanup_file(package)
+        module.run_command(["dpkg-deb", "--extract", package, str(folder)], check_rc=True)
+        program = f"{folder}{program}"
+    module.run_command([program, "key", "init", "--dir", str(folder)], check_rc=True)
+
+    files = [("flashweave_tenants", "policy.toml", module.params["policy"], ["qos", "check"])]
+    for name, host in module.params["hosts"].items():
+        for daemon in "fsd", "targetd":
+            if text := host["files"].get(f"{daemon}.toml"):
+                files.append((name, f"{daemon}.toml", text, [daemon, "--check", "--config"]))
+    for source, name, text, command in files:
+        (folder / name).write_text(text)
+        status, _, error = module.run_command([program, *command, name], cwd=str(folder))
+        if status:
+            yield f"{source}: {error.strip()}"
+
+
+def main() -> None:
+    module = AnsibleModule(
+        {
+            "hosts": {"type": "dict", "required": True},
+            "policy": {"required": True},
+            "package": {"type": "path"},
+        },
+        supports_check_mode=True,
+    )
+    with tempfile.TemporaryDirectory(dir=module.tmpdir) as folder:
+        problems = list(judge(module, Path(folder)))
+    if problems:
+        module.fail_json("\n\n".join(problems))
+    module.exit_json()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+---
+target_files: "{{ host.drives | map(attribute='path') | select | reject('match', '/dev/') | list }}"
