@@ -76,6 +76,8 @@ def path(value: Any) -> str:
 def unit_path(value: Any) -> str:
     if path(value).startswith(HIDDEN):
         raise ValueError(f"the target's unit hides {', '.join(HIDDEN)}, and so {value}")
+    if "$" in value:
+        raise ValueError(f"Ansible would expand the $ in {value}")
     return path(value)
 
 
@@ -108,6 +110,9 @@ def record(fields: Mapping[str, tuple[Reader, Any]], prefix: str = "") -> Reader
             try:
                 if given is None and default is REQUIRED:
                     raise ValueError("it must be set")
+                # Null is how a host takes back its group's variable. Elsewhere it is a slip.
+                if given is None and key in value and not prefix:
+                    raise ValueError("it has no value")
                 values[key] = default if given is None else reader(given)
             except ValueError as error:
                 faults += [f"{prefix}{key}: {fault}" for fault in error.args]
@@ -198,11 +203,9 @@ def flashweave_inventory(hostvars: Mapping[str, Any], groups: Mapping[str, list[
         for group in groups
         if group not in known and difflib.get_close_matches(group, known, cutoff=0.9)
     ]
-    if len(members["fsd"]) not in (1, 3, 5, 7):
-        problems.append(
-            f"flashweave_fsd has {len(members['fsd'])} hosts, and needs 1, 3, 5 or 7: "
-            "an even number survives no more failures than the odd one below it"
-        )
+    if (count := len(members["fsd"])) not in (1, 3, 5, 7):
+        why = f": {count} bear no more failures than {count - 1}" if count in (2, 4, 6) else ""
+        problems.append(f"flashweave_fsd has {count} hosts, and needs 1, 3, 5 or 7{why}")
 
     hosts, faults = {}, defaultdict(list)
     for host in names:
