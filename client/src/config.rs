@@ -96,6 +96,26 @@ impl Config {
         Ok(config.with_timeout(timeout))
     }
 
+    /// The cluster's name.
+    pub fn cluster(&self) -> &str {
+        &self.cluster
+    }
+
+    /// The metadata nodes that it lists.
+    pub fn metadata_nodes(&self) -> impl Iterator<Item = std::net::SocketAddr> {
+        self.metadata.iter().map(|address| address.0)
+    }
+
+    /// How the targets are to be reached.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// That of its RDMA connections, if it sets one.
+    pub fn rdma_traffic_class(&self) -> Option<u8> {
+        self.rdma_traffic_class
+    }
+
     /// Whether its key may only read.
     pub fn is_read_only(&self) -> bool {
         self.key.role == Role::ReadOnly

@@ -12,7 +12,7 @@ use flashweave_segment::Transports;
 use slab::Slab;
 
 use crate::engine::{Engine, OpenFile, ReadAhead};
-use crate::{Config, Error, ErrorKind, Result, interrupt};
+use crate::{Config, Error, ErrorKind, Job, Result, interrupt};
 
 /// About one read of a fast drive. Sleeping and waking would cost as much again.
 const SPIN: Spin = Spin::For(Duration::from_micros(50));
@@ -63,10 +63,10 @@ pub(crate) fn start_engine<S: 'static>(
             .map(|reason| format!("io_uring is not available ({reason}): using epoll"));
         fallback.iter().for_each(|fallback| tracing::warn!("{fallback}"));
         let handle = reactor.handle();
-        build(
-            Engine::new(handle, &config.credentials(), &addresses, config.timeout, transports),
-            fallback,
-        )
+        let engine =
+            Engine::new(handle, &config.credentials(), &addresses, config.timeout, transports);
+        engine.start_reporting(crate::host_name());
+        build(engine, fallback)
     });
     remote.map_err(|error| {
         Error::new(ErrorKind::Other, format!("cannot start the client's reactor: {error}"))
@@ -83,10 +83,10 @@ impl Runtime {
 
     fn remote(&self) -> Result<&Remote<Inside>> {
         self.remote.get_or_try_init(|| {
-            start_engine(self.config.clone(), |engine, fallback| Inside {
-                engine,
-                files: RefCell::default(),
-                fallback,
+            let job = Job::of_this_process();
+            start_engine(self.config.clone(), |engine, fallback| {
+                engine.work_for(job);
+                Inside { engine, files: RefCell::default(), fallback }
             })
         })
     }

@@ -17,7 +17,7 @@ const IDS: [&str; 11] = [
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=schema");
     let mut config = prost_build::Config::new();
-    for name in IDS.into_iter().chain(["Layout", "Layout.protection"]) {
+    for name in IDS.into_iter().chain(["Job", "Layout", "Layout.protection"]) {
         config.type_attribute(format!("flashweave.{name}"), "#[derive(PartialOrd, Ord)]");
     }
     config.skip_debug([".flashweave.Pass", ".flashweave.HostSecret"]);

@@ -130,6 +130,7 @@ fn least_role(call: &Call) -> Role {
         Lookup(_) | List(_) | Describe(_) | GetXattrs(_) | ReportDamage(_) | GetConsumption(_) => {
             Role::ReadOnly
         }
+        ReportMoved(_) | GetActivity(_) | GetClock(_) => Role::ReadOnly,
         OpenHolder(_) | EndHolder(_) | Listen(_) | Held(_) | SetLock(_) | TestLock(_) => {
             Role::ReadOnly
         }
@@ -149,7 +150,7 @@ fn least_role(call: &Call) -> Role {
         Raft(_) | SnapshotChunk(_) | GetReplica(_) | Join(_) | Announce(_) | RequestShares(_) => {
             Role::Node
         }
-        ForgetTenant(_) | Probe(_) | Configure(_) | Admit(_) | Allot(_) => Role::Node,
+        ForgetTenant(_) | Probe(_) | Configure(_) | Admit(_) | Allot(_) | Measure(_) => Role::Node,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use flashweave_config::{Address, Error, Invalid, Name, Size, Version, relative_to};
+use flashweave_config::{Address, Error, Invalid, ListenAddress, Name, Size, Version, relative_to};
 use flashweave_proto::limits::MAX_MEMBERS;
 use flashweave_proto::{GroupId, Layout};
 use flashweave_raft_meta::Membership;
@@ -34,6 +34,8 @@ pub struct Config {
     /// A Raft log is compacted when it has grown by this much.
     #[serde(default = "default_log_size")]
     pub log_size: Size,
+    /// Where Prometheus scrapes it.
+    pub metrics: Option<ListenAddress>,
     /// A file that holds the process id, and is locked while the process lives.
     pub pid_file: Option<PathBuf>,
     /// It is being added to a cluster that runs, and so never founds one.

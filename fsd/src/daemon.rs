@@ -1,31 +1,36 @@
-//! Starting a node.
-
-use std::cell::OnceCell;
+//! Starting and stopping a node.
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use flashweave_keys::{Key, PublicKey};
-use flashweave_proto::{Code, Failure, GroupId, Origin, Reply, Request};
+use flashweave_daemon::Supervisor;
+use flashweave_keys::Key;
+use flashweave_proto::GroupId;
 use flashweave_raft_meta::GroupFiles;
 use flashweave_reactor::{Handle, Listener, Reactor, Spin, outwait_predecessor};
-use flashweave_rpc::{Credentials, Quorum, Service};
+use flashweave_rpc::{Credentials, Quorum};
 use futures_channel::oneshot;
 use futures_lite::future;
 
-use crate::callers::Caller;
+use crate::front::Front;
 use crate::node::{Node, Observers};
 use crate::peers::Peers;
-use crate::replica::{Replica, starting};
+use crate::replica::Replica;
 use crate::watch::CALL_TIMEOUT;
 use crate::{Config, duties};
 
 pub(crate) const GROUP_NAMES: [&str; 2] = ["registry", "shard"];
 /// A replica that is damaged this often in one process has a fault that a fresh copy does not cure.
 const RESTARTS: usize = 8;
+/// Beyond this, an election would have been as quick.
+const HAND_OVER: Duration = Duration::from_secs(3);
+/// For the callers that were waiting here to hear who leads now.
+const FAREWELL: Duration = Duration::from_millis(50);
+const READY_POLL: Duration = Duration::from_millis(100);
 
 /// Why a node does not run.
 #[derive(Debug, thiserror::Error)]
@@ -74,11 +79,16 @@ pub struct Files {
     pub shard: GroupFiles,
 }
 
-/// Runs a node until it cannot go on. It is stopped by being killed, which is always safe.
-pub fn run(config: Config, key: &Key) -> Result<std::convert::Infallible, Error> {
-    let (_lock, files) = open_folder(&config.data_dir)?;
+/// Runs a node until it is asked to stop, or cannot go on. The process must then end. Killing it is
+/// always safe.
+pub fn run(config: Config, key: &Key, supervisor: &Supervisor) -> Result<(), Error> {
+    let (lock, files) = open_folder(&config.data_dir)?;
+    // After a stop, a thread may be writing to the files until the process has ended.
+    std::mem::forget(lock);
     for _ in 0..RESTARTS {
-        let Err(error) = run_once(config.clone(), key, files.clone());
+        let Err(error) = run_once(config.clone(), key, files.clone(), supervisor) else {
+            return Ok(());
+        };
         // Nothing of the last run may still write to the files.
         let stores = [&files.registry, &files.shard].map(|it| it.logs.iter().chain([&it.store]));
         let is_let_go =
@@ -91,54 +101,74 @@ pub fn run(config: Config, key: &Key) -> Result<std::convert::Infallible, Error>
         }
         tracing::error!("starting again, since a replica is damaged");
     }
-    run_once(config, key, files)
+    run_once(config, key, files, supervisor)
 }
 
-fn run_once(config: Config, key: &Key, files: Files) -> Result<std::convert::Infallible, Error> {
+fn run_once(config: Config, key: &Key, files: Files, supervisor: &Supervisor) -> Result<(), Error> {
     let reactor = Reactor::new(Spin::NEVER).map_err(Error::Reactor)?;
     if let Some(reason) = reactor.fallback_reason() {
         tracing::warn!("io_uring is not available ({reason}): using epoll");
     }
+    let listen = |address| {
+        let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+        outwait_predecessor(|| reactor.handle().listen(address), is_taken)
+            .map_err(|error| Error::Listen(address, error))
+    };
     let address = config.own().address.0;
-    let listener = outwait_predecessor(
-        || reactor.handle().listen(address),
-        |error| error.kind() == io::ErrorKind::AddrInUse,
-    );
-    let listener = listener.map_err(|error| Error::Listen(address, error))?;
+    let ports = Ports {
+        calls: listen(address)?,
+        metrics: config.metrics.map(|it| listen(it.0)).transpose()?,
+    };
     tracing::info!("metadata node {} listens on {address}", config.name);
     let credentials = Credentials::new(&config.cluster, key.clone());
-    Err(reactor.block_on(serve(
-        reactor.handle().clone(),
-        config,
-        credentials,
-        files,
-        listener,
-        std::process::id(),
-    )))
+    let handle = reactor.handle().clone();
+    reactor.block_on(serve(handle, config, credentials, files, ports, supervisor.clone()))?;
+    // The files are left as a kill would leave them, so a start has only that one state to deal with.
+    std::mem::forget(reactor);
+    Ok(())
 }
 
-/// Recovers a node from its files, and serves until it cannot go on. `pid` is for its status.
+/// Where a node listens.
+pub struct Ports {
+    /// For clients and other nodes.
+    pub calls: Box<dyn Listener>,
+    /// For Prometheus.
+    pub metrics: Option<Box<dyn Listener>>,
+}
+
+/// Recovers a node from its files, and serves until it has handed over after a request to stop, or
+/// until it cannot go on.
 pub async fn serve(
     handle: Handle,
     config: Config,
     credentials: Rc<Credentials>,
     files: Files,
-    listener: Box<dyn Listener>,
-    pid: u32,
-) -> Error {
+    ports: Ports,
+    supervisor: Supervisor,
+) -> Result<(), Error> {
     let addresses: Vec<_> = config.nodes.iter().map(|node| node.address.0).collect();
     let quorum = Rc::new(Quorum::new(&handle, &credentials, &addresses, 3 * CALL_TIMEOUT));
     let peers = Rc::new(Peers::new(&handle, &credentials));
     let [registry, shard] = [GroupId::REGISTRY, GroupId::ROOT_SHARD]
         .map(|group| Replica::new(&handle, &config, group, &peers, &quorum));
-    let front = Rc::new(Front {
-        registry,
-        shard,
-        node: OnceCell::new(),
-        own_key: credentials.cluster_key(),
+    let front = Rc::new(Front::new(registry, shard, credentials.cluster_key()));
+    let _server = handle.spawn(flashweave_rpc::serve(
+        handle.clone(),
+        ports.calls,
+        credentials,
+        front.clone(),
+    ));
+    let _metrics = ports.metrics.map(|listener| {
+        let (front, clock, version) = (front.clone(), handle.clone(), supervisor.version);
+        let (cluster, name) = (config.cluster.clone(), config.name.clone());
+        let read = async move || {
+            let mut page = flashweave_metrics::Page::new(&cluster, &name, "fsd", version);
+            page.reactor("0", clock.busy_time().get());
+            front.add_metrics(&mut page).await;
+            page
+        };
+        handle.spawn(flashweave_metrics::serve(handle.clone(), listener, read))
     });
-    let _server =
-        handle.spawn(flashweave_rpc::serve(handle.clone(), listener, credentials, front.clone()));
 
     // Each group runs as soon as it can. Another node may need its vote before this one can join the other.
     let observers = Observers::default();
@@ -162,66 +192,39 @@ pub async fn serve(
     );
     let duties = async {
         if let (Ok(registry), Ok(shard)) = (registry.await, shard.await) {
-            let node =
-                Node::new(&handle, config, [registry, shard], peers, quorum, &observers, pid);
+            let node = Node::new(
+                &handle,
+                config,
+                [registry, shard],
+                peers,
+                quorum,
+                &observers,
+                supervisor.clone(),
+            );
             let node = front.node.get_or_init(|| Rc::new(node));
             let of_registry = handle.spawn(duties::of_registry(node.clone()));
             future::zip(of_registry, handle.spawn(duties::of_shard(node.clone()))).await;
         }
         future::pending().await
     };
-    let Err(error): Result<std::convert::Infallible, _> = future::or(groups, duties).await;
-    Error::Replica(error)
-}
-
-/// What answers calls: the replicas at first, and the node once both of them run.
-struct Front {
-    registry: Replica,
-    shard: Replica,
-    node: OnceCell<Rc<Node>>,
-    own_key: PublicKey,
-}
-
-impl Front {
-    fn node(&self) -> Result<&Rc<Node>, Failure> {
-        self.node.get().ok_or_else(starting)
-    }
-}
-
-impl Service for Front {
-    async fn admit(&self, key: PublicKey) -> Result<(), Failure> {
-        if key == self.own_key { Ok(()) } else { self.node()?.identify(key).await.map(drop) }
-    }
-
-    async fn doubt(&self, key: PublicKey) {
-        match self.node.get().filter(|_| key != self.own_key) {
-            Some(node) => node.registry.wait_until(|| node.caller(key).is_none()).await,
-            None => future::pending().await,
+    let readiness = async {
+        while !front.registry.is_read() || !front.shard.is_read() {
+            supervisor.still_starting();
+            handle.sleep(READY_POLL).await;
         }
-    }
-
-    async fn answer(&self, key: PublicKey, request: Request) -> Result<Reply, Failure> {
-        // A call that races its key's revocation goes to another node, and hears of it there.
-        let caller = if key == self.own_key {
-            Caller::NODE
-        } else {
-            self.node()?.caller(key).ok_or(Code::NotLeader)?
-        };
-        let mut call = request.call.ok_or_else(crate::service::unknown_call)?;
-        caller.confine(&mut call)?;
-        let origin = request.origin.map(|origin| Origin { owner: Some(caller.owner), ..origin });
-        let replica = match request.group {
-            GroupId::REGISTRY => &self.registry,
-            GroupId::ROOT_SHARD => &self.shard,
-            other => {
-                return Err(Failure::new(Code::NotFound, format!("there is no group {other}")));
-            }
-        };
-        match replica.answer(call).await {
-            Ok(reply) => reply,
-            Err(call) => self.node()?.answer(request.group, caller, origin, call).await,
+        supervisor.ready();
+        future::pending().await
+    };
+    let stop = async {
+        future::or(supervisor.stop_requested(), readiness).await;
+        let handing = future::zip(front.registry.hand_over(), front.shard.hand_over());
+        if handle.timeout(HAND_OVER, handing).await.is_none() {
+            tracing::warn!("no other node has taken the lead, so they will hold an election");
         }
-    }
+        handle.sleep(FAREWELL).await;
+        Ok(())
+    };
+    future::or(future::or(groups, duties), stop).await.map_err(Error::Replica)
 }
 
 /// Whether a node has stored its replicas in this folder.

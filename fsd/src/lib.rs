@@ -4,19 +4,23 @@
 //! founds or joins a group. `callers` confines a call to its key's tenant, `service` answers it, and `lease` and `placement` choose where data
 //! goes. `holders` keeps clients' caches right. `duties` is what a group's leader does unasked:
 //! configuring targets, ending silent leases, fencing, and reclaiming space; and `healing` is its care
-//! for the data. `tenancy` puts tenants' policies in force. [`backup`] works on a node that is stopped.
+//! for the data. `tenancy` puts tenants' policies in force. `status`, `clients` and `metrics` are for
+//! people. [`backup`] works on a node that is stopped.
 #![forbid(unsafe_code)]
 
 pub mod backup;
 mod callers;
+mod clients;
 mod condition;
 mod config;
 mod daemon;
 mod duties;
 mod export;
+mod front;
 mod healing;
 mod holders;
 mod lease;
+mod metrics;
 mod node;
 mod peers;
 mod placement;
@@ -30,4 +34,4 @@ mod usage;
 mod watch;
 
 pub use config::{Config, Member};
-pub use daemon::{Error, Files, has_state, run, serve};
+pub use daemon::{Error, Files, Ports, has_state, run, serve};

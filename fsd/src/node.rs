@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Instant;
 
+use flashweave_daemon::Supervisor;
 use flashweave_keys::{Key, PublicKey};
 use flashweave_proto::{
     ClusterMap, Code, Command, DriveId, Failure, GroupId, HolderId, Owner, Pass, Reply, SessionId,
@@ -17,6 +18,7 @@ use flashweave_segment::Host;
 
 use crate::Config;
 use crate::callers::Caller;
+use crate::clients::Clients;
 use crate::export::Exports;
 use crate::healing::{Changes, Healing};
 use crate::holders::Holders;
@@ -52,7 +54,7 @@ impl Observers {
 pub(crate) struct Node {
     pub(crate) handle: Handle,
     pub(crate) config: Config,
-    pub(crate) pid: u32,
+    pub(crate) supervisor: Supervisor,
     pub(crate) registry: Rc<Group>,
     pub(crate) shard: Rc<Group>,
     pub(crate) peers: Rc<Peers>,
@@ -63,6 +65,7 @@ pub(crate) struct Node {
     pub(crate) healing: Healing,
     pub(crate) exports: Exports,
     pub(crate) tenancy: Tenancy,
+    pub(crate) clients: Clients,
     pub(crate) key: Key,
     pub(crate) balancing: Turnstile<Failure>,
     /// When each drive was last known to serve; or else when this node came to lead.
@@ -87,12 +90,13 @@ impl Node {
         peers: Rc<Peers>,
         quorum: Rc<Quorum>,
         observers: &Observers,
-        pid: u32,
+        supervisor: Supervisor,
     ) -> Self {
         let host = Host::new(handle);
         Self {
             handle: handle.clone(),
-            pid,
+            supervisor,
+            clients: Clients::default(),
             registry,
             shard,
             holders: observers.holders.clone(),

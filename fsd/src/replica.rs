@@ -9,12 +9,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_proto::{
-    Call, Code, Done, Failure, GetMembers, GetReplica, GroupId, Join, Member, Members, Reply,
+    Call, Code, Done, Failure, GetMembers, GetNodeReport, GetReplica, GroupId, Join, Member,
+    Members, Reply,
 };
 use flashweave_raft_meta::{Error, Group, GroupFiles, Membership, Start, Stored};
 use flashweave_reactor::Handle;
 use flashweave_rpc::Quorum;
+use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 
 use crate::Config;
 use crate::peers::Peers;
@@ -73,6 +76,39 @@ impl Replica {
             );
         }
         Ok(self.group.get_or_init(|| group).clone())
+    }
+
+    /// It, once it runs.
+    pub(crate) fn group(&self) -> Option<&Group> {
+        self.group.get().map(|group| &**group)
+    }
+
+    /// Whether its files have been read, or found to be of no use.
+    pub(crate) fn is_read(&self) -> bool {
+        self.group.get().is_some() || self.is_blank.get().is_some()
+    }
+
+    /// If it leads, has a node that answers lead in its place. The caller must set a limit.
+    pub(crate) async fn hand_over(&self) {
+        let Some(group) = self.group().filter(|group| group.is_leading()) else { return };
+        let members = group.members().members;
+        let others = members.iter().filter(|it| it.votes && it.raft_id != group.own().raft_id);
+        let (voters, mut running, mut able) = (others.clone().count() + 1, 0, Vec::new());
+        let ask = async |it: &Member| {
+            (it.raft_id, self.peers.ask(&it.address, group.id(), GetNodeReport {}).await)
+        };
+        let mut answers: FuturesUnordered<_> = others.map(ask).collect();
+        // A successor is of no use unless the others have a quorum. A silent one is then not waited for.
+        while let Some((raft_id, answer)) = answers.next().await {
+            let Some(report) = answer.ok().filter(|it| !it.joining()) else { continue };
+            running += 1;
+            // A release that does not tell its version ignores the call to take over.
+            able.extend(report.version.map(|_| raft_id));
+            if 2 * running > voters && !able.is_empty() {
+                group.hand_over(&able).await;
+                return tracing::info!("has handed group {} over", group.id());
+            }
+        }
     }
 
     /// It takes as long as reading all of the store does, and the other group must not wait.
@@ -157,9 +193,7 @@ impl Replica {
         let done = |()| Done {}.into();
         Ok(match call {
             // It has yet to find out.
-            Call::GetReplica(_) if running().is_err() && self.is_blank.get().is_none() => {
-                Err(starting())
-            }
+            Call::GetReplica(_) if !self.is_read() => Err(starting()),
             Call::GetReplica(_) => Ok(flashweave_proto::Replica {
                 raft_id: running().ok().map(|group| group.own().raft_id),
                 has_history: running()

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use flashweave_keys::Secret;
 use flashweave_proto::{
-    Announce, BlockNamespace, Call, Code, Command, CreateNamespace, Done, Failure, GetHostSecret,
-    GroupId, HostSecret, Lookup, OpenSession, Origin, Owner, Pass, Probe, Renew, Reply, SetLayout,
-    expect_reply,
+    Announce, BlockNamespace, Call, Clock, Code, Command, CreateNamespace, Done, Failure,
+    GetHostSecret, GroupId, HostSecret, Lookup, OpenSession, Origin, Owner, Pass, Probe, Renew,
+    Reply, SetLayout, expect_reply,
 };
 use flashweave_raft_meta::Group;
 use flashweave_rpc::Peer;
@@ -38,6 +38,7 @@ impl Node {
         {
             self.renew(group, Lease::Session(session));
         }
+        let _timing = self.tenancy.requests.time(caller.owner.tenant, &call);
         self.meter_request(caller.owner, &call).await?;
         match call {
             Call::OpenSession(_) => {
@@ -125,9 +126,14 @@ impl Node {
         }
         match call {
             Call::GetStatus(_) => {
-                let mut status = self.status().await?;
+                let mut status = self.status(Duration::ZERO).await?;
                 caller.censor_status(&mut status);
                 Ok(status.into())
+            }
+            Call::GetActivity(_) => Box::pin(self.activity(caller)).await.map(Reply::from),
+            Call::GetClock(_) => Ok(Clock { unix_ns: self.handle.unix_nanos() }.into()),
+            Call::ReportMoved(it) => {
+                Ok(self.clients.hear(self.handle.now(), owner.tenant, it).into())
             }
             Call::Enforce(enforce) => Box::pin(self.enforce(enforce)).await.map(Reply::from),
             Call::GetConsumption(_) => Box::pin(self.consumption(caller)).await.map(Reply::from),

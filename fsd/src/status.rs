@@ -3,24 +3,48 @@
 use std::time::Duration;
 
 use flashweave_proto::{
-    ClusterStatus, DriveStatus, Failure, GetNodeReport, Member, NodeReport, TargetStatus,
+    Activity, ClusterStatus, DriveStatus, Failure, GetNodeReport, Member, NodeReport, TargetStatus,
 };
 use futures_util::future::{join, join_all};
 
+use crate::callers::Caller;
 use crate::condition::Condition;
 use crate::node::Node;
+
+/// The most clients in an answer.
+const BUSIEST: usize = 500;
 
 impl Node {
     pub(crate) fn report(&self) -> NodeReport {
         NodeReport {
-            pid: Some(self.pid),
+            pid: Some(self.supervisor.pid),
+            version: Some(self.supervisor.version.into()),
+            lagging: (!self.registry.was_current() || !self.shard.was_current()).then_some(true),
             leader: self.shard.is_leading(),
             joining: (!self.registry.has_vote() || !self.shard.has_vote()).then_some(true),
             ..silent(&self.shard.own())
         }
     }
 
-    pub(crate) async fn status(&self) -> Result<ClusterStatus, Failure> {
+    /// What the targets and the clients are doing, as far as the caller may know.
+    pub(crate) async fn activity(&self, caller: Caller) -> Result<Activity, Failure> {
+        let map = self.map()?;
+        // One that is known to be silent would delay the answer.
+        let asked = map.working_targets().map(async |target| {
+            self.report_of(target, Duration::MAX).await?;
+            self.watch(target).ok()?.measure().await.ok()
+        });
+        let mut targets: Vec<_> = join_all(asked).await.into_iter().flatten().collect();
+        targets.iter_mut().for_each(|target| target.tenants.retain(|it| caller.sees(it.tenant)));
+        let mut clients = self.clients.read(self.handle.now());
+        clients.retain(|it| caller.sees(it.tenant));
+        clients.sort_by_key(|it| std::cmp::Reverse(it.read_rate.saturating_add(it.write_rate)));
+        clients.truncate(BUSIEST);
+        Ok(Activity { targets, clients })
+    }
+
+    /// The list of lost files may be `search_age` old.
+    pub(crate) async fn status(&self, search_age: Duration) -> Result<ClusterStatus, Failure> {
         let (map, members) = (self.map()?, self.shard.members());
         let mut listed = Vec::from_iter(&members.members);
         listed.sort_by_key(|member| member.node);
@@ -28,11 +52,15 @@ impl Node {
             let report = self.peers.ask(&member.address, self.shard.id(), GetNodeReport {}).await;
             // A deposed leader may not know it yet. The read below proves that this node leads.
             let leader = member.raft_id == self.shard.own().raft_id;
-            report.map_or_else(|_| silent(member), |report| NodeReport { leader, ..report })
+            let is_behind = (!self.shard.has_caught_up(member.raft_id)).then_some(true);
+            report.map_or_else(
+                |_| silent(member),
+                |it| NodeReport { leader, lagging: it.lagging.or(is_behind), ..it },
+            )
         });
         let reports = map.targets.iter().map(|target| self.report_of(target, Duration::ZERO));
         let (nodes, reports) = join(join_all(nodes), join_all(reports)).await;
-        let health = self.health().await?;
+        let health = self.health(search_age).await?;
         let view = self.shard.read().await?;
         let mut targets = Vec::new();
         for (target, report) in map.targets.iter().zip(reports) {

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use flashweave_proto::{
-    Admit, Cluster, Code, Drive, Failure, GroupId, Probe, Rpc, ShardVersion, TargetId, TargetReport,
+    Admit, Cluster, Code, Drive, Failure, GroupId, Measure, Probe, Rpc, ShardVersion,
+    TargetActivity, TargetId, TargetReport,
 };
 use flashweave_raft_meta::Group;
 use flashweave_reactor::{Handle, Turnstile};
@@ -71,6 +72,10 @@ impl Watch {
             };
         }
         self.last_report()
+    }
+
+    pub(crate) async fn measure(&self) -> Result<TargetActivity, Failure> {
+        self.peer.call(GroupId::REGISTRY, Measure {}, PROBE_TIMEOUT).await
     }
 
     pub(crate) fn last_report(&self) -> Option<Rc<TargetReport>> {

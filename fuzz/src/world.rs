@@ -82,7 +82,10 @@ async fn start_target(handle: Handle) -> Rc<Lane> {
         ..NamespaceSpec::default()
     };
     let configure = Configure { namespaces: vec![namespace], ..Configure::default() };
-    Manager::new(engine, 0, Vec::new()).answer(Some(configure.into())).await.expect("it is valid");
+    Manager::new(engine, flashweave_daemon::Supervisor::simulated(0), Vec::new())
+        .answer(Some(configure.into()))
+        .await
+        .expect("it is valid");
     lane
 }
 

@@ -18,7 +18,7 @@ mod wire;
 
 pub use error::{Error, Fault};
 pub use file::{DurableFile, GroupFiles};
-pub use group::{Effects, Group, Transport};
+pub use group::{Effects, Group, Standing, Transport};
 pub use machine::{AllowList, OpenSpace, Window};
 pub use store::keys::Touched;
 pub use store::{STORE_VERSION, View};

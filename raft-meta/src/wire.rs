@@ -5,7 +5,7 @@ use raft::eraftpb::{ConfState, Entry, EntryType, Message, MessageType, Snapshot}
 use raft::{Raft, Storage};
 
 /// What replicas send each other. The crate's other types are its own internal signals.
-const KINDS: [MessageType; 9] = [
+const KINDS: [MessageType; 10] = [
     MessageType::MsgAppend,
     MessageType::MsgAppendResponse,
     MessageType::MsgRequestVote,
@@ -15,6 +15,7 @@ const KINDS: [MessageType; 9] = [
     MessageType::MsgHeartbeatResponse,
     MessageType::MsgRequestPreVote,
     MessageType::MsgRequestPreVoteResponse,
+    MessageType::MsgTimeoutNow,
 ];
 
 fn kind(message: &RaftMessage) -> Option<MessageType> {
@@ -54,6 +55,10 @@ pub(crate) fn check(
         entry.index == message.index + after && (1..=message.term).contains(&entry.term)
     }) {
         Err("its entries are not in order")
+    } else if kind == MessageType::MsgTimeoutNow
+        && raft.raft_log.applied + 1 < raft.raft_log.first_index()
+    {
+        Err("it asks for an election while a snapshot is being installed")
     } else if kind == MessageType::MsgAppend && message.index > 0 && message.log_term == 0 {
         Err("it follows an entry of no term")
     } else if current

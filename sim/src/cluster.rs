@@ -1,13 +1,15 @@
 //! The nodes of a simulated cluster: starting them, and crashing them.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use flashweave_client::engine::Engine;
-use flashweave_fsd::{Config, Files};
+use flashweave_daemon::Supervisor;
+use flashweave_fsd::{Config, Files, Ports};
 use flashweave_keys::{Key, Role, Secret};
 use flashweave_proto::{
     ClusterStatus, CreateTenant, DEFAULT_POOL, DriveInfo, GetStatus, GroupId, KeyRecord, KeyRole,
@@ -81,6 +83,8 @@ pub struct Cluster {
     disks: RefCell<Vec<SimDisk>>,
     /// The metadata nodes whose files were ever damaged.
     damaged: RefCell<Vec<Machine>>,
+    /// Of the metadata nodes' latest runs.
+    supervisors: RefCell<BTreeMap<Machine, Supervisor>>,
 }
 
 impl Cluster {
@@ -89,7 +93,8 @@ impl Cluster {
         let files = RefCell::new((0..shape.fsds).map(|_| Default::default()).collect());
         let disks = RefCell::new((0..shape.targets).map(|_| SimDisk::new(world)).collect());
         let (world, handle, damaged) = (world.clone(), handle.clone(), RefCell::default());
-        let cluster = Rc::new(Self { world, handle, shape, files, disks, damaged });
+        let supervisors = RefCell::default();
+        let cluster = Rc::new(Self { world, handle, shape, files, disks, damaged, supervisors });
         cluster.restart_dead().await;
         cluster
     }
@@ -243,6 +248,11 @@ impl Cluster {
         }
     }
 
+    /// Asks a metadata node to stop. When it has, it starts again.
+    pub fn restart_gracefully(&self, fsd: Machine) {
+        self.supervisors.borrow()[&fsd].request_stop();
+    }
+
     /// Kills a node's process. What it wrote stays in its machine's caches.
     pub fn kill(&self, node: Machine) {
         match node {
@@ -329,17 +339,25 @@ impl Cluster {
     fn start_fsd(self: &Rc<Self>, node: Machine, handle: &Handle) {
         let (config, files) = self.fsd(node);
         let listener = handle.listen(self.rpc_address(node)).expect("listening cannot fail");
+        let (ports, supervisor) =
+            (Ports { calls: listener, metrics: None }, Supervisor::simulated(node.into()));
+        self.supervisors.borrow_mut().insert(node, supervisor.clone());
         let serving = flashweave_fsd::serve(
             handle.clone(),
             config,
             node_credentials(),
             files,
-            listener,
-            node.into(),
+            ports,
+            supervisor,
         );
         let cluster = self.clone();
         handle.detach(async move {
-            let error = serving.await;
+            let Err(error) = serving.await else {
+                return cluster.world.clone().after(Duration::ZERO, move || {
+                    cluster.kill(node);
+                    cluster.revive(node);
+                });
+            };
             let (is_damage, error) =
                 (error.is_damage() && cluster.may_be_damaged(node), format!("{error:?}"));
             assert!(
@@ -393,7 +411,11 @@ impl Cluster {
             );
             let [nvme, rpc] =
                 [nvme, rpc].map(|address| own.listen(address).expect("listening cannot fail"));
-            let manager = Manager::new(Native::new(lane.clone()), node.into(), Vec::new());
+            let manager = Rc::new(Manager::new(
+                Native::new(lane.clone()),
+                Supervisor::simulated(node.into()),
+                Vec::new(),
+            ));
             own.detach(manager.serve(rpc, node_credentials(), metadata));
             while let Ok(socket) = nvme.accept().await {
                 own.detach(serve_tcp(lane.clone(), socket));

@@ -67,7 +67,7 @@ impl Faults {
         let (fsd, target) = (self.any(&cluster.fsds()), self.any(&cluster.targets()));
         let (weak_target, weak_fsd) = self.victims.get();
         let (loses_data, loses_metadata) = (!self.allows_one_copy, cluster.fsds().len() > 1);
-        match world.pick(0..20) {
+        match world.pick(0..21) {
             0 => cluster.kill(node),
             1 | 2 => cluster.cut_power(node),
             3 => cluster.nodes().into_iter().for_each(|node| cluster.cut_power(node)),
@@ -88,6 +88,11 @@ impl Faults {
                 cluster.rot_metadata(weak_fsd, world.one_in(2), 1 << world.pick(0..5))
             }
             18 if loses_metadata => cluster.wipe(weak_fsd),
+            19 => cluster
+                .fsds()
+                .into_iter()
+                .filter(|_| world.one_in(2))
+                .for_each(|it| cluster.restart_gracefully(it)),
             _ => cluster.cut_power(target),
         }
         cluster.check_invariants(fsd);

@@ -14,6 +14,7 @@ use slab::Slab;
 
 use crate::Lane;
 use crate::controller::Mail;
+use crate::meter::Flight;
 use crate::queue::{MAX_EVENT_REQUESTS, Queue, Request, Step};
 use crate::scheduler::Receipt;
 
@@ -42,6 +43,7 @@ pub(crate) struct Slot {
     pub(crate) failure: Option<Status>,
     /// Present once the scheduler has let it through.
     receipt: Option<Receipt>,
+    flight: Option<Flight>,
 }
 
 pub(crate) struct Commands {
@@ -115,12 +117,14 @@ impl Commands {
         let checked = self.queue.data_len(command, capsule_len);
         let len = checked.unwrap_or(0);
         let request = Request::new(*command, len);
+        let flight = self.queue.begin_flight(&request, self.slots.len());
         let tag = self.slots.insert(Slot {
             request,
             reserved: 0,
             fetched: None,
             failure: checked.err(),
             receipt: None,
+            flight,
         });
         match (capsule_len, len) {
             (0, 0) => self.start(tag, wire),
@@ -281,6 +285,7 @@ impl Commands {
         if let Some((line, receipt)) = self.queue.line().zip(slot.receipt) {
             self.lane.scheduler.finish(line, receipt);
         }
+        self.queue.end_flight(slot.flight.take(), status == Status::SUCCESS);
         let Request { command, len, .. } = slot.request;
         let data =
             slot.request.buffer.take_if(|_| status == Status::SUCCESS && !command.sends_data());
@@ -359,10 +364,10 @@ impl Commands {
 impl Drop for Commands {
     fn drop(&mut self) {
         let pool = &mut *self.lane.pool.borrow_mut();
-        self.slots
-            .drain()
-            .filter_map(|slot| slot.request.buffer)
-            .for_each(|buffer| pool.give(buffer));
+        for slot in self.slots.drain() {
+            self.queue.end_flight(slot.flight, false);
+            slot.request.buffer.into_iter().for_each(|buffer| pool.give(buffer));
+        }
         self.lane.release(self.held_bytes);
     }
 }

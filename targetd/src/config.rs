@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use flashweave_config::{
-    Address, Addresses, Error, Invalid, Name, PciAddress, Rate, Size, Version, relative_to,
+    Address, Addresses, Error, Invalid, ListenAddress, Name, PciAddress, Rate, Size, Version,
+    relative_to,
 };
 use flashweave_reactor::Spin;
 use serde::{Deserialize, Deserializer, de};
@@ -46,6 +47,8 @@ pub struct Config {
     pub spdk: SpdkConfig,
     /// Where `fsd` manages it.
     pub manage: Address,
+    /// Where Prometheus scrapes it.
+    pub metrics: Option<ListenAddress>,
     /// The `fsd` nodes to announce itself to.
     pub metadata: Vec<Address>,
     /// The file with the nodes' key.

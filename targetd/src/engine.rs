@@ -2,10 +2,12 @@
 
 use std::io;
 
-use flashweave_proto::{Allotment, Catalog, DriveHealth, Served, ShardVersion, TargetInfo};
+use flashweave_proto::{
+    Allotment, Catalog, DriveHealth, Served, ShardVersion, TargetActivity, TargetInfo,
+};
 use flashweave_reactor::Handle;
 
-use crate::Writers;
+use crate::{Smart, Writers};
 
 /// Whom a fence waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,4 +66,15 @@ pub trait Engine: 'static {
 
     /// How each drive is now.
     async fn health(&self) -> io::Result<Vec<DriveHealth>>;
+
+    /// What it has done so far, without its name and its uptime.
+    async fn activity(&self) -> io::Result<TargetActivity>;
+
+    /// The SMART values of a drive that only the engine can reach.
+    async fn smart(&self, _drive: usize) -> Option<Smart> {
+        None
+    }
+
+    /// Ends all connections in a way that lets hosts come back, and makes every answered write durable.
+    async fn stop(&self);
 }

@@ -6,7 +6,7 @@
 //! There, a [`Drive`] is labelled storage with a thin map. The [`Target`] holds what all reactors
 //! share: subsystems, allow-lists and controllers. A [`Lane`] is one reactor's part, on which `tcp`
 //! and `rdma` move capsules and data, `commands` orders them, `scheduler` says when each tenant's may
-//! start, and `queue` runs them.
+//! start, `queue` runs them, and `meter` counts them for `metrics`.
 #![forbid(unsafe_code)]
 
 mod access;
@@ -20,11 +20,14 @@ mod engine;
 mod error;
 mod lane;
 mod manage;
+mod meter;
+mod metrics;
 mod native;
 mod queue;
 mod rdma;
 mod reservation;
 mod scheduler;
+mod smart;
 mod spdk;
 mod startup;
 mod target;
@@ -32,7 +35,7 @@ mod tcp;
 mod threads;
 mod watchdog;
 
-use std::convert::Infallible;
+use flashweave_daemon::Supervisor;
 
 use flashweave_keys::Key;
 
@@ -45,15 +48,16 @@ pub use lane::Lane;
 pub use manage::Manager;
 pub use native::Native;
 pub use scheduler::Capacity;
+pub use smart::Smart;
 pub use target::Target;
 pub use tcp::serve_tcp;
 
-/// Runs a target. It returns only if it cannot start: every answer that it gives is already safe
-/// against the process being killed, so that is also how it is stopped.
-pub fn run(config: &Config, key: &Key) -> Result<Infallible, Error> {
+/// Runs a target, until it is asked to stop. Every answer that it gives is already safe against the
+/// process being killed. A stop also makes the writes durable that no host has yet flushed.
+pub fn run(config: &Config, key: &Key, supervisor: &Supervisor) -> Result<(), Error> {
     match config.engine {
-        EngineName::Native => threads::run(config, key),
-        EngineName::Spdk => spdk::run(config, key),
+        EngineName::Native => threads::run(config, key, supervisor),
+        EngineName::Spdk => spdk::run(config, key, supervisor),
     }
 }
 

@@ -1,17 +1,19 @@
 //! The interface through which `fsd` manages a target: health, namespaces, writers and rates.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_lock::Semaphore;
+use flashweave_daemon::Supervisor;
 use flashweave_keys::PublicKey;
 use flashweave_proto::limits::MAX_NSID;
 use flashweave_proto::{
     Admit, Allot, Announce, Call, Catalog, CatalogEntry, Code, Configure, Failure, GroupId, Reply,
-    Request, TargetReport,
+    Request, TargetActivity, TargetReport, Tenant, TenantId,
 };
 use flashweave_reactor::Listener;
 use flashweave_rpc::{Credentials, Quorum, Service};
@@ -25,8 +27,10 @@ const ANNOUNCE_PAUSE: Duration = Duration::from_secs(1);
 /// Checks `fsd`'s calls, stores what they say, and has an engine carry them out.
 pub struct Manager<E> {
     engine: E,
-    pid: u32,
+    supervisor: Supervisor,
+    started: Instant,
     fallbacks: Vec<String>,
+    tenant_names: RefCell<BTreeMap<TenantId, String>>,
     /// Held from the check of a version until its list is in force.
     turn: Semaphore,
     erasing: Semaphore,
@@ -39,7 +43,7 @@ pub struct Manager<E> {
 }
 
 /// A manager that answers the other nodes, and nobody else.
-struct Guarded<E>(Manager<E>, PublicKey);
+struct Guarded<E>(Rc<Manager<E>>, PublicKey);
 
 impl<E: Engine> Service for Guarded<E> {
     async fn admit(&self, key: PublicKey) -> Result<(), Failure> {
@@ -53,18 +57,27 @@ impl<E: Engine> Service for Guarded<E> {
     }
 
     async fn answer(&self, _: PublicKey, request: Request) -> Result<Reply, Failure> {
-        Ok(self.0.answer(request.call).await?.into())
+        match request.call {
+            // So that `fsd` places around it at once, and asks nothing of drives that are being put away.
+            _ if self.0.supervisor.wants_stop() => {
+                Err(Failure::new(Code::Unavailable, "it is stopping"))
+            }
+            Some(Call::Measure(_)) => Ok(self.0.measure().await?.into()),
+            call => Ok(self.0.answer(call).await?.into()),
+        }
     }
 }
 
 impl<E: Engine> Manager<E> {
-    /// The manager of an engine that has just started. The other two go into its reports.
-    pub fn new(engine: E, pid: u32, fallbacks: Vec<String>) -> Self {
+    /// The manager of an engine that has just started. The fallbacks go into its reports.
+    pub fn new(engine: E, supervisor: Supervisor, fallbacks: Vec<String>) -> Self {
         let (turn, erasing) = (Semaphore::new(1), Semaphore::new(1));
         Self {
+            started: engine.handle().now(),
             engine,
-            pid,
+            supervisor,
             fallbacks,
+            tenant_names: RefCell::default(),
             turn,
             erasing,
             is_unpublished: Cell::new(false),
@@ -75,7 +88,7 @@ impl<E: Engine> Manager<E> {
 
     /// Announces the target to the metadata nodes, and answers their calls for ever.
     pub async fn serve(
-        self,
+        self: Rc<Self>,
         listener: Box<dyn Listener>,
         credentials: Rc<Credentials>,
         metadata: Vec<SocketAddr>,
@@ -124,11 +137,34 @@ impl<E: Engine> Manager<E> {
         self.report().await
     }
 
-    async fn report(&self) -> Result<TargetReport, Failure> {
+    pub(crate) fn engine(&self) -> &E {
+        &self.engine
+    }
+
+    pub(crate) fn supervisor(&self) -> &Supervisor {
+        &self.supervisor
+    }
+
+    /// Its number, until `fsd` has told the names; and none once it has been deleted.
+    pub(crate) fn tenant_name(&self, tenant: TenantId) -> Option<String> {
+        let names = self.tenant_names.borrow();
+        let told =
+            || names.get(&tenant).cloned().or_else(|| names.is_empty().then(|| tenant.to_string()));
+        Tenant::fixed_name(tenant).map(str::to_owned).or_else(told)
+    }
+
+    pub(crate) async fn measure(&self) -> Result<TargetActivity, Failure> {
+        let activity = self.engine.activity().await.map_err(engine_failed)?;
+        let uptime_ns = (self.engine.handle().now() - self.started).as_nanos() as u64;
+        Ok(TargetActivity { name: self.engine.info().name.clone(), uptime_ns, ..activity })
+    }
+
+    pub(crate) async fn report(&self) -> Result<TargetReport, Failure> {
         let drives = self.engine.health().await.map_err(engine_failed)?;
         Ok(TargetReport {
             info: self.engine.info().clone(),
-            pid: self.pid,
+            pid: self.supervisor.pid,
+            version: Some(self.supervisor.version.into()),
             configured: if self.is_unpublished.get() {
                 self.published.get()
             } else {
@@ -199,13 +235,19 @@ impl<E: Engine> Manager<E> {
     }
 
     /// Only the first of a version is stored, since the shares change many times a second.
-    async fn allot(&self, Allot { cluster_id, target, allotments }: Allot) -> Result<(), Failure> {
+    async fn allot(
+        &self,
+        Allot { cluster_id, target, allotments, names }: Allot,
+    ) -> Result<(), Failure> {
         let (version, known) = (allotments.version, self.allotted.get());
         let _turn = if known == Some(version) { None } else { Some(self.turn.acquire().await) };
         let stored = |catalog: &Catalog| catalog.allotments.as_ref().map_or(0, |it| it.version);
         self.check(cluster_id, &target, version, |catalog| {
             stored(catalog).max(self.allotted.get().unwrap_or(0))
         })?;
+        if !names.is_empty() {
+            self.tenant_names.replace(names.into_iter().map(|it| (it.tenant, it.name)).collect());
+        }
         self.engine.allot(&allotments.allotments).await.map_err(engine_failed)?;
         if self.allotted.get() < Some(version) {
             let has_any = |catalog: &Catalog| {

@@ -6,8 +6,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashweave_proto::{Allotment, Catalog, DriveHealth, Served, ShardVersion, TargetInfo};
+use flashweave_proto::{
+    Allotment, Catalog, DriveHealth, Served, ShardVersion, TargetActivity, TargetInfo,
+};
 use flashweave_reactor::Handle;
+
+use futures_util::future::join_all;
 
 use crate::drive::Volume;
 use crate::{Engine, Lane, Scope, Writers};
@@ -108,5 +112,16 @@ impl Engine for Native {
 
     async fn health(&self) -> io::Result<Vec<DriveHealth>> {
         Ok(self.lane.target.drives.iter().map(|drive| drive.health()).collect())
+    }
+
+    async fn activity(&self) -> io::Result<TargetActivity> {
+        let target = &self.lane.target;
+        Ok(target.meters.read(target.drives.len(), &target.connections()))
+    }
+
+    async fn stop(&self) {
+        self.lane.target.close().await;
+        // A flush that fails has said so in the log.
+        join_all(self.lane.ports.iter().map(|port| port.flush())).await;
     }
 }

@@ -2,6 +2,9 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::rc::Rc;
+
+use flashweave_daemon::Supervisor;
 
 use flashweave_keys::Key;
 use flashweave_nvme::{Portal, Transport};
@@ -9,9 +12,10 @@ use flashweave_proto::{DEFAULT_POOL, DriveInfo, EngineKind, TargetInfo};
 use flashweave_reactor::{Handle, outwait_predecessor};
 
 use flashweave_rpc::Credentials;
+use futures_lite::future;
 
 use crate::backing::Backing;
-use crate::{Config, DriveConfig, DriveError, Engine, EngineName, Error, Manager};
+use crate::{Config, DriveConfig, DriveError, Engine, EngineName, Error, Manager, metrics};
 
 /// The slower or weaker means that a target uses, which it logs once and reports always.
 #[derive(Clone, Default)]
@@ -55,23 +59,33 @@ impl Config {
         }
     }
 
-    /// Takes the management port. The future answers `fsd` there for ever.
+    /// Takes the ports for management and metrics. The future answers there, until the target has stopped.
     pub(crate) fn manage<E: Engine>(
         &self,
         key: &Key,
+        supervisor: &Supervisor,
         engine: E,
         fallbacks: Fallbacks,
     ) -> Result<impl Future<Output = ()> + use<E>, Error> {
         let handle: &Handle = engine.handle();
         let listener = take_port(self.manage.0, |address| handle.listen(address))?;
+        let scraped = self.metrics.map(|it| take_port(it.0, |address| handle.listen(address)));
+        let scraped = scraped.transpose()?;
         let portals: Vec<_> = engine.info().portals().iter().map(Portal::to_string).collect();
         tracing::info!("target {} serves {}", self.name, portals.join(", "));
         let metadata = self.metadata.iter().map(|address| address.0).collect();
-        Ok(Manager::new(engine, std::process::id(), fallbacks.0).serve(
-            listener,
-            Credentials::new(&self.cluster, key.clone()),
-            metadata,
-        ))
+        let (cluster, credentials) =
+            (self.cluster.to_string(), Credentials::new(&self.cluster, key.clone()));
+        let manager = Rc::new(Manager::new(engine, supervisor.clone(), fallbacks.0));
+        Ok(async move {
+            let (engine, supervisor) = (manager.engine(), manager.supervisor());
+            let _metrics = scraped
+                .map(|it| engine.handle().spawn(metrics::serve(manager.clone(), cluster, it)));
+            supervisor.ready();
+            let serving = manager.clone().serve(listener, credentials, metadata);
+            future::or(supervisor.stop_requested(), serving).await;
+            engine.stop().await;
+        })
     }
 }
 

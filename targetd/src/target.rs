@@ -16,6 +16,7 @@ use crate::access::{self, Permit, Writers};
 use crate::caps::Caps;
 use crate::controller::{Association, Controller, Journal, Signal};
 use crate::drive::Volume;
+use crate::meter::Meters;
 use crate::scheduler::{Board, Capacity, Payer};
 use crate::{Drive, lock};
 
@@ -24,6 +25,7 @@ pub struct Target {
     pub(crate) info: TargetInfo,
     pub(crate) drives: Vec<Arc<Drive>>,
     pub(crate) board: Arc<Board>,
+    pub(crate) meters: Meters,
     /// That of the nodes.
     secret: Secret,
     lanes: AtomicUsize,
@@ -45,6 +47,8 @@ struct Directory {
     last_controller_id: u16,
     /// The drives whose failure the hosts have been told of.
     failed_drives: BTreeSet<usize>,
+    /// The target is stopping.
+    is_closed: bool,
 }
 
 #[derive(Default)]
@@ -78,9 +82,9 @@ impl Directory {
     }
 
     fn outlaws(&self) -> impl Iterator<Item = &Arc<Controller>> {
-        self.controllers
-            .values()
-            .filter(|it| self.permit(&it.subsystem_nqn, &it.host_nqn) != Some(it.permit))
+        self.controllers.values().filter(|it| {
+            self.is_closed || self.permit(&it.subsystem_nqn, &it.host_nqn) != Some(it.permit)
+        })
     }
 }
 
@@ -97,8 +101,9 @@ impl Target {
         let info =
             TargetInfo { drives: drives.iter().map(|drive| drive.info.clone()).collect(), ..info };
         let drives = drives.into_iter().map(Arc::new).collect();
-        let (lanes, directory, controller_ended) = Default::default();
-        let target = Self { info, drives, board, secret, lanes, directory, controller_ended };
+        let (meters, lanes, directory, controller_ended) = Default::default();
+        let target =
+            Self { info, drives, board, meters, secret, lanes, directory, controller_ended };
         target.publish_namespaces(0);
         Arc::new(target)
     }
@@ -203,6 +208,23 @@ impl Target {
         }
     }
 
+    /// Disconnects all hosts, lets no more in, and waits until their commands have drained.
+    pub(crate) async fn close(&self) {
+        lock(&self.directory).is_closed = true;
+        self.fence(|_| true).await;
+    }
+
+    /// Each tenant's queues.
+    pub(crate) fn connections(&self) -> BTreeMap<TenantId, u64> {
+        let mut counts = BTreeMap::new();
+        for controller in lock(&self.directory).controllers.values() {
+            if let Some(payer) = &controller.payer {
+                *counts.entry(payer.tenant()).or_default() += controller.queue_count() as u64;
+            }
+        }
+        counts
+    }
+
     /// Makes a controller for a host that has connected an admin queue.
     pub(crate) fn create_controller(
         &self,
@@ -210,6 +232,10 @@ impl Target {
         admin: Arc<Signal>,
     ) -> Result<Arc<Controller>, Status> {
         let mut directory = lock(&self.directory);
+        // After any other refusal, Linux's host would not try again.
+        if directory.is_closed {
+            return Err(Status::CONTROLLER_BUSY);
+        }
         let Association { subsystem_nqn, host_nqn, .. } = &association;
         let subsystem = directory.subsystems.get(subsystem_nqn);
         // Whether a tenant or a namespace of some name exists is not told to a stranger.

@@ -1,6 +1,5 @@
 //! The native engine's threads: one for each reactor, one for each port, and one for management.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, mpsc};
@@ -8,6 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use async_channel::Sender;
+use flashweave_daemon::Supervisor;
 use flashweave_keys::Key;
 use flashweave_nvme::Portal;
 use flashweave_reactor::{Reactor, Spin};
@@ -29,7 +29,7 @@ enum Arrival {
 /// Blocks until the next host comes to one port.
 type Door = Box<dyn Fn() -> io::Result<Arrival> + Send>;
 
-pub(crate) fn run(config: &Config, key: &Key) -> Result<Infallible, Error> {
+pub(crate) fn run(config: &Config, key: &Key, supervisor: &Supervisor) -> Result<(), Error> {
     let reactor = Reactor::new(Spin::NEVER).map_err(Error::Reactor)?;
     let mut fallbacks = Fallbacks::default();
     if let Some(reason) = reactor.fallback_reason() {
@@ -58,7 +58,7 @@ pub(crate) fn run(config: &Config, key: &Key) -> Result<Infallible, Error> {
         backings.iter().map(|backing| backing.attach(&reactor)),
         0,
     );
-    let management = config.manage(key, Native::new(lane), fallbacks)?;
+    let management = config.manage(key, supervisor, Native::new(lane), fallbacks)?;
 
     let lanes = config
         .reactor_cores()
@@ -72,7 +72,7 @@ pub(crate) fn run(config: &Config, key: &Key) -> Result<Infallible, Error> {
         accepting.map_err(Error::Reactor)?;
     }
     reactor.block_on(management);
-    unreachable!("management serves for ever")
+    Ok(())
 }
 
 /// A target whose RDMA adapter is away still serves its data, over TCP.
@@ -122,6 +122,7 @@ fn start_reactor(
             Ok(reactor) => reactor,
             Err(error) => return drop(report.send(error)),
         };
+        target.meters.add_reactor(reactor.handle());
         drop(report);
         let disks = backings.iter().map(|backing| backing.attach(&reactor));
         let lane = Lane::new(reactor.handle(), &target, disks, budget);

@@ -28,7 +28,8 @@ impl Service for Proxy {
 
     async fn answer(&self, _: PublicKey, request: Request) -> Result<Reply, Failure> {
         let call = request.call.unwrap();
-        self.count.fetch_add((!matches!(call, Call::Listen(_))).into(), SeqCst);
+        self.count
+            .fetch_add((!matches!(call, Call::Listen(_) | Call::ReportMoved(_))).into(), SeqCst);
         let reply = self.fsd.exchange(request.group, request.origin, call, Duration::from_secs(60));
         reply.await.map_err(|_| Code::NotLeader.into())
     }

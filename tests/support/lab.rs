@@ -144,10 +144,19 @@ impl Lab {
         nodes.iter().for_each(|node| {
             kill_process(Pid::from_raw(self.pid(node)).unwrap(), Signal::KILL).unwrap()
         });
-        for node in nodes {
-            let pid_file = std::fs::File::open(self.path(&format!("lab/{node}/pid"))).unwrap();
-            wait_until("a killed node has gone", || pid_file.try_lock_shared().is_ok());
-        }
+        nodes.iter().for_each(|node| self.wait_until_gone(node));
+    }
+
+    /// Sends SIGTERM, and waits until the node has gone.
+    pub(crate) fn stop(&self, node: &str) {
+        self.signal(node, Signal::TERM);
+        self.wait_until_gone(node);
+        assert!(self.text(&format!("lab/{node}/log")).trim_end().ends_with("stopped"));
+    }
+
+    fn wait_until_gone(&self, node: &str) {
+        let pid_file = std::fs::File::open(self.path(&format!("lab/{node}/pid"))).unwrap();
+        wait_until("a node has gone", || pid_file.try_lock_shared().is_ok());
     }
 
     /// Restarts a node with more keys at the top of its configuration.

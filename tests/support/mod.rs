@@ -43,6 +43,21 @@ pub(crate) fn has_spdk() -> bool {
     found
 }
 
+/// Says that the test was skipped if one of these is not installed.
+pub(crate) fn has_programs(programs: &[&str]) -> bool {
+    let missing = programs.iter().find(|program| !is_on_path(program));
+    missing.inspect(|program| skip(&format!("{program} is not on PATH"))).is_none()
+}
+
+/// A process that is killed when dropped.
+pub(crate) struct Running(pub(crate) std::process::Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        drop((self.0.kill(), self.0.wait()));
+    }
+}
+
 /// Puts the stand-in for NVIDIA's driver into the lab's folder.
 pub(crate) fn build_gpu_driver(lab: &Lab) {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/gpu/driver.c");

@@ -1,21 +1,25 @@
 //! Administration: the cluster's status, layouts, block namespaces, tenants and their policies, its
 //! care for the data, and its nodes.
 
+mod activity;
 mod address;
 mod healing;
 mod layout;
 mod namespace;
 mod nodes;
 mod policy_file;
+mod probe;
 mod qos;
 mod status;
 mod tenant;
 
+pub use self::activity::{Activity, ClientActivity, Io, Monitor, TargetActivity, TenantActivity};
 pub use self::address::Address;
 pub use self::healing::{CheckStep, LostFile, Scrub, Settings, SettingsChange, Work, WorkKind};
 pub use self::layout::{LayoutChange, Placement, SegmentPlacement};
 pub use self::namespace::{Hosts, Namespace, NamespaceChange, NamespaceState};
 pub use self::policy_file::PolicyFile;
+pub use self::probe::{ClockOffset, Reach};
 pub use self::qos::{Applied, Floors, Policy, PolicyChange, TenantService};
 pub use self::status::{
     DriveCounters, DriveState, DriveStatus, NodeState, NodeStatus, Role, Status,

@@ -79,6 +79,12 @@ pub struct NodeStatus {
     pub leader: bool,
     /// Its process id on its own host, unless it is down.
     pub pid: Option<u32>,
+    /// Its release, if it answers and tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// It is a metadata node that has yet to catch up with the leader.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lagging: bool,
     /// Where clients reach it.
     pub address: String,
     /// A target's failure domain.
@@ -242,7 +248,7 @@ impl Status {
 }
 
 fn metadata_node(report: NodeReport) -> NodeStatus {
-    let NodeReport { name, address, pid, leader, joining } = report;
+    let NodeReport { name, address, pid, leader, joining, version, lagging } = report;
     let state = match (pid, joining) {
         (None, _) => NodeState::Down,
         (_, Some(true)) => NodeState::Starting,
@@ -254,6 +260,8 @@ fn metadata_node(report: NodeReport) -> NodeStatus {
         state,
         leader,
         pid,
+        version,
+        lagging: lagging == Some(true),
         address,
         failure_domain: None,
         engine: None,
@@ -293,6 +301,8 @@ fn target_node(status: TargetStatus) -> NodeStatus {
         state,
         leader: false,
         pid: report.as_ref().map(|report| report.pid),
+        version: report.as_ref().and_then(|report| report.version.clone()),
+        lagging: false,
         address: info.nvme_address,
         failure_domain: Some(info.failure_domain),
         fallbacks: report.map(|report| report.fallbacks).unwrap_or_default(),

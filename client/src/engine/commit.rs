@@ -74,6 +74,7 @@ impl Run {
             stored: Vec::new(),
             _permit: permit,
         };
+        engine.count_written(len);
         run.store(engine);
         run
     }

@@ -59,7 +59,10 @@ impl OpenFile {
             while let Some((start, spans)) = deliveries.next().await {
                 outcomes.extend(spans.into_iter().map(|(within, outcome)| {
                     let delivery = match outcome {
-                        Ok((drive, crcs)) => Delivery::Unchecked(drive, crcs),
+                        Ok((drive, crcs)) => {
+                            self.engine.count_read(within.len());
+                            Delivery::Unchecked(drive, crcs)
+                        }
                         Err(error) => Delivery::Failed(error.to_string()),
                     };
                     (start + within.start as u64..start + within.end as u64, delivery)

@@ -14,6 +14,7 @@ mod file;
 mod held;
 mod intake;
 mod known;
+mod meters;
 mod migrate;
 mod read;
 mod read_ahead;
@@ -43,6 +44,8 @@ pub(crate) use self::deliver::Delivery;
 pub use self::file::OpenFile;
 pub(crate) use self::held::Hearer;
 pub use self::intake::Intake;
+pub use self::meters::Meter;
+use self::meters::Meters;
 pub use self::migrate::Migration;
 pub use self::read_ahead::{ReadAhead, Window};
 use self::stream::Stream;
@@ -81,6 +84,7 @@ pub struct Engine {
     commits: Rc<Chores>,
     /// Present if this client caches.
     pub(crate) hearer: OnceCell<Weak<dyn Hearer>>,
+    meters: Meters,
     is_closed: Cell<bool>,
 }
 
@@ -115,6 +119,7 @@ impl Engine {
             packs: RefCell::default(),
             written: RefCell::default(),
             hearer: OnceCell::new(),
+            meters: Meters::default(),
             is_closed: Cell::new(false),
         });
         upkeep::start(&engine);
@@ -146,6 +151,11 @@ impl Engine {
         {
             return (Some(Transport::Tcp), None);
         }
+        self.connect_to(target).await
+    }
+
+    /// The same, and it always connects.
+    pub(crate) async fn connect_to(&self, target: &Target) -> (Option<Transport>, Option<String>) {
         let route = async {
             let map = self.fresh_map().await.map_err(|failure| failure.to_string())?;
             let drive =

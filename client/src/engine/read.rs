@@ -164,7 +164,7 @@ impl Engine {
         offset: u64,
         mut buffer: &mut [u8],
     ) -> Result<std::result::Result<(), ReadError>> {
-        let (mut parts, mut at) = (Vec::new(), offset);
+        let (mut parts, mut at, len) = (Vec::new(), offset, buffer.len());
         for part in parts_of(page, offset..offset + buffer.len() as u64) {
             let part = part?;
             let (gap, to) = buffer
@@ -179,13 +179,15 @@ impl Engine {
         }
         fill_gap(&page.inode, at, buffer);
         if parts.is_empty() {
+            self.count_read(len);
             return Ok(Ok(()));
         }
         let map = &*self.map_with(parts.iter().map(|(part, _)| part.segment)).await?;
         let reads = parts
             .into_iter()
             .map(|(part, to)| self.reader.read(part.blob(map), part.blob_offset, to));
-        let outcome = stream::iter(reads).buffer_unordered(BLOB_DEPTH).try_collect().await;
+        let outcome = stream::iter(reads).buffer_unordered(BLOB_DEPTH).try_collect::<()>().await;
+        self.count_read(if outcome.is_ok() { len } else { 0 });
         self.report_suspects();
         Ok(outcome)
     }

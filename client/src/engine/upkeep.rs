@@ -117,6 +117,7 @@ impl Engine {
             self.chores.all_finished().await;
             futures_lite::future::zip(self.session.close(), self.registry_session.close()).await;
         };
-        self.handle.timeout(CLOSE_TIMEOUT, farewell).await;
+        futures_lite::future::zip(self.handle.timeout(CLOSE_TIMEOUT, farewell), self.report_last())
+            .await;
     }
 }

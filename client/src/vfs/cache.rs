@@ -96,6 +96,11 @@ impl Cache {
         Self { inodes: HashMap::new(), directories: HashMap::new(), bytes: 0, limit_bytes, salt }
     }
 
+    /// About how much memory it takes.
+    pub(super) fn used_bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub(super) fn contains(&self, id: InodeId) -> bool {
         self.inodes.contains_key(&id)
     }

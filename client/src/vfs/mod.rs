@@ -12,6 +12,7 @@ mod cache;
 mod handle;
 mod leases;
 mod locks;
+mod metrics;
 mod names;
 mod open;
 mod prefetch;
@@ -36,6 +37,7 @@ pub use self::names::{NewNode, RenameMode};
 use self::open::OpenFiles;
 pub use self::prefetch::Data;
 pub use self::runner::Runner;
+pub use crate::engine::Meter;
 use crate::engine::{Budget, Engine, Hearer};
 use crate::{Metadata, Result};
 

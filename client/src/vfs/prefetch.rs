@@ -30,6 +30,10 @@ const IDLE: Duration = Duration::from_secs(2);
 pub struct Data(Vec<(Rc<Block>, Range<usize>)>);
 
 impl Data {
+    /// How many there are.
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|(_, range)| range.len()).sum()
+    }
     /// The bytes, in order.
     pub fn slices(&self) -> Vec<IoSlice<'_>> {
         self.0.iter().map(|(block, range)| IoSlice::new(&block.buffer[range.clone()])).collect()

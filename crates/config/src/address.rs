@@ -15,20 +15,44 @@ impl TryFrom<String> for Address {
     type Error = Invalid;
 
     fn try_from(text: String) -> Result<Self, Invalid> {
-        let refuse = |why: &str| {
-            Invalid(format!("{text:?} is not an address such as \"127.0.0.1:7420\": {why}"))
-        };
-        let found = text.trim().to_socket_addrs().map_err(|error| refuse(&error.to_string()))?;
-        // Every node must choose alike among a name's addresses.
-        match found.min() {
-            Some(address) if address.port() == 0 => Err(refuse("the port is zero")),
-            Some(address) if address.ip().is_unspecified() => {
-                Err(refuse("others must be able to connect to it"))
+        match ListenAddress::try_from(text.clone())? {
+            ListenAddress(address) if address.ip().is_unspecified() => {
+                Err(refusal(&text, "others must be able to connect to it"))
             }
-            Some(address) => Ok(Self(address)),
-            None => Err(refuse("the host has no address")),
+            ListenAddress(address) => Ok(Self(address)),
         }
     }
+}
+
+/// As an [`Address`] that no node is told of, and so may be all of a host's: `0.0.0.0:9420`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ListenAddress(pub SocketAddr);
+
+impl TryFrom<String> for ListenAddress {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        text.parse()
+    }
+}
+
+impl std::str::FromStr for ListenAddress {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let found = text.trim().to_socket_addrs().map_err(|it| refusal(text, &it.to_string()))?;
+        // Every node must choose alike among a name's addresses.
+        match found.min() {
+            Some(address) if address.port() == 0 => Err(refusal(text, "the port is zero")),
+            Some(address) => Ok(Self(address)),
+            None => Err(refusal(text, "the host has no address")),
+        }
+    }
+}
+
+fn refusal(text: &str, why: &str) -> Invalid {
+    Invalid(format!("{text:?} is not an address such as \"127.0.0.1:7420\": {why}"))
 }
 
 /// One address, or a list of them.

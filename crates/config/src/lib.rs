@@ -11,7 +11,7 @@ mod pci;
 mod quantity;
 mod size;
 
-pub use address::{Address, Addresses};
+pub use address::{Address, Addresses, ListenAddress};
 pub use file::{Error, KEY_PREFIX, Version, load, parse, read_text, relative_to};
 pub use name::Name;
 pub use pci::PciAddress;

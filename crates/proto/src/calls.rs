@@ -114,6 +114,10 @@ calls! {
     GetHostSecret -> HostSecret,
     Enforce -> Enforced,
     GetConsumption -> Consumption,
+    Measure -> TargetActivity,
+    ReportMoved -> NextReport,
+    GetActivity -> Activity,
+    GetClock -> Clock,
 }
 
 variants!(Call: Held(Box<Held>));
@@ -127,7 +131,7 @@ variants!(Reply:
     Failure, Done, Inode, FileMap, Listing, Committed, Segment, Claim, Shares, ClusterMap,
     ClusterStatus, NodeReport, TargetReport, BlockNamespace, Xattrs, Stepped, Usage, Notices, Locks,
     Replica, Members, BackupPart, Settings, Scrub, Checked,
-    Policies, HostSecret, Enforced, Consumption,
+    Policies, HostSecret, Enforced, Consumption, TargetActivity, NextReport, Activity, Clock,
 );
 
 variants!(Command: RegisterTarget(TargetInfo), GrantedShares(Shares));

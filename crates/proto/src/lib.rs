@@ -4,6 +4,7 @@
 //! [`Failure`] is the error that crosses the wire, and [`Mirrored::spans`] is the striping arithmetic.
 #![forbid(unsafe_code)]
 
+mod activity;
 mod calls;
 mod cluster;
 mod engine;

@@ -77,6 +77,15 @@ impl Tenant {
     /// The name of [`TenantId::UPKEEP`].
     pub const UPKEEP: &str = "upkeep";
 
+    /// The name of a tenant that every cluster has.
+    pub fn fixed_name(id: TenantId) -> Option<&'static str> {
+        match id {
+            TenantId::DEFAULT => Some(Self::DEFAULT),
+            TenantId::UPKEEP => Some(Self::UPKEEP),
+            _ => None,
+        }
+    }
+
     /// Whether it has namespaces on the drives.
     pub fn has_files(&self) -> bool {
         self.id != TenantId::UPKEEP && self.state() != TenantState::Erased

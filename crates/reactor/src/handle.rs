@@ -3,6 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -44,6 +46,23 @@ struct Shared {
     /// Weak, because the tasks that it owns hold handles.
     executor: Weak<LocalExecutor<'static>>,
     timers: Timers,
+    busy: BusyTime,
+}
+
+/// For how long a reactor has had tasks to run. Polling for work does not count. Any thread may read it.
+#[derive(Clone, Default)]
+pub struct BusyTime(Arc<AtomicU64>);
+
+impl BusyTime {
+    /// So far.
+    pub fn get(&self) -> Duration {
+        Duration::from_nanos(self.0.load(Relaxed))
+    }
+
+    /// Only the reactor's own thread adds.
+    pub(crate) fn add(&self, time: Duration) {
+        self.0.store(self.0.load(Relaxed) + time.as_nanos() as u64, Relaxed);
+    }
 }
 
 /// A task's way to its reactor. It derefs to the [`Platform`].
@@ -119,6 +138,11 @@ impl Handle {
         bytes
     }
 
+    /// How busy its reactor has been.
+    pub fn busy_time(&self) -> &BusyTime {
+        &self.0.busy
+    }
+
     pub(crate) fn timers(&self) -> &Timers {
         &self.0.timers
     }
@@ -136,8 +160,8 @@ impl Scheduler {
     /// A scheduler with no tasks.
     pub fn new(platform: Box<dyn Platform>) -> Self {
         let executor = Rc::new(LocalExecutor::new());
-        let shared =
-            Shared { platform, executor: Rc::downgrade(&executor), timers: Timers::default() };
+        let (timers, busy) = Default::default();
+        let shared = Shared { platform, executor: Rc::downgrade(&executor), timers, busy };
         Self { executor, handle: Handle(Rc::new(shared)) }
     }
 

@@ -4,7 +4,7 @@
 //! the [`Socket`] and [`Disk`] traits. [`Reactor`] supplies them from Linux, on io_uring or epoll.
 //! The simulator supplies its own [`Platform`] to a [`Scheduler`], and so runs the shipped code.
 //!
-//! Its `unsafe` code is in `buffer`, `fork`, `memory`, `os::child`, `os::uring`, `region` and `remote`.
+//! Its `unsafe` code is in `buffer`, `fork`, `memory`, `os::child`, `os::nvme`, `os::uring`, `region` and `remote`.
 
 mod buffer;
 mod disk;
@@ -23,11 +23,13 @@ pub use async_executor::Task;
 pub use buffer::{Buffer, Pool};
 pub use disk::{Completion, Completions, Disk, DiskOp, DiskRequest};
 pub use fork::{PerProcess, Process};
-pub use handle::{Handle, Platform, Scheduler};
+pub use handle::{BusyTime, Handle, Platform, Scheduler};
 pub use lobby::{Lobby, Seat};
 pub use memory::MemoryDisk;
 pub use net::{Listener, Socket};
-pub use os::{Kernel, Poller, Reactor, Spin, Watched, outwait_predecessor, spawn_tied};
+pub use os::{
+    Kernel, Poller, Reactor, Spin, Watched, outwait_predecessor, read_nvme_log, spawn_tied,
+};
 pub use region::Region;
 pub use remote::Remote;
 pub use timer::Sleep;

@@ -35,6 +35,9 @@ pub trait Service: 'static {
         future::pending().await
     }
 
+    /// Hears that the holder of this key has one connection more, or one less.
+    fn count_connection(&self, _key: PublicKey, _change: isize) {}
+
     /// Answers a request from the holder of this key.
     async fn answer(&self, key: PublicKey, request: Request) -> Result<Reply, Failure>;
 }
@@ -98,7 +101,10 @@ impl<S: Service> Server<S> {
             Ok(key) => {
                 let sending = async { Err(outbox.pump(&channel).await) };
                 let work = future::or(self.receive(key, reader, &channel, &outbox), sending);
-                self.explain(&channel, &outbox, future::or(self.watch(key), work).await).await
+                self.service.count_connection(key, 1);
+                let ending = future::or(self.watch(key), work).await;
+                self.service.count_connection(key, -1);
+                self.explain(&channel, &outbox, ending).await
             }
             Err(error) => Err(error),
         };

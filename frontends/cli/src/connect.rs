@@ -25,6 +25,11 @@ impl Connection {
         Ok(Client::new(self.config()?.1)?)
     }
 
+    /// A client that gives up after `timeout`, unless the command line has another.
+    pub(crate) fn hasty_client(&self, timeout: Duration) -> Result<Client> {
+        Ok(Client::new(self.config()?.1.with_timeout(self.timeout.unwrap_or(timeout)))?)
+    }
+
     /// A client of another cluster than the one that is named.
     pub(crate) fn client_of(&self, cluster_file: &Path) -> Result<Client> {
         Ok(Client::new(self.load(cluster_file)?)?)

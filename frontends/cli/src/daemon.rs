@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use flashweave_daemon::Supervisor;
 use flashweave_keys::Key;
 use flashweave_reactor::outwait_predecessor;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
@@ -26,20 +27,24 @@ impl Daemon {
     pub(crate) fn run_targetd(&self) -> Result<()> {
         let config = flashweave_targetd::Config::load(&self.config)?;
         let key = Key::load_for_node(&config.key_file)?;
-        self.run(config.pid_file.as_deref(), || {
-            Ok(flashweave_targetd::run(&config, &key).map(drop)?)
+        self.run(config.pid_file.as_deref(), |supervisor| {
+            Ok(flashweave_targetd::run(&config, &key, supervisor)?)
         })
     }
 
     pub(crate) fn run_fsd(&self) -> Result<()> {
         let config = flashweave_fsd::Config::load(&self.config)?;
         let key = Key::load_for_node(&config.key_file)?;
-        self.run(config.pid_file.clone().as_deref(), || {
-            Ok(flashweave_fsd::run(config, &key).map(drop)?)
+        self.run(config.pid_file.clone().as_deref(), |supervisor| {
+            Ok(flashweave_fsd::run(config, &key, supervisor)?)
         })
     }
 
-    fn run(&self, pid_file: Option<&Path>, serve: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn run(
+        &self,
+        pid_file: Option<&Path>,
+        serve: impl FnOnce(&Supervisor) -> Result<()>,
+    ) -> Result<()> {
         if self.check {
             return crate::output::say(format!("{} is valid", self.config.display()));
         }
@@ -52,10 +57,14 @@ impl Daemon {
             Resource::Nofile,
             Rlimit { current: limit.maximum, ..limit },
         );
-        let _held = pid_file
+        let held = pid_file
             .map(|path| hold_pid_file(path).with_context(|| format!("pid file {}", path.display())))
             .transpose()?;
-        serve()
+        // The node counts as running until its process has ended.
+        std::mem::forget(held);
+        serve(&Supervisor::of_process(crate::VERSION)?)?;
+        tracing::info!("stopped");
+        Ok(())
     }
 }
 

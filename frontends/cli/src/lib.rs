@@ -9,11 +9,14 @@ mod connect;
 mod copy;
 mod daemon;
 mod demo;
+mod doctor;
 mod files;
 mod gpu_check;
 mod interrupt;
 mod lab;
 mod layout;
+mod logging;
+mod manual;
 mod migrate;
 mod mount;
 mod namespace;
@@ -22,20 +25,28 @@ mod place;
 mod private;
 mod program;
 mod side;
+mod smart;
 mod status;
 mod tenants;
+mod top;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::connect::Connection;
 
+/// A package's build gives its own.
+const VERSION: &str = match option_env!("FLASHWEAVE_VERSION") {
+    Some(version) => version,
+    None => env!("CARGO_PKG_VERSION"),
+};
+
 /// Shared flash storage for GPU training clusters
 #[derive(Parser)]
-#[command(name = "flashweave", version, max_term_width = 100)]
+#[command(name = "flashweave", version = VERSION, max_term_width = 100)]
 #[command(after_help = "Example:
   flashweave up --dir lab
   export FLASHWEAVE_CLUSTER=lab/cluster.toml
@@ -43,6 +54,8 @@ use crate::connect::Connection;
 struct Cli {
     #[command(flatten)]
     connection: Connection,
+    #[command(flatten)]
+    logging: logging::Logging,
     #[command(subcommand)]
     command: Command,
 }
@@ -53,6 +66,8 @@ enum Command {
     Up(lab::Up),
     Down(lab::Down),
     Status(status::ShowStatus),
+    Top(top::Top),
+    Doctor(doctor::Doctor),
     Cp(copy::Cp),
     Ls(files::Ls),
     Stat(files::Stat),
@@ -84,6 +99,9 @@ enum Command {
     Meta(admin::MetaCommand),
     Bench(bench::Bench),
     GpuCheck(gpu_check::GpuCheck),
+    Smart(smart::ShowSmart),
+    Completions(manual::Completions),
+    Manual(manual::Manual),
     /// Run a storage node
     #[command(after_help = "Example:\n  flashweave targetd --config /etc/flashweave/targetd.toml")]
     Targetd(daemon::Daemon),
@@ -97,8 +115,8 @@ enum Command {
 pub fn main(arguments: Vec<OsString>, launcher: Option<Vec<OsString>>) -> u8 {
     let arguments = mount::translate(arguments);
     program::remember(&arguments, launcher);
-    let Cli { connection, command } = Cli::parse_from(arguments);
-    output::start_logging(match &command {
+    let Cli { connection, logging, command } = Cli::parse_from(arguments);
+    logging.start(match &command {
         Command::Targetd(_) | Command::Fsd(_) => true,
         Command::Mount(mount) => mount.serves(),
         _ => false,
@@ -128,7 +146,9 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Demo(demo) => demo.run(),
         Command::Up(up) => up.run(),
         Command::Down(down) => down.run(),
-        Command::Status(status) => status.run(&connection.client()?),
+        Command::Status(status) => status.run(connection),
+        Command::Top(top) => top.run(connection),
+        Command::Doctor(doctor) => doctor.run(connection),
         Command::Cp(cp) => cp.run(connection),
         Command::Ls(ls) => ls.run(&connection.client()?),
         Command::Stat(stat) => stat.run(&connection.client()?),
@@ -152,6 +172,9 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Meta(meta) => meta.run(connection),
         Command::Bench(bench) => bench.run(connection),
         Command::GpuCheck(check) => check.run(&connection.client()?),
+        Command::Smart(smart) => smart.run(),
+        Command::Completions(completions) => completions.run(Cli::command()),
+        Command::Manual(manual) => manual.run(Cli::command()),
         Command::Targetd(daemon) => daemon.run_targetd(),
         Command::Fsd(daemon) => daemon.run_fsd(),
     }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
-use tracing::Level;
 
 /// The failures of a command that goes on after one. Each was reported when it happened.
 #[derive(Debug, Default)]
@@ -72,6 +71,9 @@ fn is_general(error: &anyhow::Error) -> bool {
 
 pub(crate) fn complain(error: &anyhow::Error) {
     if !error.is::<Failures>() {
+        if crate::logging::is_json() {
+            return tracing::error!("{error:#}");
+        }
         let lines: Vec<_> = format!("{error:#}").lines().map(printable).collect();
         drop(writeln!(io::stderr(), "flashweave: {}", lines.join("\n  ")));
     }
@@ -139,16 +141,4 @@ pub(crate) fn progress(total: Option<u64>) -> ProgressBar {
         bar.enable_steady_tick(Duration::from_millis(200));
     }
     bar
-}
-
-/// Daemons log what they do, with the time. Commands log only warnings. `FLASHWEAVE_LOG` sets the level.
-pub(crate) fn start_logging(is_daemon: bool) {
-    let chosen = std::env::var("FLASHWEAVE_LOG").ok().and_then(|level| level.parse().ok());
-    let level = chosen.unwrap_or(if is_daemon { Level::INFO } else { Level::WARN });
-    let logger = tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_max_level(level)
-        .with_target(false)
-        .log_internal_errors(false);
-    if is_daemon { logger.init() } else { logger.without_time().init() }
 }

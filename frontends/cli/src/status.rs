@@ -1,26 +1,38 @@
 //! `status`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use flashweave_client::Client;
+use anyhow::{Result, ensure};
 use flashweave_client::admin::{DriveState, NodeState, NodeStatus, Status};
 use flashweave_config::Size;
 
+use crate::connect::{Connection, parse_time};
 use crate::output::{self, say, table, word};
+
+const POLL: Duration = Duration::from_millis(250);
+/// Enough for a status in which a frozen node is waited for.
+const ATTEMPT: Duration = Duration::from_secs(3);
 
 /// Show the nodes, the drives, and whether all data has all its copies
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  flashweave status --json")]
+#[command(
+    after_help = "Example:\n  flashweave status --json\n  flashweave status --wait 10m && reboot"
+)]
 pub(crate) struct ShowStatus {
+    /// First wait until all data has all its copies, and every node is up and has caught up. Fail after so long
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    wait: Option<Duration>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
 }
 
 impl ShowStatus {
-    pub(crate) fn run(&self, client: &Client) -> Result<()> {
-        let status = client.status()?;
+    pub(crate) fn run(&self, connection: &Connection) -> Result<()> {
+        let status = match self.wait {
+            Some(limit) => wait_until_whole(connection, limit)?,
+            None => connection.client()?.status()?,
+        };
         if self.json {
             return output::json(&status);
         }
@@ -43,7 +55,7 @@ impl ShowStatus {
             [
                 node.name.clone(),
                 role,
-                word(node.state),
+                word(node.state) + if node.lagging { " (behind)" } else { "" },
                 node.pid.map_or("-".into(), |pid| pid.to_string()),
                 address_in_use(node),
                 node.failure_domain.clone().unwrap_or_default(),
@@ -52,9 +64,13 @@ impl ShowStatus {
                     .clone()
                     .or(node.engine.as_ref().map(|_| "-".into()))
                     .unwrap_or_default(),
+                node.version.clone().unwrap_or_default(),
             ]
         });
-        table(["NODE", "ROLE", "STATE", "PID", "ADDRESS", "DOMAIN", "ENGINE", "TRANSPORT"], nodes)?;
+        table(
+            ["NODE", "ROLE", "STATE", "PID", "ADDRESS", "DOMAIN", "ENGINE", "TRANSPORT", "VERSION"],
+            nodes,
+        )?;
         say("")?;
         let drives = status.nodes.iter().flat_map(|node| &node.drives).map(|drive| {
             let drain = match drive.used_bytes > drive.block_bytes {
@@ -84,6 +100,39 @@ impl ShowStatus {
         warn_of_fallbacks(&status);
         Ok(())
     }
+}
+
+fn wait_until_whole(connection: &Connection, limit: Duration) -> Result<Status> {
+    let (client, started) = (connection.hasty_client(ATTEMPT)?, Instant::now());
+    let bar = output::progress(None).with_style(indicatif::ProgressStyle::default_spinner());
+    loop {
+        let obstacle = match client.status() {
+            Err(error) if error.kind() != flashweave_client::ErrorKind::Unavailable => {
+                return Err(error.into());
+            }
+            Err(error) => error.to_string(),
+            Ok(status) => match shortcomings(&status) {
+                all if all.is_empty() => return Ok(status),
+                all => all.join("; "),
+            },
+        };
+        ensure!(
+            started.elapsed() < limit,
+            "the cluster is not whole after {}: {obstacle}",
+            humantime::format_duration(limit)
+        );
+        bar.set_message(output::printable(&obstacle));
+        std::thread::sleep(POLL);
+    }
+}
+
+/// Why it is not safe to take a node away.
+pub(crate) fn shortcomings(status: &Status) -> Vec<String> {
+    let nodes = status.nodes.iter().filter_map(|node| match node.state {
+        NodeState::Up => node.lagging.then(|| format!("{} has yet to catch up", node.name)),
+        state => Some(format!("{} is {}", node.name, word(state))),
+    });
+    nodes.chain((!status.healthy).then(|| health(status))).collect()
 }
 
 /// A target's ports on the transport that this client uses.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::net::SocketAddr;
 use std::num::NonZero;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use flashweave_client::Config;
 use flashweave_client::vfs::Runner;
+use flashweave_metrics::Page;
 use fuser::{MountOption, Session, SessionACL};
 
 use crate::Mounted;
@@ -31,6 +33,10 @@ pub struct Options {
     pub cache_bytes: usize,
     /// What differs from a writable mount for its owner alone, without devices and set-user-ID.
     pub flags: Vec<Flag>,
+    /// Where Prometheus scrapes it.
+    pub metrics: Option<SocketAddr>,
+    /// The release that its metrics name.
+    pub version: &'static str,
 }
 
 /// A choice of `mount`'s.
@@ -66,6 +72,9 @@ pub enum Error {
         /// What the system said.
         reason: io::Error,
     },
+    /// The port for metrics is not to be had.
+    #[error("cannot serve metrics on {0}: {1}")]
+    Metrics(SocketAddr, io::Error),
     /// The kernel's connection broke.
     #[error("the mount failed: {0}")]
     Serve(io::Error),
@@ -90,7 +99,13 @@ impl Options {
 
     /// The defaults, for the cluster of this cluster file.
     pub fn new(source: PathBuf) -> Self {
-        Self { source, cache_bytes: Self::DEFAULT_CACHE_BYTES, flags: Vec::new() }
+        Self {
+            source,
+            cache_bytes: Self::DEFAULT_CACHE_BYTES,
+            flags: Vec::new(),
+            metrics: None,
+            version: env!("CARGO_PKG_VERSION"),
+        }
     }
 
     fn for_fuse(&self) -> fuser::Config {
@@ -136,12 +151,26 @@ impl Mount {
             ..options.clone()
         };
         let shortcuts = Arc::new(Shortcuts::default());
-        let shared = shortcuts.clone();
+        let (shared, cluster) = (shortcuts.clone(), config.cluster().to_owned());
         let runner =
             Arc::new(Runner::start(config, options.cache_bytes, |vfs| Server::new(vfs, shared))?);
         let mut stopper = Stopper { runner: runner.clone(), mounted: None };
         let mount = || {
             let root = runner.run(async |server| server.greet().await)?;
+            if let Some(address) = options.metrics {
+                let (timings, version) = (shortcuts.timings.clone(), options.version);
+                let (host, place) =
+                    (flashweave_client::host_name(), directory.display().to_string());
+                let begin = move || {
+                    let mut page = Page::new(&cluster, &host, "mount", version);
+                    page.gauge("mount_info", "Where it is mounted", &[("directory", &place)], 1.0);
+                    timings.add_metrics(&mut page);
+                    page
+                };
+                let serving =
+                    runner.run(async |server| Ok(server.vfs.serve_metrics(address, begin)));
+                serving?.map_err(|error| Error::Metrics(address, error))?;
+            }
             let dispatcher = Dispatcher { runner: runner.clone(), shortcuts, root };
             let session = Session::new(dispatcher, &directory, &options.for_fuse())
                 .map_err(explain)

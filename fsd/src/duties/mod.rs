@@ -30,6 +30,7 @@ pub(crate) async fn of_registry(node: Rc<Node>) {
             own.handle.sleep(20 * ROUND).await;
             own.exports.tidy(own.handle.now());
             own.healing.rest();
+            own.clients.tidy(own.handle.now());
         }
     });
     loop {

@@ -13,7 +13,7 @@ const LISTED_FILES: usize = 1000;
 const WAIT: Duration = Duration::from_millis(300);
 
 impl Node {
-    pub(crate) async fn health(&self) -> Result<Health, Failure> {
+    pub(crate) async fn health(&self, search_age: Duration) -> Result<Health, Failure> {
         let (survey, view) = (self.survey().await?, self.shard.view()?);
         let flaws = view.all_flaws()?;
         let mut health = Health {
@@ -33,20 +33,25 @@ impl Node {
             (BTreeSet::from_iter(dead.map(|it| it.drive.id)), self.healing.losses.clone());
         if dead.is_empty() && flaws.values().all(|flaws| flaws.lost.is_empty()) {
             losses.found.take();
+            losses.found_at.take();
             return Ok(health);
         }
         let ended = losses.ended.listen();
-        if !losses.is_searching.replace(true) {
+        let is_due = losses.found_at.get().is_none_or(|at| self.handle.now() - at >= search_age);
+        if is_due && !losses.is_searching.replace(true) {
             let (handle, losses) = (self.handle.clone(), losses.clone());
             self.handle.detach(async move {
                 losses.found.replace(
                     handle.blocking(move || view.lost_files(&dead, LISTED_FILES)).await.ok(),
                 );
+                losses.found_at.set(Some(handle.now()));
                 losses.is_searching.set(false);
                 losses.ended.notify(usize::MAX);
             });
         }
-        self.handle.timeout(WAIT, ended).await;
+        if is_due {
+            self.handle.timeout(WAIT, ended).await;
+        }
         let is_certain = flaws.values().any(|flaws| !flaws.lost.is_empty());
         (health.lost_files, health.more_lost) =
             losses.found.borrow().clone().unwrap_or((Vec::new(), is_certain));

@@ -65,6 +65,7 @@ struct Setbacks {
 #[derive(Default)]
 struct Losses {
     found: RefCell<Option<(Vec<LostFile>, bool)>>,
+    found_at: Cell<Option<std::time::Instant>>,
     is_searching: Cell<bool>,
     ended: Event,
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use flashweave_proto::limits::OPERATION;
 use flashweave_proto::{
-    Allot, Allotment, Allotments, ClusterMap, Failure, InodeId, Policy, Served, TargetId,
-    TargetReport, TenantId,
+    Allot, Allotment, Allotments, ClusterMap, Failure, InodeId, Policy, Served, Target, TargetId,
+    TargetReport, TenantId, TenantName,
 };
 use flashweave_qos::{Demand, Ledger, divide};
 use flashweave_reactor::Task;
@@ -137,10 +137,10 @@ impl State {
 
 impl Allotter {
     /// One target's parts, as they now stand.
-    pub(super) fn of(&self, map: &ClusterMap, target: TargetId) -> Allotments {
+    pub(super) fn of(&self, map: &ClusterMap, target: &Target) -> Allot {
         let state = &mut *self.0.borrow_mut();
         state.follow(map);
-        let at = state.targets.binary_search(&target).ok();
+        let at = state.targets.binary_search(&target.id).ok();
         let allotments =
             state.tenants.iter().map(|(&tenant, Division { policy, rates, usual_copies })| {
                 let share = |rate: &Option<Rate>| {
@@ -159,7 +159,13 @@ impl Allotter {
                     usual_copies: *usual_copies,
                 }
             });
-        Allotments { version: map.tenancy.version, allotments: allotments.collect() }
+        let (version, names) = (map.tenancy.version, map.living_tenants());
+        Allot {
+            cluster_id: map.cluster.id,
+            target: target.info.name.clone(),
+            allotments: Allotments { version, allotments: allotments.collect() },
+            names: names.map(|it| TenantName { tenant: it.id, name: it.name.clone() }).collect(),
+        }
     }
 }
 
@@ -226,11 +232,7 @@ impl Node {
                 it.configured > 0 && (all || it.allotted < Some(map.tenancy.version))
             });
             if is_due && !calls.contains_key(&id) {
-                let allot = Allot {
-                    cluster_id: map.cluster.id,
-                    target: target.info.name.clone(),
-                    allotments: self.tenancy.allotter.of(map, id),
-                };
+                let allot = self.tenancy.allotter.of(map, target);
                 let call = async move {
                     if let Ok(report) = watch.call(allot).await {
                         node.tenancy.allotter.0.borrow_mut().hear(id, &report);

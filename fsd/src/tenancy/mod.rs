@@ -7,8 +7,8 @@ mod requests;
 use std::time::Duration;
 
 use flashweave_proto::{
-    Allot, CloseFileset, Code, Consumption, Done, Enforce, Enforced, Failure, ForgetTenant,
-    GroupId, Layout, SetFileset, TargetService, TenantConsumption, TenantState,
+    CloseFileset, Code, Consumption, Done, Enforce, Enforced, Failure, ForgetTenant, GroupId,
+    Layout, SetFileset, TargetService, TenantConsumption, TenantState,
 };
 use flashweave_reactor::Handle;
 use futures_util::future::{join_all, try_join_all};
@@ -23,7 +23,7 @@ const CATCH_UP: Duration = Duration::from_secs(1);
 
 pub(crate) struct Tenancy {
     allotter: Allotter,
-    requests: Requests,
+    pub(crate) requests: Requests,
 }
 
 impl Tenancy {
@@ -91,10 +91,7 @@ impl Node {
                 if hosts {
                     self.configure(&map, target).await?;
                 }
-                let allotments = self.tenancy.allotter.of(&map, target.id);
-                self.watch(target)?
-                    .call(Allot { cluster_id: map.cluster.id, target: name.clone(), allotments })
-                    .await
+                self.watch(target)?.call(self.tenancy.allotter.of(&map, target)).await
             };
             tell.await.map(|_| None).map_err(|failure| pending(format!("target {name}: {failure}")))
         });

@@ -1,10 +1,11 @@
-//! Counting each tenant's metadata requests, and holding them to its cap.
+//! Counting and timing each tenant's metadata requests, and holding them to its cap.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use flashweave_proto::{Call, Code, Failure, Owner, Policy, TenantId};
+use flashweave_metrics::{Histogram, Page};
+use flashweave_proto::{Call, ClusterMap, Code, Failure, Owner, Policy, TenantId};
 use flashweave_qos::Bucket;
 use flashweave_reactor::Handle;
 
@@ -13,7 +14,8 @@ use crate::node::Node;
 /// The longest that a call is kept. Beyond it, the client would take this node for dead.
 const LONGEST_WAIT_NS: u64 = 400_000_000;
 
-pub(super) struct Requests {
+pub(crate) struct Requests {
+    handle: Handle,
     origin: Instant,
     tenants: RefCell<BTreeMap<TenantId, Meter>>,
 }
@@ -25,11 +27,61 @@ struct Meter {
     operations: u64,
     held_ns: u64,
     held_until: u64,
+    in_progress: u64,
+    latencies: Histogram,
+}
+
+/// A request in progress.
+pub(crate) struct Timing<'a> {
+    requests: &'a Requests,
+    tenant: TenantId,
+    since: Instant,
+}
+
+impl Drop for Timing<'_> {
+    fn drop(&mut self) {
+        let mut tenants = self.requests.tenants.borrow_mut();
+        let meter = tenants.entry(self.tenant).or_default();
+        meter.in_progress -= 1;
+        meter.latencies.record(self.requests.handle.now() - self.since, 1);
+    }
 }
 
 impl Requests {
     pub(super) fn new(handle: &Handle) -> Self {
-        Self { origin: handle.now(), tenants: RefCell::default() }
+        Self { handle: handle.clone(), origin: handle.now(), tenants: RefCell::default() }
+    }
+
+    /// Starts to time a call, unless it counts for nothing, or waits for a lock.
+    pub(crate) fn time(&self, tenant: TenantId, call: &Call) -> Option<Timing<'_>> {
+        (operations(call) > 0 && !matches!(call, Call::TestLock(_))).then(|| {
+            self.tenants.borrow_mut().entry(tenant).or_default().in_progress += 1;
+            Timing { requests: self, tenant, since: self.handle.now() }
+        })
+    }
+
+    pub(crate) fn add_metrics(&self, page: &mut Page, map: &ClusterMap) {
+        for tenant in map.living_tenants().filter(|it| it.has_files()) {
+            let (mut tenants, labels) = (self.tenants.borrow_mut(), [("tenant", &*tenant.name)]);
+            let it = tenants.entry(tenant.id).or_default();
+            let help = "As its policy counts them: each file of a batch is one";
+            page.counter("metadata_operations", help, &labels, it.operations as f64);
+            let held = it.held_ns as f64 / 1e9;
+            page.counter(
+                "metadata_capped_seconds",
+                "While some request waited for its cap",
+                &labels,
+                held,
+            );
+            page.gauge(
+                "metadata_queue_depth",
+                "Requests in progress",
+                &labels,
+                it.in_progress as f64,
+            );
+            let help = "From a request's arrival to its answer";
+            page.histogram("metadata_latency_seconds", help, &labels, &it.latencies.read());
+        }
     }
 
     /// A tenant's operations so far, and for how long some have waited.

@@ -100,7 +100,8 @@ impl Group {
         Ok(members)
     }
 
-    fn has_caught_up(&self, raft_id: u64) -> bool {
+    /// Whether a replica has about all that is committed. Only a leader can tell.
+    pub fn has_caught_up(&self, raft_id: u64) -> bool {
         let raft = &self.raft.borrow().raft;
         let matched = raft.prs().get(raft_id).map_or(0, |progress| progress.matched);
         matched > 0 && matched + CAUGHT_UP_ENTRIES >= raft.raft_log.committed

@@ -6,6 +6,7 @@
 
 mod apply;
 mod drive;
+mod lead;
 mod members;
 mod persist;
 mod snapshot;
@@ -31,6 +32,7 @@ use prost::Message;
 use raft::eraftpb::ConfChange;
 use raft::{RawNode, StateRole};
 
+pub use self::lead::Standing;
 use self::persist::Unsaved;
 use self::snapshot::{Incoming, Outgoing};
 use crate::log::{Entries, LogFile};

@@ -250,3 +250,24 @@ fn old_nodes_that_meet_again_after_a_recovery_answer_no_client() {
         assert!(sim.get("/0").await.unwrap_err().message.contains("from before a restore"));
     });
 }
+
+#[test]
+fn a_leader_that_is_stopped_hands_over_in_less_time_than_any_election_takes() {
+    simulate(12, Shape { fsds: 5, ..TWO_TARGETS }, async |sim| {
+        let (mut files, leader) = (Vec::new(), sim.leader().await);
+        // It has as long a log as any, and must not be chosen.
+        sim.cluster.kill(sim.cluster.fsds().into_iter().rfind(|&it| it != leader).unwrap());
+        sim.sleep(3.0).await;
+        sim.cluster.restart_gracefully(leader);
+        let end = sim.handle.now() + Duration::from_secs(3);
+        while sim.handle.now() < end {
+            let (started, data) = (sim.handle.now(), sim.world.bytes(100));
+            sim.put(&format!("/{}", files.len()), &data).await.unwrap();
+            assert!(sim.handle.now() - started < Duration::from_millis(400));
+            files.push(data);
+            sim.sleep(0.02).await;
+        }
+        assert_ne!(sim.leader().await, leader);
+        sim.check(&files).await;
+    });
+}

@@ -151,6 +151,10 @@ impl Controller {
         u32::from(ready) | if shut_down { property::CSTS_SHUTDOWN_COMPLETE } else { 0 }
     }
 
+    pub(crate) fn queue_count(&self) -> usize {
+        lock(&self.state).queues.len()
+    }
+
     pub(crate) fn io_queues(&self) -> u16 {
         lock(&self.state).io_queues
     }

@@ -89,6 +89,9 @@ impl Queue {
             if self.id == 0 { command.keep_alive_ms.get() } else { 0 },
         );
         let payer = controller.payer.clone().filter(|_| self.id != 0);
+        let (target, lane) = (&self.lane.target, self.lane.number);
+        self.gauge =
+            payer.as_ref().map(|it| target.meters.gauge(it.tenant(), lane, target.drives.len()));
         self.line = payer.map(|payer| Line::new(payer, controller.held_back.clone(), &self.waker));
         Ok(self.demand_proof(&controller) | u64::from(self.controller.insert(controller).id))
     }

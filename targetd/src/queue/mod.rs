@@ -31,6 +31,7 @@ use self::request::{Fault, Phase};
 pub(crate) use self::request::{Request, Step};
 use crate::Lane;
 use crate::controller::{Controller, Signal};
+use crate::meter::{Flight, Gauge};
 use crate::scheduler::Line;
 use crate::target::Namespace;
 
@@ -101,6 +102,7 @@ pub(crate) struct Queue {
     waker: Waker,
     /// An I/O queue's.
     line: Option<Rc<Line>>,
+    gauge: Option<Gauge>,
     /// Set by Connect, with what follows.
     controller: Option<Arc<Controller>>,
     host_id: [u8; 16],
@@ -129,6 +131,7 @@ impl Queue {
             is_let_in: false,
             waker: waker.clone(),
             line: None,
+            gauge: None,
             lane: lane.clone(),
             done: Rc::default(),
             signal,
@@ -156,6 +159,18 @@ impl Queue {
 
     pub(crate) fn line(&self) -> Option<&Rc<Line>> {
         self.line.as_ref()
+    }
+
+    /// Starts to count a read or write that has passed its checks, and found so many `others`.
+    pub(crate) fn begin_flight(&mut self, request: &Request, others: usize) -> Option<Flight> {
+        let (_, ticket) = self.ticket(request).filter(|(_, ticket)| ticket.bytes > 0)?;
+        Some(self.gauge.as_mut()?.begin(&self.lane.handle, ticket, others))
+    }
+
+    pub(crate) fn end_flight(&self, flight: Option<Flight>, succeeded: bool) {
+        if let Some((gauge, flight)) = self.gauge.as_ref().zip(flight) {
+            gauge.end(&self.lane.handle, flight, succeeded);
+        }
     }
 
     /// When it must close, unless it authenticates or a Keep Alive comes.

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
+use flashweave_proto::TenantId;
 use flashweave_proto::limits::{OPERATION, SMALL_READ_BYTES};
 use flashweave_reactor::Handle;
 
@@ -113,6 +114,9 @@ impl Ticket {
 }
 
 impl Payer {
+    pub(crate) fn tenant(&self) -> TenantId {
+        self.account.tenant
+    }
     fn caps(&self) -> impl Iterator<Item = &Caps> {
         [&self.account.caps].into_iter().chain(self.namespace.as_deref())
     }

@@ -12,13 +12,13 @@ use flashweave_keys::Key;
 use flashweave_nvme::Portal;
 use flashweave_proto::limits::MAX_TENANTS;
 use flashweave_proto::{
-    Allotment, Catalog, CatalogEntry, Counters, DriveHealth, GroupId, Served, ShardVersion,
-    TargetInfo,
+    Allotment, Catalog, CatalogEntry, Counters, DriveHealth, GroupId, Load, Served, ShardVersion,
+    TargetActivity, TargetInfo, TenantId,
 };
 use flashweave_reactor::Handle;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::activity::{self, Connections, IoStatistics};
 use super::caps::Capping;
 use super::drive::{self, Drive};
 use super::keyring::Keyring;
@@ -29,7 +29,7 @@ use super::subsystems::Subsystems;
 use super::window::Windows;
 use crate::queue::MAX_TRANSFER_BYTES;
 use crate::startup::{Fallbacks, take_port};
-use crate::{Config, Engine, Error, Scope, Writers};
+use crate::{Config, Engine, Error, Scope, Smart, Writers, meter};
 
 const FENCE_PAUSE: Duration = Duration::from_millis(20);
 /// More than a drive's block namespaces and its windows.
@@ -49,25 +49,12 @@ pub(super) struct Spdk {
     admitted: RefCell<BTreeMap<GroupId, u64>>,
     /// By drive and bdev. A volume that is deleted keeps its last entry.
     counters: RefCell<BTreeMap<(usize, String), Counters>>,
+    /// The same, with each volume's tenant.
+    loads: RefCell<BTreeMap<(usize, String), (TenantId, Load)>>,
+    connections: Connections,
     capping: RefCell<Capping>,
     /// Probes must not pile up on a target that is frozen.
     probing: Semaphore,
-}
-
-#[derive(Deserialize)]
-struct IoStatistics {
-    bdevs: Vec<BdevStatistics>,
-}
-
-#[derive(Deserialize)]
-struct BdevStatistics {
-    name: String,
-    num_read_ops: u64,
-    bytes_read: u64,
-    num_write_ops: u64,
-    bytes_written: u64,
-    #[serde(default)]
-    io_error: BTreeMap<String, u64>,
 }
 
 impl Spdk {
@@ -102,6 +89,8 @@ impl Spdk {
             drives,
             state_dir: config.spdk.state_dir.clone(),
             subsystems: Mutex::new(Subsystems::new(rpc, keyring)),
+            loads: RefCell::default(),
+            connections: Connections::default(),
             capping: RefCell::default(),
             unserved,
             writers,
@@ -312,7 +301,7 @@ impl Engine for Spdk {
     async fn health(&self) -> io::Result<Vec<DriveHealth>> {
         let _turn = self.probing.acquire().await;
         let volumes = drive::volumes(&self.rpc).await?;
-        let IoStatistics { bdevs } = self.rpc.ask("bdev_get_iostat", Value::Null).await?;
+        let IoStatistics { bdevs, .. } = IoStatistics::ask(&self.rpc).await?;
         let (mut all, now) = (Vec::new(), self.rpc.handle.now());
         for (index, (drive, medium)) in self.drives.iter().zip(self.media.iter()).enumerate() {
             if !drive.is_present(&volumes) {
@@ -352,16 +341,30 @@ impl Engine for Spdk {
         }
         Ok(all)
     }
-}
 
-impl BdevStatistics {
-    fn counters(&self) -> Counters {
-        Counters {
-            reads: self.num_read_ops,
-            read_bytes: self.bytes_read,
-            writes: self.num_write_ops,
-            written_bytes: self.bytes_written,
-            errors: self.io_error.values().sum(),
+    async fn activity(&self) -> io::Result<TargetActivity> {
+        let connections = self.connections.count(&self.rpc, &self.subsystems).await?;
+        let turn = self.probing.acquire().await;
+        let (statistics, busy_ns) =
+            (IoStatistics::ask(&self.rpc).await?, activity::busy_ns(&self.rpc).await?);
+        drop(turn);
+        for (spec, bdev) in self.subsystems.lock().await.volumes() {
+            let drive = self.drives.iter().position(|drive| drive.info.uuid == spec.drive);
+            if let Some((drive, load)) = drive.zip(statistics.load(bdev)) {
+                self.loads.borrow_mut().insert((drive, bdev.into()), (spec.access.tenant(), load));
+            }
         }
+        let loads = self.loads.borrow().clone();
+        let loads = loads.into_iter().map(|((drive, _), (tenant, load))| (tenant, drive, load));
+        let drives = vec![Load::default(); self.drives.len()];
+        Ok(TargetActivity { busy_ns, ..meter::summarize(drives, loads, &connections) })
     }
+
+    async fn smart(&self, drive: usize) -> Option<Smart> {
+        let page = self.media[drive].health(&self.rpc, &self.drives[drive].medium_name).await;
+        page.ok()?.map(Smart::from)
+    }
+
+    /// `nvmf_tgt` does all of it as it is ended.
+    async fn stop(&self) {}
 }

@@ -102,8 +102,8 @@ impl Medium {
         Ok(bdev.clone())
     }
 
-    /// What the drive itself says is wrong with it, if that puts data at risk.
-    pub(super) async fn warning(&self, rpc: &Rpc, name: &str) -> io::Result<Option<&'static str>> {
+    /// The SMART page of a drive that is bound to VFIO.
+    pub(super) async fn health(&self, rpc: &Rpc, name: &str) -> io::Result<Option<Health>> {
         if matches!(self, Self::File(_)) {
             return Ok(None);
         }
@@ -111,7 +111,12 @@ impl Medium {
         let cdw10 = (u32::from(log::HEALTH) | (dwords - 1) << 16).into();
         let command =
             Command { cdw10, ..Command::new(admin::GET_LOG_PAGE, Command::ALL_NAMESPACES) };
-        let (_, health) = Nvme { rpc, name }.admin::<Health>(command).await?;
+        Ok(Some(Nvme { rpc, name }.admin(command).await?.1))
+    }
+
+    /// What the drive itself says is wrong with it, if that puts data at risk.
+    pub(super) async fn warning(&self, rpc: &Rpc, name: &str) -> io::Result<Option<&'static str>> {
+        let Some(health) = self.health(rpc, name).await? else { return Ok(None) };
         let warnings = [
             (Health::READ_ONLY, "it has become read-only"),
             (Health::BACKUP_FAILED, "its protection from power cuts has failed"),

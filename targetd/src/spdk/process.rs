@@ -8,8 +8,9 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use flashweave_reactor::{Spin, outwait_predecessor, spawn_tied};
+use flashweave_reactor::{Handle, Spin, outwait_predecessor, spawn_tied};
 use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::rpc::{Rpc, SOCKET};
@@ -18,6 +19,8 @@ use crate::{Config, Error, SpdkConfig};
 /// Before it, taking a host off an allow-list did not wait for the host's commands.
 const OLDEST: (u32, u32) = (26, 5);
 const POLL: Duration = Duration::from_millis(200);
+/// Within the time that we have to stop.
+const SHUTDOWN: Duration = Duration::from_secs(7);
 
 /// A running `nvmf_tgt`. It is killed when this is dropped, and when our own process ends.
 pub(super) struct Process(RefCell<Child>);
@@ -115,6 +118,19 @@ impl Process {
             )))
         };
         Ok(Self(RefCell::new(spawn_tied(&mut command).map_err(named)?)))
+    }
+
+    /// Has it drain its hosts and close its stores, and gives it a while to end.
+    pub(super) async fn stop(&self, handle: &Handle) {
+        // Once it has been waited for, its id may be another's.
+        let is_running = || matches!(self.0.borrow_mut().try_wait(), Ok(None));
+        if is_running() {
+            _ = kill_process(Pid::from_child(&self.0.borrow()), Signal::TERM);
+        }
+        let deadline = handle.now() + SHUTDOWN;
+        while is_running() && handle.now() < deadline {
+            handle.sleep(POLL / 10).await;
+        }
     }
 
     /// Waits until it has ended or no longer answers, and says which.

@@ -4,6 +4,7 @@ mod child;
 mod driver;
 mod file;
 mod kernel;
+mod nvme;
 mod restart;
 mod socket;
 mod token;
@@ -24,6 +25,7 @@ pub use self::child::spawn_tied;
 use self::driver::Driver;
 use self::file::FileDisk;
 pub use self::kernel::{Kernel, Poller, Watched};
+pub use self::nvme::read_nvme_log;
 pub use self::restart::outwait_predecessor;
 use self::socket::Registered;
 use crate::{Disk, Handle, Listener, Platform, Scheduler, Socket};
@@ -85,18 +87,22 @@ impl Reactor {
     /// Runs tasks until `future` ends.
     pub fn block_on<T: 'static>(&self, future: impl Future<Output = T> + 'static) -> T {
         let main = self.handle().spawn(future);
-        let mut last_work = Instant::now();
+        let [mut last_work, mut last_turn] = [Instant::now(); 2];
         while !main.is_finished() {
             let worked = self.run_tasks();
             self.driver.each_poller(|poller| poller.poll());
             self.driver.poll(Some(Duration::ZERO));
             let now = Instant::now();
             self.scheduler.fire_timers(now);
+            let turn = now - std::mem::replace(&mut last_turn, now);
             match self.spin {
-                _ if worked => last_work = now,
+                _ if worked => {
+                    self.handle().busy_time().add(turn);
+                    last_work = now;
+                }
                 Spin::Always => std::hint::spin_loop(),
                 Spin::For(limit) if now - last_work < limit => std::thread::yield_now(),
-                Spin::For(_) => last_work = self.sleep(now),
+                Spin::For(_) => [last_work, last_turn] = [self.sleep(now); 2],
             }
         }
         futures_lite::future::block_on(main)

@@ -43,6 +43,7 @@ pub(crate) struct Wishes {
     pub(crate) drive_size: Option<Size>,
     pub(crate) engine: Option<Engine>,
     pub(crate) rdma: Option<IpAddr>,
+    pub(crate) metrics: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -58,6 +59,7 @@ struct Shape {
     #[serde(default)]
     engine: Engine,
     rdma: Option<IpAddr>,
+    metrics: Option<bool>,
     /// These have ports of their own, which only their files name.
     added_targets: Option<u16>,
     added_meta: Option<u16>,
@@ -242,8 +244,15 @@ impl Lab {
 
     pub(super) fn write_node(&self, node: &Node, keys: &str) -> Result<()> {
         fs::create_dir_all(&node.folder)?;
-        let text =
-            format!("{}name = \"{}\"\npid_file = \"pid\"\n{keys}", self.common_keys(), node.name);
+        let metrics = match self.shape.metrics == Some(true) && !node.config_file().exists() {
+            true => format!("metrics = {}\n", local(free_ports(1)?)),
+            false => String::new(),
+        };
+        let text = format!(
+            "{}name = \"{}\"\npid_file = \"pid\"\n{metrics}{keys}",
+            self.common_keys(),
+            node.name
+        );
         write_if_missing(&node.config_file(), &text)
     }
 }
@@ -268,6 +277,7 @@ impl Shape {
             added_targets: None,
             added_meta: None,
             rdma: wishes.rdma,
+            metrics: wishes.metrics.then_some(true),
         })
     }
 
@@ -294,6 +304,7 @@ impl Shape {
                 .rdma
                 .is_some_and(|it| Some(it) != self.rdma)
                 .then(|| self.rdma.map_or("no --rdma".to_owned(), |ip| format!("--rdma {ip}"))),
+            (wishes.metrics && self.metrics != Some(true)).then(|| "no --metrics".to_owned()),
         ];
         let differences: Vec<_> = differences.into_iter().flatten().collect();
         ensure!(

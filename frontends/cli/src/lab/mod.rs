@@ -3,6 +3,7 @@
 mod folder;
 mod growth;
 mod keys;
+mod metrics;
 mod processes;
 
 use std::net::IpAddr;
@@ -49,6 +50,9 @@ pub(crate) struct Up {
     /// Serve RDMA too, on this adapter's address
     #[arg(long, value_name = "IP")]
     rdma: Option<IpAddr>,
+    /// Have every node serve metrics, and write a prometheus.yml that scrapes them
+    #[arg(long)]
+    metrics: bool,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -59,6 +63,7 @@ impl Up {
         let wishes = Wishes {
             engine: self.engine,
             rdma: self.rdma,
+            metrics: self.metrics,
             targets: self.targets,
             meta: self.meta,
             drive: self.drive,
@@ -72,6 +77,7 @@ impl Up {
         if grows {
             lab.grow(self.add_targets, self.add_meta)?;
         }
+        lab.write_scrape_file()?;
         let mut processes = Processes::new(&lab, false);
         let (status, started) = processes.start_dead()?;
         if !status.healthy {

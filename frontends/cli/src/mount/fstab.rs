@@ -8,7 +8,8 @@ use anyhow::{Result, bail};
 use flashweave_mount::Flag;
 
 /// Options with a value, which are the command's own under the same name.
-const OWN: [&str; 4] = ["log", "metadata-cache", "timeout", "transport"];
+const OWN: [&str; 7] =
+    ["log", "log-format", "metadata-cache", "metrics", "timeout", "transport", "wait"];
 /// Each flag, by the word that sets it and the one that clears it.
 const FLAGS: [(Flag, &str, &str); 6] = [
     (Flag::ReadOnly, "ro", "rw"),

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use flashweave_client::Client;
-use flashweave_config::Size;
+use flashweave_config::{ListenAddress, Size};
 use flashweave_mount::{Flag, Mounted, Options};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 pub(crate) use self::fstab::translate;
-use crate::connect::Connection;
+use crate::connect::{Connection, parse_time};
 
 const MIN_CACHE: Size = Size(4 << 20);
 
@@ -39,6 +39,12 @@ pub(crate) struct Mount {
     /// Flags as mount(8) takes them: ro, allow_other, dev, suid, noexec, sync
     #[arg(short, long, value_name = "FLAGS", value_delimiter = ',')]
     options: Vec<String>,
+    /// Serve Prometheus's metrics on this address, such as 0.0.0.0:9422
+    #[arg(long, value_name = "IP:PORT")]
+    metrics: Option<ListenAddress>,
+    /// Wait so long for a cluster that is not there at the start, as after a power cut [default: as --timeout]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    wait: Option<Duration>,
     /// Stay in the foreground, and log to standard error
     #[arg(long, short)]
     pub(crate) foreground: bool,
@@ -104,8 +110,10 @@ impl Mount {
         options.flags = fstab::flags(&self.options)?;
         options.flags.extend(self.read_only.then_some(Flag::ReadOnly));
         options.flags.extend(self.allow_other.then_some(Flag::AllowOther));
+        (options.metrics, options.version) = (self.metrics.map(|it| it.0), crate::VERSION);
         // A cluster that is not there at the start is an error, rather than something to wait for.
-        Client::new(config.clone())?.metadata("/")?;
+        let patient = self.wait.map(|wait| config.clone().with_timeout(wait));
+        Client::new(patient.unwrap_or(config.clone()))?.metadata("/")?;
         if !connection.has_timeout() {
             config = config.with_timeout(Duration::MAX);
         }

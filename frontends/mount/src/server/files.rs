@@ -16,9 +16,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use async_lock::Semaphore;
-use flashweave_client::vfs::{Data, Handle, LockOwner, Pen};
+use flashweave_client::vfs::{Data, Handle, LockOwner, Meter, Pen};
 use fuser::{Errno, FopenFlags};
 
+use super::meters::Timings;
 use super::{Caller, Server};
 use crate::convert::Result;
 use crate::kernel::{ALL_PAGES, Kernel};
@@ -30,6 +31,8 @@ pub(super) struct OpenFile {
     pub(super) handle: Handle,
     pub(super) inode: Rc<OpenInode>,
     pub(super) kernel: Rc<Kernel>,
+    /// Of the job that has opened it.
+    meter: Arc<Meter>,
     access: Access,
 }
 
@@ -66,10 +69,12 @@ pub(crate) struct Shortcuts {
     handles: RwLock<HashMap<u64, Shortcut>>,
     /// The kernel can map a file through a handle that goes round its pages.
     pub(crate) maps_direct: AtomicBool,
+    pub(crate) timings: Arc<Timings>,
 }
 
 struct Shortcut {
     pen: Pen,
+    meter: Arc<Meter>,
     access: Access,
     users: Arc<Users>,
 }
@@ -96,7 +101,8 @@ impl Shortcuts {
         let passes_pages = || write.passes_pages(shortcut.access, &shortcut.users);
         // A reader may come during the copy, so it is looked for after it too.
         (!write.sync && !passes_pages() && shortcut.pen.try_write(write.place(), data))
-            .then(passes_pages)
+            .then(|| shortcut.meter.add_written(data.len()))
+            .map(|()| passes_pages())
     }
 
     /// Whether closing a descriptor has nothing to commit, and no lock to give up.
@@ -169,13 +175,18 @@ impl Drop for OpenFile {
 }
 
 impl Server {
-    pub(crate) async fn open(&self, inode: u64, flags: i32) -> Result<(u64, FopenFlags)> {
-        let file = self.open_file(inode, flags).await?;
+    pub(crate) async fn open(&self, pid: u32, inode: u64, flags: i32) -> Result<(u64, FopenFlags)> {
+        let file = self.open_file(self.meter_of(pid).await, inode, flags).await?;
         file.validate_pages().await;
         Ok(self.hand_out(file))
     }
 
-    pub(super) async fn open_file(&self, number: u64, flags: i32) -> Result<OpenFile> {
+    pub(super) async fn open_file(
+        &self,
+        meter: Arc<Meter>,
+        number: u64,
+        flags: i32,
+    ) -> Result<OpenFile> {
         let handle = self.vfs.open(number).await?;
         let mode = flags & libc::O_ACCMODE;
         let (reads, writes) = (mode != libc::O_WRONLY, mode != libc::O_RDONLY);
@@ -195,6 +206,7 @@ impl Server {
             handle,
             inode,
             kernel: self.kernel.clone(),
+            meter,
             access: Access { reads, writes, direct },
         };
         file.count(1);
@@ -203,7 +215,12 @@ impl Server {
 
     pub(super) fn hand_out(&self, file: OpenFile) -> (u64, FopenFlags) {
         let (handle, access) = (self.new_handle(), file.access);
-        let shortcut = Shortcut { pen: file.handle.pen(), access, users: file.inode.users.clone() };
+        let shortcut = Shortcut {
+            pen: file.handle.pen(),
+            meter: file.meter.clone(),
+            access,
+            users: file.inode.users.clone(),
+        };
         self.shortcuts.edit(|all| drop(all.insert(handle, shortcut)));
         // A file that has just been created gets its first pages through this handle.
         if access.reads {
@@ -240,7 +257,10 @@ impl Server {
     }
 
     pub(crate) async fn read(&self, handle: u64, offset: u64, len: u32) -> Result<Data> {
-        Ok(self.file(handle)?.handle.read(offset, len as usize).await?)
+        let file = self.file(handle)?;
+        let data = file.handle.read(offset, len as usize).await?;
+        file.meter.add_read(data.bytes());
+        Ok(data)
     }
 
     pub(crate) async fn write(&self, caller: Caller, write: Write, data: &[u8]) -> Result<()> {
@@ -255,6 +275,7 @@ impl Server {
             Ok(file.handle.write(write.place(), data).await?)
         };
         self.attend(caller, take).await?;
+        file.meter.add_written(data.len());
         self.after_write(caller, write, data.len()).await
     }
 

@@ -7,6 +7,7 @@ mod attributes;
 mod files;
 mod listing;
 mod locks;
+mod meters;
 mod names;
 mod waiting;
 mod xattrs;
@@ -24,12 +25,14 @@ use self::files::{OpenFile, OpenInode};
 pub(crate) use self::files::{Shortcuts, Write};
 use self::listing::Cursor;
 pub(crate) use self::locks::LockRequest;
+pub(crate) use self::meters::Op;
+use self::meters::Openers;
 pub(crate) use self::waiting::Caller;
 use crate::convert::Root;
 use crate::kernel::Kernel;
 
 pub(crate) struct Server {
-    vfs: Rc<Vfs>,
+    pub(crate) vfs: Rc<Vfs>,
     pub(crate) kernel: Rc<Kernel>,
     last_handle: Cell<u64>,
     files: RefCell<HashMap<u64, Rc<OpenFile>>>,
@@ -40,6 +43,7 @@ pub(crate) struct Server {
     waiting: RefCell<HashMap<u64, bool>>,
     /// Threads that were lately found to be ending.
     ending: RefCell<HashMap<u32, Instant>>,
+    openers: RefCell<Openers>,
     is_closed: async_lock::Mutex<bool>,
 }
 
@@ -59,6 +63,7 @@ impl Server {
             listings,
             waiting,
             ending,
+            openers: RefCell::default(),
             is_closed,
         }
     }

@@ -40,10 +40,12 @@ impl Server {
     /// Opens a file that the kernel has found missing. Another node may have created it since.
     pub(crate) async fn create(
         &self,
+        pid: u32,
         at: Name<'_>,
         new: NewNode,
         flags: i32,
     ) -> Result<(Entry, u64, FopenFlags)> {
+        let meter = self.meter_of(pid).await;
         let trusted = self.kernel.trusts(at.0, at.1).is_some();
         let (inode, is_new) = loop {
             match self.vfs.create(at.0, at.1, new.clone()).await {
@@ -61,7 +63,7 @@ impl Server {
                 },
             }
         };
-        let file = self.open_file(inode, flags).await?;
+        let file = self.open_file(meter, inode, flags).await?;
         if !is_new && flags & libc::O_TRUNC != 0 {
             file.handle.set_len(0).await?;
         }
@@ -73,12 +75,14 @@ impl Server {
 
     pub(crate) async fn create_unnamed(
         &self,
+        pid: u32,
         directory: u64,
         new: NewNode,
         flags: i32,
     ) -> Result<(Entry, u64, FopenFlags)> {
+        let meter = self.meter_of(pid).await;
         let inode = self.vfs.create_unnamed(directory, new).await?;
-        let file = self.open_file(inode, flags).await?;
+        let file = self.open_file(meter, inode, flags).await?;
         let mut entry = self.nameless_entry(inode).await?;
         // The kernel takes one link away, as if the file had had a name.
         entry.attributes.nlink = 1;

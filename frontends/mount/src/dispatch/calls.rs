@@ -1,14 +1,13 @@
-//! From `fuser`'s calls to the server's.
+//! Each of `fuser`'s calls.
 
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::SystemTime;
 
 use flashweave_client::FileType;
-use flashweave_client::vfs::{AttributeChange, LockOwner, NewNode, Runner, Usage};
+use flashweave_client::vfs::{AttributeChange, LockOwner, NewNode, Usage};
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Forget, INodeNo,
     InitFlags, KernelConfig, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
@@ -16,10 +15,11 @@ use fuser::{
     ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use crate::convert::{self, Refusal, Root};
+use super::{Dispatcher, caller};
+use crate::convert::{self, Refusal};
 use crate::kernel::Entry;
 use crate::reply::{GENERATION, attributes, created, done, entry, sized};
-use crate::server::{Caller, LockRequest, Server, SetAttr, Shortcuts, Write};
+use crate::server::{Caller, LockRequest, Op, SetAttr, Write};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 /// Read-ahead and asynchronous requests that may be outstanding. The kernel's own limit is 12.
@@ -27,75 +27,8 @@ const MAX_BACKGROUND: u16 = 128;
 const BLOCK_BYTES: u32 = 4096;
 const MAX_NAME_BYTES: u32 = 255;
 
-pub(crate) struct Dispatcher {
-    pub(crate) runner: Arc<Runner<Server>>,
-    pub(crate) shortcuts: Arc<Shortcuts>,
-    pub(crate) root: Root,
-}
-
-/// Runs `$work` on the server, with `$send` for a success. Given the request, a signal can end it.
-macro_rules! answer {
-    ($self:ident, $request:ident, $reply:ident, |$server:ident| $work:expr, $send:expr) => {{
-        let caller = caller($request);
-        answer!($self, $reply, |$server| $server.attend(caller, $work), $send)
-    }};
-    ($self:ident, $reply:ident, |$server:ident| $work:expr, $send:expr) => {{
-        $self.runner.spawn(async move |$server| match $work.await {
-            Ok(answer) => $send($reply, answer),
-            Err(Refusal(errno)) => $reply.error(errno),
-        });
-    }};
-}
-
-fn caller(request: &Request) -> Caller {
-    Caller { request: request.request_id().0, pid: request.pid(), must_not_fail: false }
-}
-
 fn new_node(file_type: FileType, mode: u32, Owner { uid, gid }: Owner) -> NewNode {
     NewNode { file_type, mode, uid, gid, device: None, symlink_target: None }
-}
-
-impl Dispatcher {
-    fn make(
-        &self,
-        request: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        new: NewNode,
-        reply: ReplyEntry,
-    ) {
-        let name = name.to_owned();
-        answer!(
-            self,
-            request,
-            reply,
-            |server| server.make((server.inode(parent), &name), new),
-            entry
-        );
-    }
-
-    fn remove(
-        &self,
-        request: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        is_directory: bool,
-        reply: ReplyEmpty,
-    ) {
-        let name = name.to_owned();
-        answer!(
-            self,
-            request,
-            reply,
-            |server| server.remove((server.inode(parent), &name), is_directory),
-            done
-        );
-    }
-
-    fn lock(&self, request: &Request, lock: LockRequest, wait: bool, reply: ReplyEmpty) {
-        let waiter = caller(request);
-        answer!(self, request, reply, |server| server.set_lock(waiter, lock, wait), done);
-    }
 }
 
 impl Filesystem for Dispatcher {
@@ -291,11 +224,12 @@ impl Filesystem for Dispatcher {
     ) {
         let (directory, name, new) =
             (self.root.inode(parent), name.to_owned(), new_node(FileType::File, mode, owner));
+        let pid = request.pid();
         answer!(
             self,
             request,
             reply,
-            |server| server.create((directory, &name), new, flags),
+            |server| server.create(pid, (directory, &name), new, flags),
             created
         );
     }
@@ -312,18 +246,20 @@ impl Filesystem for Dispatcher {
         reply: ReplyCreate,
     ) {
         let (directory, new) = (self.root.inode(parent), new_node(FileType::File, mode, owner));
+        let pid = request.pid();
         answer!(
             self,
             request,
             reply,
-            |server| server.create_unnamed(directory, new, flags),
+            |server| server.create_unnamed(pid, directory, new, flags),
             created
         );
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let send = |reply: ReplyOpen, (handle, flags)| reply.opened(FileHandle(handle), flags);
-        answer!(self, request, reply, |server| server.open(server.inode(node), flags.0), send);
+        let pid = request.pid();
+        answer!(self, request, reply, |server| server.open(pid, server.inode(node), flags.0), send);
     }
 
     fn read(
@@ -343,7 +279,7 @@ impl Filesystem for Dispatcher {
         let caller = Caller { must_not_fail: flags.0 & libc::O_DIRECT == 0, ..caller(request) };
         answer!(
             self,
-            reply,
+            Op::Read => reply,
             |server| server.attend(caller, server.read(handle.0, offset, len)),
             send
         );
@@ -371,7 +307,11 @@ impl Filesystem for Dispatcher {
             sync: flags.0 & libc::O_DSYNC != 0 && !from_pages,
         };
         let (caller, len) = (caller(request), data.len());
-        let send = move |reply: ReplyWrite, ()| reply.written(len as u32);
+        let timing = self.shortcuts.timings.start(Op::Write);
+        let send = move |reply: ReplyWrite, ()| {
+            reply.written(len as u32);
+            drop(timing);
+        };
         match self.shortcuts.try_write(write, data) {
             Some(false) => send(reply, ()),
             Some(true) => {
@@ -396,7 +336,7 @@ impl Filesystem for Dispatcher {
             return reply.ok();
         }
         let caller = Caller { must_not_fail: true, ..caller(request) };
-        answer!(self, reply, |server| server.attend(caller, server.flush(handle.0, owner.0)), done);
+        answer!(self, Op::Sync => reply, |server| server.attend(caller, server.flush(handle.0, owner.0)), done);
     }
 
     fn release(
@@ -414,7 +354,8 @@ impl Filesystem for Dispatcher {
     }
 
     fn fsync(&self, request: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
-        answer!(self, request, reply, |server| server.sync(handle.0), done);
+        let caller = caller(request);
+        answer!(self, Op::Sync => reply, |server| server.attend(caller, server.sync(handle.0)), done);
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {

@@ -1,0 +1,210 @@
+//! What targets, tenants and clients are doing. These types are what `flashweave top --json` prints.
+
+use std::collections::BTreeMap;
+
+use flashweave_proto::{self as wire, ClusterMap, GetActivity, Load, TenantId};
+use serde::Serialize;
+
+use crate::{Client, Result};
+
+/// The cluster between two looks. A tenant's key is shown only its own tenant and clients.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Activity {
+    /// All targets together.
+    pub total: Io,
+    /// By name.
+    pub targets: Vec<TargetActivity>,
+    /// By name.
+    pub tenants: Vec<TenantActivity>,
+    /// The 500 busiest of the last five minutes.
+    pub clients: Vec<ClientActivity>,
+}
+
+/// Reads and writes at the targets. Each copy of a write counts.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Io {
+    /// What is read.
+    pub read_bytes_per_second: u64,
+    /// What is written.
+    pub written_bytes_per_second: u64,
+    /// Both together.
+    pub iops: u64,
+    /// Within which 99 in 100 reads were answered, rounded up to a power of two.
+    pub read_p99_us: Option<u64>,
+    /// The same, for writes.
+    pub write_p99_us: Option<u64>,
+    /// The commands that were in progress, on average.
+    pub queue_depth: f64,
+}
+
+/// One target.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TargetActivity {
+    /// Its name.
+    pub name: String,
+    /// Whether it answers.
+    pub up: bool,
+    /// Its I/O.
+    #[serde(flatten)]
+    pub io: Io,
+    /// NVMe queues.
+    pub connections: u64,
+    /// For each reactor, for which part of the time it had work.
+    pub reactors_busy: Vec<f64>,
+}
+
+/// One tenant, at all targets.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TenantActivity {
+    /// Its name.
+    pub name: String,
+    /// Its I/O.
+    #[serde(flatten)]
+    pub io: Io,
+    /// NVMe queues.
+    pub connections: u64,
+}
+
+/// The processes of one host, job and rank, by their own reports. All copies of a write count once.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ClientActivity {
+    /// Whose key they have.
+    pub tenant: String,
+    /// Where they run.
+    pub host: String,
+    /// Empty if there is none.
+    pub job: String,
+    /// The same.
+    pub rank: String,
+    /// Of file data.
+    pub read_bytes_per_second: u64,
+    /// The same.
+    pub written_bytes_per_second: u64,
+    /// Since the present leader first heard of them.
+    pub read_bytes: u64,
+    /// The same.
+    pub written_bytes: u64,
+}
+
+/// Remembers the last look at the cluster, to work out rates from.
+#[derive(Default)]
+pub struct Monitor {
+    targets: BTreeMap<String, wire::TargetActivity>,
+}
+
+impl Monitor {
+    /// Looks at the cluster. The first look has no rates of targets and tenants.
+    pub fn look(&mut self, client: &Client) -> Result<Activity> {
+        let (map, now) = client.runtime.run(async |inside| {
+            let map = ClusterMap::clone(&*inside.engine.fresh_map().await?);
+            Ok((map, inside.engine.query(GetActivity {}).await?))
+        })?;
+        let targets = now.targets.into_iter().map(|it| (it.name.clone(), it)).collect();
+        let before = std::mem::replace(&mut self.targets, targets);
+        let (mut total, mut tenants) = (Sum::default(), BTreeMap::new());
+        let mut activity = Activity::default();
+        for name in map.working_targets().map(|it| &it.info.name) {
+            let (now, before) = (self.targets.get(name), before.get(name));
+            activity.targets.push(match now {
+                Some(now) => compare(now, before, &mut total, &mut tenants),
+                None => TargetActivity {
+                    name: name.clone(),
+                    up: false,
+                    io: Io::default(),
+                    connections: 0,
+                    reactors_busy: Vec::new(),
+                },
+            });
+        }
+        activity.total = total.io();
+        activity.targets.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
+        activity.tenants.extend(map.living_tenants().map(|tenant| {
+            let sum = tenants.remove(&tenant.id).unwrap_or_default();
+            TenantActivity { name: tenant.name.clone(), io: sum.io(), connections: sum.connections }
+        }));
+        activity.tenants.sort_by(|a, b| a.name.cmp(&b.name));
+        activity.clients.extend(now.clients.into_iter().filter_map(|it| {
+            Some(ClientActivity {
+                tenant: map.tenant(it.tenant)?.name.clone(),
+                host: it.host,
+                job: it.moved.job.id,
+                rank: it.moved.job.rank,
+                read_bytes_per_second: it.read_rate,
+                written_bytes_per_second: it.write_rate,
+                read_bytes: it.moved.read_bytes,
+                written_bytes: it.moved.written_bytes,
+            })
+        }));
+        Ok(activity)
+    }
+}
+
+/// One target's rates, which it also adds to the cluster's and the tenants'.
+fn compare(
+    now: &wire::TargetActivity,
+    before: Option<&wire::TargetActivity>,
+    total: &mut Sum,
+    tenants: &mut BTreeMap<TenantId, Sum>,
+) -> TargetActivity {
+    // One that is new, or has restarted, has rates from the next look on.
+    let before = before.filter(|it| it.uptime_ns < now.uptime_ns).unwrap_or(now);
+    let (nanos, mut own) = ((now.uptime_ns - before.uptime_ns).max(1) as f64, Sum::default());
+    for (now, before) in now.drives.iter().zip(&before.drives) {
+        let load = now.clone().since(before);
+        [&mut own, &mut *total].into_iter().for_each(|sum| sum.add(&load, nanos));
+    }
+    for it in &now.tenants {
+        let earlier = before.tenants.iter().find(|other| other.tenant == it.tenant);
+        let load = it.load.clone().since(earlier.map_or(&Load::default(), |it| &it.load));
+        let sum = tenants.entry(it.tenant).or_default();
+        sum.add(&load, nanos);
+        sum.connections += it.connections;
+    }
+    let busy = now.busy_ns.iter().zip(&before.busy_ns);
+    TargetActivity {
+        name: now.name.clone(),
+        up: true,
+        io: own.io(),
+        connections: now.tenants.iter().map(|it| it.connections).sum(),
+        reactors_busy: busy
+            .map(|(now, before)| (now.saturating_sub(*before) as f64 / nanos).min(1.0))
+            .collect(),
+    }
+}
+
+/// Loads of different targets, each over its own time.
+#[derive(Default)]
+struct Sum {
+    load: Load,
+    /// For each nanosecond: bytes read and written, commands, and nanoseconds that commands took.
+    rates: [f64; 4],
+    connections: u64,
+}
+
+impl Sum {
+    fn add(&mut self, load: &Load, nanos: f64) {
+        let Load { reads, writes, .. } = load;
+        let waited = reads.latencies.total_ns + writes.latencies.total_ns;
+        let counts = [reads.bytes, writes.bytes, reads.commands + writes.commands, waited];
+        self.rates.iter_mut().zip(counts).for_each(|(rate, count)| *rate += count as f64 / nanos);
+        self.load.add(load);
+    }
+
+    fn io(&self) -> Io {
+        let per_second = |at: usize| (self.rates[at] * 1e9).round() as u64;
+        let p99 = |flow: &wire::Flow| flow.latencies.quantile(0.99).map(|it| it.as_micros() as u64);
+        Io {
+            read_bytes_per_second: per_second(0),
+            written_bytes_per_second: per_second(1),
+            iops: per_second(2),
+            read_p99_us: p99(&self.load.reads),
+            write_p99_us: p99(&self.load.writes),
+            queue_depth: self.rates[3],
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Counting file data by job, and telling the shard's leader, which shows it to people.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use flashweave_proto::{GroupId, Moved, ReportMoved};
+
+use super::Engine;
+use crate::Job;
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+/// No process waits longer than this to end, for the sake of its last report.
+const LAST_REPORT: Duration = Duration::from_millis(100);
+const FORGET_AFTER: Duration = Duration::from_secs(300);
+/// Beyond so many at once, jobs count as having no name.
+const MAX_JOBS: usize = 1024;
+
+/// One job's bytes. Any thread may count.
+#[derive(Default)]
+pub struct Meter([AtomicU64; 2]);
+
+#[derive(Default)]
+pub(super) struct Meters {
+    host: OnceCell<String>,
+    jobs: RefCell<BTreeMap<Job, Entry>>,
+    /// What counts all that the engine moves, unless its user counts for itself.
+    own: OnceCell<Arc<Meter>>,
+}
+
+struct Entry {
+    meter: Arc<Meter>,
+    reported: [u64; 2],
+    used_at: Instant,
+}
+
+impl Meter {
+    /// Counts bytes that were read.
+    pub fn add_read(&self, bytes: usize) {
+        self.0[0].fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// Counts bytes that were written.
+    pub fn add_written(&self, bytes: usize) {
+        self.0[1].fetch_add(bytes as u64, Relaxed);
+    }
+
+    fn read(&self) -> [u64; 2] {
+        self.0.each_ref().map(|count| count.load(Relaxed))
+    }
+}
+
+impl Engine {
+    /// From now on it reports what its meters count, as from this host.
+    pub(crate) fn start_reporting(self: &Rc<Self>, host: String) {
+        self.meters.host.get_or_init(|| host);
+        let (handle, weak, quorum) =
+            (self.handle.clone(), Rc::downgrade(self), self.quorum.clone());
+        self.handle.detach(async move {
+            let mut pause = FIRST_PAUSE;
+            loop {
+                handle.sleep(pause).await;
+                let Some(news) = weak.upgrade().map(|engine| engine.news()) else { return };
+                if let Some(report) = news {
+                    // An older leader does not know the call.
+                    let next = quorum.call(GroupId::ROOT_SHARD, report).await;
+                    pause = next.map_or(2 * pause, |it| Duration::from_millis(it.after_ms));
+                    pause = pause.clamp(FIRST_PAUSE, LONGEST_PAUSE);
+                }
+            }
+        });
+    }
+
+    /// Counts all that it moves for one job.
+    pub(crate) fn work_for(&self, job: Job) {
+        self.meters.own.get_or_init(|| self.meter(job));
+    }
+
+    pub(crate) fn meter(&self, job: Job) -> Arc<Meter> {
+        let mut jobs = self.meters.jobs.borrow_mut();
+        let job =
+            if jobs.len() < MAX_JOBS || jobs.contains_key(&job) { job } else { Job::default() };
+        let new = || Entry { meter: Arc::default(), reported: [0; 2], used_at: self.handle.now() };
+        jobs.entry(job).or_insert_with(new).meter.clone()
+    }
+
+    /// What each job has read and written.
+    pub(crate) fn metered(&self) -> Vec<(Job, [u64; 2])> {
+        self.meters.jobs.borrow().iter().map(|(job, it)| (job.clone(), it.meter.read())).collect()
+    }
+
+    pub(super) fn count_read(&self, bytes: usize) {
+        self.meters.own.get().inspect(|meter| meter.add_read(bytes));
+    }
+
+    pub(super) fn count_written(&self, bytes: usize) {
+        self.meters.own.get().inspect(|meter| meter.add_written(bytes));
+    }
+
+    pub(super) async fn report_last(&self) {
+        if let Some(report) = self.news() {
+            self.handle.timeout(LAST_REPORT, self.query(report)).await;
+        }
+    }
+
+    /// What has been counted since the last call, if anything.
+    fn news(&self) -> Option<ReportMoved> {
+        let (host, now, mut moved) = (self.meters.host.get()?, self.handle.now(), Vec::new());
+        self.meters.jobs.borrow_mut().retain(|job, it| {
+            let before = std::mem::replace(&mut it.reported, it.meter.read());
+            let [read_bytes, written_bytes] = [0, 1].map(|at| it.reported[at] - before[at]);
+            if it.reported != before {
+                moved.push(Moved { job: job.0.clone(), read_bytes, written_bytes });
+                it.used_at = now;
+            }
+            Arc::strong_count(&it.meter) > 1 || now - it.used_at < FORGET_AFTER
+        });
+        (!moved.is_empty()).then(|| ReportMoved { host: host.clone(), moved })
+    }
+}

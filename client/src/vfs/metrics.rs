@@ -1,0 +1,66 @@
+//! A mount's bytes by job, and its page for Prometheus.
+
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use flashweave_metrics::Page;
+use flashweave_proto::limits::CACHE_LEASE;
+
+use super::{Meter, Vfs};
+use crate::Job;
+
+impl Vfs {
+    /// Where to count what a job reads and writes. The cluster is told of that, and of nothing else
+    /// that this client moves.
+    pub fn meter(&self, job: Job) -> Arc<Meter> {
+        self.engine.meter(job)
+    }
+
+    /// Answers scrapes from now on. `begin` makes each page, with what only the caller knows.
+    pub fn serve_metrics(
+        self: &Rc<Self>,
+        address: SocketAddr,
+        begin: impl Fn() -> Page + 'static,
+    ) -> io::Result<()> {
+        let (handle, vfs) = (self.engine.handle(), self.clone());
+        // That of a mount which has just been unmounted goes a moment later.
+        let listener = flashweave_reactor::outwait_predecessor(
+            || handle.listen(address),
+            |error| error.kind() == io::ErrorKind::AddrInUse,
+        )?;
+        let read = async move || {
+            let mut page = begin();
+            vfs.add_metrics(&mut page);
+            page
+        };
+        handle.detach(flashweave_metrics::serve(handle.clone(), listener, read));
+        Ok(())
+    }
+
+    fn add_metrics(&self, page: &mut Page) {
+        page.reactor("0", self.engine.handle().busy_time().get());
+        page.flag(
+            "mount_connected",
+            "The metadata nodes answer it",
+            &[],
+            self.silence() < CACHE_LEASE,
+        );
+        let cached = self.cache.borrow().used_bytes() as f64;
+        page.gauge("mount_cache_bytes", "What its cache of metadata takes", &[], cached);
+        for (job, counts) in self.engine.metered() {
+            for (op, bytes) in ["read", "write"].into_iter().zip(counts) {
+                let labels = [("job_id", job.id()), ("rank", job.rank()), ("op", op)];
+                page.counter("mount_bytes", "What the kernel has asked for", &labels, bytes as f64);
+            }
+        }
+        let it = self.engine.traffic();
+        for (transport, bytes) in
+            [("tcp", it.tcp_bytes), ("rdma", it.rdma_direct_bytes + it.rdma_copied_bytes)]
+        {
+            let help = "To and from the targets, with copies and checksums";
+            page.counter("mount_transport_bytes", help, &[("transport", transport)], bytes as f64);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! What Prometheus scrapes. `docs/monitoring.md` lists the series.
+//!
+//! Nothing is registered: each part keeps its own counts, some in a [`Histogram`]. At a scrape, a
+//! daemon reads them into a [`Page`], which [`serve`] sends.
+#![forbid(unsafe_code)]
+
+mod histogram;
+mod http;
+mod page;
+
+pub use histogram::Histogram;
+pub use http::serve;
+pub use page::{Labels, Page};

@@ -1,0 +1,53 @@
+//! Asking a local NVMe drive for a log page, through Linux's driver.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+const GET_LOG_PAGE: u8 = 0x02;
+const ALL_NAMESPACES: u32 = u32::MAX;
+/// The kernel is to see the drive's events all the same.
+const RETAIN_EVENT: u32 = 1 << 15;
+/// `NVME_IOCTL_ADMIN_CMD`.
+const ADMIN_COMMAND: libc::Ioctl = libc::_IOWR::<Passthrough>(b'N' as u32, 0x41);
+
+/// `struct nvme_passthru_cmd`, of `linux/nvme_ioctl.h`.
+#[repr(C)]
+#[derive(Default)]
+struct Passthrough {
+    opcode: u8,
+    flags: u8,
+    reserved: u16,
+    nsid: u32,
+    cdw2_3: [u32; 2],
+    metadata: u64,
+    address: u64,
+    metadata_len: u32,
+    data_len: u32,
+    cdw10: u32,
+    cdw11_15: [u32; 5],
+    timeout_ms: u32,
+    result: u32,
+}
+
+const _: () = assert!(size_of::<Passthrough>() == 72);
+
+/// The first 512 bytes of one of the log pages of a device's controller. It needs `CAP_SYS_ADMIN`.
+pub fn read_nvme_log(device: &File, page_id: u8) -> io::Result<[u8; 512]> {
+    let mut page = [0u8; 512];
+    let mut command = Passthrough {
+        opcode: GET_LOG_PAGE,
+        nsid: ALL_NAMESPACES,
+        address: page.as_mut_ptr() as u64,
+        data_len: page.len() as u32,
+        cdw10: u32::from(page_id) | RETAIN_EVENT | (page.len() as u32 / 4 - 1) << 16,
+        ..Passthrough::default()
+    };
+    // SAFETY: the kernel writes only to `command`, and `data_len` bytes to `page`, during the call.
+    match unsafe { libc::ioctl(device.as_raw_fd(), ADMIN_COMMAND, &raw mut command) } {
+        0 => Ok(page),
+        ..0 => Err(io::Error::last_os_error()),
+        status => Err(io::Error::other(format!("the drive answers with status {status:#x}"))),
+    }
+}

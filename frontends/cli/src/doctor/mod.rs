@@ -1,0 +1,50 @@
+//! `doctor`: `host` checks this machine, `cluster` its key and its way to the nodes, and `mtu` that way's packets.
+
+mod cluster;
+mod finding;
+mod host;
+mod mtu;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use self::finding::Verdict;
+use self::host::Host;
+use crate::connect::Connection;
+use crate::output::{self, say};
+
+/// Check this host and its way to the cluster, and say how to mend what is wrong
+///
+/// It changes nothing. It fails if something cannot work; a warning is of what works less well.
+/// Run it as the jobs run: as their user, in their container, under their scheduler.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  srun flashweave doctor --cluster vision.toml")]
+pub(crate) struct Doctor {
+    /// Fail on warnings too
+    #[arg(long)]
+    strict: bool,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Doctor {
+    pub(crate) fn run(&self, connection: &Connection) -> Result<()> {
+        let findings = [Host::this().check(), cluster::check(connection)].concat();
+        let count = |verdict| findings.iter().filter(|it| it.verdict == verdict).count();
+        let (failures, warnings) = (count(Verdict::Fail), count(Verdict::Warn));
+        let passes = failures == 0 && (warnings == 0 || !self.strict);
+        if self.json {
+            output::json(&json!({ "ok": passes, "findings": findings }))?;
+        } else {
+            for it in &findings {
+                let verdict = output::word(it.verdict);
+                let verdict = if it.mend.is_some() { verdict.to_uppercase() } else { verdict };
+                say(format!("{verdict:4}  {:9}  {}", it.check, it.found))?;
+                it.mend.iter().try_for_each(|mend| say(format!("{:15}  -> {mend}", "")))?;
+            }
+        }
+        ensure!(passes, "failures: {failures}; warnings: {warnings}");
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! What a node that serves adds to its page for Prometheus. The shard's leader speaks for the cluster.
+
+use std::time::Duration;
+
+use flashweave_metrics::Page;
+use flashweave_proto::limits::CLUSTER_BYTES;
+use flashweave_proto::{ClusterMap, Failure, Health, TargetStatus, WorkKind};
+use flashweave_raft_meta::Group;
+
+use crate::node::Node;
+
+/// A search for lost files reads all extents, so scrapes ask for one no more often than this.
+const SEARCH_AGE: Duration = Duration::from_secs(60);
+const WORK: [WorkKind; 5] =
+    [WorkKind::Repair, WorkKind::Drain, WorkKind::Rebalance, WorkKind::Scrub, WorkKind::Compaction];
+
+/// `group` is absent while the replica is being read, or waits to be founded.
+pub(crate) fn add_raft(page: &mut Page, name: &str, group: Option<&Group>) {
+    let labels = [("group", name)];
+    page.flag("raft_leader", "It leads", &labels, group.is_some_and(Group::is_leading));
+    let Some(it) = group.map(Group::standing) else { return };
+    page.flag("raft_has_leader", "It knows of a leader", &labels, it.has_leader);
+    page.gauge("raft_term", "Rises with each election", &labels, it.term as f64);
+    page.gauge("raft_committed_index", "As far as it knows", &labels, it.committed as f64);
+    page.gauge("raft_applied_index", "The last entry in its store", &labels, it.applied as f64);
+}
+
+impl Node {
+    pub(crate) async fn add_metrics(&self, page: &mut Page) -> Result<(), Failure> {
+        let map = self.map()?;
+        self.tenancy.requests.add_metrics(page, &map);
+        if !self.shard.is_leading() {
+            return Ok(());
+        }
+        let status = self.status(SEARCH_AGE).await?;
+        for it in &status.nodes {
+            let labels = [("member", &*it.name), ("role", "fsd")];
+            page.flag("cluster_member_up", MEMBER_UP, &labels, it.pid.is_some());
+        }
+        status.targets.iter().for_each(|target| add_target(page, target));
+        add_health(page, &status.health);
+        self.add_tenants(page, &map)?;
+        self.add_clients(page, &map);
+        Ok(())
+    }
+
+    fn add_tenants(&self, page: &mut Page, map: &ClusterMap) -> Result<(), Failure> {
+        let view = self.shard.view()?;
+        for tenant in map.living_tenants() {
+            let (account, policy) = (view.account(tenant.id)?, tenant.policy);
+            let used = account.map(|it| it.bytes + map.block_bytes(tenant.id));
+            let gauges = [
+                ("tenant_used_bytes", "In its files and block namespaces, in one copy", used),
+                ("tenant_files", "Its files and directories", account.map(|it| it.files)),
+                ("tenant_quota_bytes", "Its policy's capacity", policy.capacity_bytes),
+                ("tenant_quota_files", "Its policy's max_files", policy.max_files),
+                ("qos_floor_bytes_per_second", "Its min_bandwidth", policy.min_bytes_per_second),
+                ("qos_cap_bytes_per_second", "Its max_bandwidth", policy.max_bytes_per_second),
+            ];
+            for (name, help, value) in gauges {
+                value
+                    .iter()
+                    .for_each(|&it| page.gauge(name, help, &[("tenant", &tenant.name)], it as f64));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_clients(&self, page: &mut Page, map: &ClusterMap) {
+        for it in self.clients.read(self.handle.now()) {
+            let Some(tenant) = map.tenant(it.tenant) else { continue };
+            for (op, bytes) in [("read", it.moved.read_bytes), ("write", it.moved.written_bytes)] {
+                let labels = [
+                    ("tenant", &*tenant.name),
+                    ("host", &it.host),
+                    ("job_id", &it.moved.job.id),
+                    ("rank", &it.moved.job.rank),
+                    ("op", op),
+                ];
+                page.counter(
+                    "client_bytes",
+                    "File data, as clients report it",
+                    &labels,
+                    bytes as f64,
+                );
+            }
+        }
+    }
+}
+
+const MEMBER_UP: &str = "It answers the leader";
+
+fn add_target(page: &mut Page, TargetStatus { target, report, drives }: &TargetStatus) {
+    let name = &*target.info.name;
+    if drives.iter().any(|it| !it.drive.is_removed()) {
+        let labels = [("member", name), ("role", "target")];
+        page.flag("cluster_member_up", MEMBER_UP, &labels, report.is_some());
+    }
+    for it in
+        drives.iter().filter(|it| it.holds_data || !it.drive.is_removed() && !it.drive.missing)
+    {
+        let (drive, report) = (&it.drive, report.as_ref());
+        // A drive that is missing may have had the name of one that is there.
+        let id = drive.id.to_string();
+        let labels = [
+            ("target", name),
+            ("drive", &drive.info.name),
+            ("drive_id", &id),
+            ("pool", &drive.info.pool),
+            ("domain", &target.info.failure_domain),
+        ];
+        let works = !drive.is_removed() && report.is_some_and(|it| it.drive_works(drive));
+        let health = report.and_then(|it| it.health(drive));
+        let is_bad = health.is_some_and(|it| it.failure.is_some() || it.is_failing());
+        page.flag("cluster_drive_up", "It serves", &labels, works);
+        page.flag("cluster_drive_failed", "It has failed, or fails many commands", &labels, is_bad);
+        let live = it.used_clusters - it.garbage_clusters() + drive.block_clusters;
+        let sizes = [
+            (
+                "cluster_drive_capacity_bytes",
+                "Without its reserve",
+                drive.file_clusters() + drive.block_clusters,
+            ),
+            ("cluster_drive_used_bytes", "Strips in use, and block namespaces", live),
+            (
+                "cluster_drive_away_bytes",
+                "The same, while it does not serve",
+                if works || !it.holds_data { 0 } else { live },
+            ),
+        ];
+        for (name, help, clusters) in sizes {
+            page.gauge(name, help, &labels, (clusters * CLUSTER_BYTES) as f64);
+        }
+    }
+}
+
+fn add_health(page: &mut Page, health: &Health) {
+    let counts = [
+        ("cluster_short_segments", "Written with too few copies", health.short_segments),
+        ("cluster_bad_copies", "Found rotten, and not yet rewritten", health.bad_copies),
+        (
+            "cluster_lost_files",
+            "With bytes that have no good copy, up to 1,000",
+            health.lost_files.len() as u64,
+        ),
+    ];
+    for (name, help, count) in counts {
+        page.gauge(name, help, &[], count as f64);
+    }
+    for kind in WORK {
+        let (work, name) = (health.work.iter().find(|it| it.kind() == kind), kind.as_str_name());
+        let labels = [("kind", &*name.to_lowercase())];
+        let left = work.map_or(0, |it| it.left_bytes) as f64;
+        page.gauge("work_left_bytes", "What the cluster has yet to move or read", &labels, left);
+        let is_stuck = work.is_some_and(|it| it.obstacle.is_some());
+        page.flag(
+            "work_stuck",
+            "It gets no further; `flashweave status` says why",
+            &labels,
+            is_stuck,
+        );
+    }
+    if let Some(finished_ns) = health.scrub.and_then(|scrub| scrub.finished_ns) {
+        page.gauge(
+            "scrub_finished_timestamp_seconds",
+            "Unless one runs",
+            &[],
+            finished_ns as f64 / 1e9,
+        );
+    }
+}

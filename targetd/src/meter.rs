@@ -1,0 +1,148 @@
+//! Counting and timing reads and writes, by tenant and by drive.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use flashweave_metrics::Histogram;
+use flashweave_proto::{Flow, Load, TargetActivity, TenantId, TenantLoad};
+use flashweave_reactor::{BusyTime, Handle};
+
+use crate::lock;
+use crate::scheduler::Ticket;
+
+/// Two looks at the clock are a good part of what a small command costs. So of those that find so
+/// many others in their queue, one in `SAMPLE` is timed, and stands for the rest.
+const DEEP: usize = 4;
+/// A prime, so that it does not keep in step with a host's batches.
+const SAMPLE: u8 = 7;
+
+/// All of a target's meters. Its locks are taken to connect and to read them, never for a command.
+#[derive(Default)]
+pub(crate) struct Meters {
+    /// By tenant and reactor.
+    all: Mutex<BTreeMap<(TenantId, usize), ByDrive>>,
+    reactors: Mutex<Vec<BusyTime>>,
+}
+
+type ByDrive = Arc<[Meter]>;
+
+/// Only one reactor changes it.
+#[derive(Default)]
+#[repr(align(128))]
+struct Meter {
+    in_flight: AtomicU64,
+    /// Of reads, and of writes.
+    flows: [FlowMeter; 2],
+}
+
+#[derive(Default)]
+struct FlowMeter {
+    commands: AtomicU64,
+    bytes: AtomicU64,
+    latencies: Histogram,
+}
+
+/// One queue's way to its meters.
+pub(crate) struct Gauge {
+    drives: ByDrive,
+    untimed: u8,
+}
+
+/// A command that is counted as in flight, until it is given to [`Gauge::end`].
+pub(crate) struct Flight {
+    ticket: Ticket,
+    /// When it came, and how many commands it stands for.
+    timed: Option<(Instant, u8)>,
+}
+
+impl Meters {
+    pub(crate) fn add_reactor(&self, handle: &Handle) {
+        lock(&self.reactors).push(handle.busy_time().clone());
+    }
+
+    pub(crate) fn gauge(&self, tenant: TenantId, lane: usize, drives: usize) -> Gauge {
+        let new = || (0..drives).map(|_| Meter::default()).collect();
+        let drives = lock(&self.all).entry((tenant, lane)).or_insert_with(new).clone();
+        Gauge { drives, untimed: 0 }
+    }
+
+    pub(crate) fn read(
+        &self,
+        drives: usize,
+        connections: &BTreeMap<TenantId, u64>,
+    ) -> TargetActivity {
+        let all = lock(&self.all).clone();
+        let loads = all.iter().flat_map(|(&(tenant, _), meters)| {
+            meters.iter().enumerate().map(move |(drive, meter)| (tenant, drive, meter.read()))
+        });
+        let busy_ns = lock(&self.reactors).iter().map(|it| it.get().as_nanos() as u64).collect();
+        TargetActivity {
+            busy_ns,
+            ..summarize(vec![Meter::default().read(); drives], loads, connections)
+        }
+    }
+}
+
+/// Adds loads up by tenant, and to those of their drives.
+pub(crate) fn summarize(
+    mut drives: Vec<Load>,
+    loads: impl IntoIterator<Item = (TenantId, usize, Load)>,
+    connections: &BTreeMap<TenantId, u64>,
+) -> TargetActivity {
+    let mut tenants = BTreeMap::<_, Load>::new();
+    for (tenant, drive, load) in loads {
+        tenants.entry(tenant).or_default().add(&load);
+        drives[drive].add(&load);
+    }
+    let tenants = tenants.into_iter().map(|(tenant, load)| TenantLoad {
+        tenant,
+        load,
+        connections: connections.get(&tenant).copied().unwrap_or(0),
+    });
+    TargetActivity { tenants: tenants.collect(), drives, ..TargetActivity::default() }
+}
+
+impl Meter {
+    fn read(&self) -> Load {
+        let [reads, writes] = self.flows.each_ref().map(|it| Flow {
+            commands: it.commands.load(Relaxed),
+            bytes: it.bytes.load(Relaxed),
+            latencies: it.latencies.read(),
+        });
+        Load { reads, writes, in_flight: Some(self.in_flight.load(Relaxed)) }
+    }
+}
+
+impl Gauge {
+    /// Counts a read or write that has come to a queue with so many `others`.
+    pub(crate) fn begin(&mut self, handle: &Handle, ticket: Ticket, others: usize) -> Flight {
+        add(&self.drives[ticket.drive].in_flight, 1);
+        let weight = if others < DEEP {
+            Some(1)
+        } else {
+            self.untimed = (self.untimed + 1) % SAMPLE;
+            (self.untimed == 0).then_some(SAMPLE)
+        };
+        Flight { ticket, timed: weight.map(|weight| (handle.now(), weight)) }
+    }
+
+    pub(crate) fn end(&self, handle: &Handle, Flight { ticket, timed }: Flight, succeeded: bool) {
+        let meter = &self.drives[ticket.drive];
+        add(&meter.in_flight, -1);
+        if succeeded {
+            let flow = &meter.flows[usize::from(ticket.is_write)];
+            add(&flow.commands, 1);
+            add(&flow.bytes, ticket.bytes.into());
+            if let Some((since, weight)) = timed {
+                flow.latencies.record(handle.now() - since, weight.into());
+            }
+        }
+    }
+}
+
+/// With one writer, this needs no locked instruction.
+fn add(count: &AtomicU64, more: i64) {
+    count.store(count.load(Relaxed).wrapping_add_signed(more), Relaxed);
+}

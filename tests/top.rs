@@ -1,0 +1,116 @@
+//! `top`, as JSON and in a terminal.
+
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+fn names(rows: &Value, key: &str) -> Vec<String> {
+    let mut names: Vec<_> =
+        rows.as_array().unwrap().iter().map(|it| it[key].as_str().unwrap().to_owned()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn a_tenant_is_shown_its_own_work_and_an_administrator_everyones() {
+    let lab = Lab::small();
+    lab.run("tenant create a");
+    lab.write("data", random_bytes(1, MIB));
+    succeeds(lab.command("cp data fw:/f").env("FLASHWEAVE_JOB", "secret"));
+    succeeds(lab.command("cp data fw:/f --cluster a.toml").env("FLASHWEAVE_JOB", "own"));
+    let reader = lab.client_of("a");
+    // One that ends on a busy machine may not wait for its last report.
+    wait_until("both have reported", || {
+        succeeds(lab.command("cat fw:/f").env("FLASHWEAVE_JOB", "secret"));
+        succeeds(lab.command("cat fw:/f --cluster a.toml").env("FLASHWEAVE_JOB", "own"));
+        names(&lab.json("top --interval 100ms")["clients"], "job") == ["own", "secret"]
+    });
+    let own = std::thread::scope(|scope| {
+        let looking = scope.spawn(|| lab.json("top --interval 2s --cluster a.toml"));
+        while !looking.is_finished() {
+            reader.read("/f").unwrap();
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        looking.join().unwrap()
+    });
+    assert_eq!(
+        (names(&own["tenants"], "name"), names(&own["clients"], "job")),
+        (vec!["a".into()], vec!["".into(), "own".into()])
+    );
+    let rate = |it: &Value| it["read_bytes_per_second"].as_u64().unwrap();
+    assert!(rate(&own["total"]) > 0 && own["tenants"][0]["read_p99_us"].is_u64());
+    assert!(rate(&own["tenants"][0]).abs_diff(rate(&own["total"])) <= 2);
+    assert!(
+        (rate(&own["targets"][0]) + rate(&own["targets"][1])).abs_diff(rate(&own["total"])) <= 2
+    );
+    assert_eq!(
+        names(&lab.json("top --interval 100ms")["tenants"], "name"),
+        ["a", "default", "upkeep"]
+    );
+}
+
+/// A terminal of a tmux server of its own.
+struct Terminal<'a>(&'a Lab);
+
+impl Terminal<'_> {
+    fn tmux(&self, arguments: &[&str]) -> String {
+        succeeds(
+            Command::new("tmux")
+                .args(["-u", "-f", "/dev/null", "-S", "tmux"])
+                .args(arguments)
+                .current_dir(self.0.path("")),
+        )
+    }
+
+    #[track_caller]
+    fn shows(&self, words: &[&str], not: &[&str]) {
+        wait_until(&format!("it shows {words:?} and not {not:?}"), || {
+            let screen = self.tmux(&["capture-pane", "-p"]);
+            words.iter().all(|it| screen.contains(it)) && !not.iter().any(|it| screen.contains(it))
+        });
+    }
+}
+
+impl Drop for Terminal<'_> {
+    fn drop(&mut self) {
+        self.tmux(&["kill-server"]);
+    }
+}
+
+#[test]
+fn in_a_terminal_it_follows_its_size_shows_outages_and_gives_the_screen_back() {
+    if !has_programs(&["tmux"]) {
+        return;
+    }
+    let (lab, program) = (Lab::small(), binary());
+    let (terminal, script) =
+        (Terminal(&lab), r#"echo before; "$0" top --cluster lab; echo "ended $?"; sleep 600"#);
+    terminal.tmux(&[
+        "new-session",
+        "-d",
+        "-x",
+        "100",
+        "-y",
+        "24",
+        "bash",
+        "-c",
+        script,
+        program.to_str().unwrap(),
+    ]);
+    terminal.shows(&["TARGET", "TENANT", "CLIENT", "WRITE P99", "t2"], &["before"]);
+    terminal.tmux(&["resize-window", "-x", "34"]);
+    terminal.shows(&["TARGET", "WRITE/S", "BUSY"], &["P99"]);
+    terminal.tmux(&["send-keys", "Tab"]);
+    terminal.shows(&["TARGET"], &["CLIENT"]);
+    lab.kill(&["t2"]);
+    terminal.shows(&["1 of 2 targets DOWN"], &[]);
+    lab.kill(&["fsd1"]);
+    terminal.shows(&["STALE: no metadata quorum"], &[]);
+    lab.run("up");
+    terminal.shows(&["t2"], &["STALE", "DOWN"]);
+    terminal.tmux(&["send-keys", "q"]);
+    terminal.shows(&["before", "ended 0"], &["TARGET"]);
+}
