@@ -215,6 +215,13 @@ class Story:
         shutil.rmtree(self.secrets)
         self.play("site.yml")
         assert {it.name: it.read_text() for it in self.secrets.iterdir()} == keys
+        (self.secrets / "vision.rw.key").write_text(keys["vision.ro.key"])
+        self.refuses("differs from that of the fsd nodes", self.inventory)
+        (self.secrets / "vision.rw.key").write_text(keys["vision.rw.key"])
+
+    def a_drive_that_serves_cannot_just_be_left_out(self):
+        fewer = self.varied(self.node2, drives=[{"name": "d0", "path": "/dev/drive0"}])
+        self.refuses("flashweave target remove node2/d1", fewer)
 
     def a_host_reboots_and_rejoins(self):
         before = self.daemons()["node3"]
@@ -322,6 +329,7 @@ class Story:
         clients_mount_it_with_their_tenants_keys_and_policies,
         a_second_run_changes_nothing,
         lost_keys_are_recovered_and_never_replaced,
+        a_drive_that_serves_cannot_just_be_left_out,
         a_host_reboots_and_rejoins,
         a_verifying_load_starts_on_two_mounts,
         nodes_are_added_and_none_restarts,

@@ -23,7 +23,7 @@ BARE = {
     **dict.fromkeys(("node_key", "fsd", "targetd")),
     **dict.fromkeys(("has_metadata", "has_labels", "foreign_prometheus", "has_grafana"), False),
     **dict.fromkeys(("problems", "running", "tenant_keys"), ()),
-    **{"architecture": "amd64", "installed": "", "mounted": {}},
+    **{"architecture": "amd64", "installed": "", "mounted": {}, "key_digests": {}},
 }
 
 
@@ -155,6 +155,7 @@ class Plan(Example):
         secrets = self.folder / "secrets/training"
         secrets.mkdir(parents=True)
         (secrets / "node.key").write_text("key\n")
+        (secrets / "admin.key").write_text("key\n")
         for host in hosts:
             own = {"cluster": "training", "name": host}
             fsd = {"id": int(host[-1]), "join": False, "data_dir": "/var/lib/flashweave/fsd"}
@@ -200,7 +201,20 @@ class Plan(Example):
 
     def test_no_cluster_is_founded_over_labelled_drives(self):
         self.probes["store2"]["has_labels"] = True
-        self.plan("a new cluster would erase them")
+        self.plan("a new cluster could not use them")
+        self.found(*STORES)
+        for host in STORES:
+            self.probes[host]["has_metadata"] = False
+        self.plan("a new cluster could not use them")
+
+    def test_a_folder_of_keys_that_is_stale_or_incomplete_is_refused(self):
+        self.found(*STORES)
+        self.probes["store1"]["key_digests"] = {"admin.key": "newer"}
+        self.plan("admin.key in")
+        self.probes["store2"]["key_digests"] = {"admin.key": hashlib.sha256(b"key").hexdigest()}
+        self.plan()
+        (self.folder / "secrets/training/admin.key").unlink()
+        self.plan("has no admin.key")
 
     def test_lost_keys_come_from_a_node_that_has_them(self):
         self.found("store2")

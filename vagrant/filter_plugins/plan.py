@@ -38,10 +38,10 @@ def flashweave_plan(inventory: Values, hostvars: Mapping[str, Any], base: str) -
         control = read_control(package)
     except (OSError, ValueError, KeyError, tarfile.TarError) as error:
         return {"problems": [f"flashweave_package {package} is not Flashweave's .deb: {error}"]}
-    node_key = secrets / "node.key"
-    digest = (
-        hashlib.sha256(node_key.read_bytes().strip()).hexdigest() if node_key.exists() else None
-    )
+    held = {
+        it.name: hashlib.sha256(it.read_bytes().strip()).hexdigest() for it in secrets.glob("*.key")
+    }
+    digest = held.get("node.key")
 
     nodes = [name for name in hosts if daemons(hosts[name])]
     probed_fsd = [name for name in inventory["fsd"] if name in probes]
@@ -62,6 +62,7 @@ def flashweave_plan(inventory: Values, hostvars: Mapping[str, Any], base: str) -
     }
     plan["hosts"] = {name: plan_host(plan, hosts[name], probes[name]) for name in probes}
     problems = [*check_founding(plan, probes), *check_keys(plan, probes, digest)]
+    problems += check_held_keys(plan, probes, held)
     for name, probe in probes.items():
         faults = [*probe["problems"], *check_changes(plan, plan["hosts"][name], probe)]
         if probe["architecture"] != control["Architecture"]:
@@ -86,14 +87,15 @@ def read_control(package: Path) -> dict[str, str]:
 
 
 def check_founding(plan: Values, probes: Values) -> Iterable[str]:
-    if plan["is_founded"] or any(probes[name]["fsd"] for name in plan["fsd"]):
+    # Nodes that run, and have no metadata, are still waiting for each other since a first run.
+    if plan["is_founded"] or all("flashweave-fsd" in probes[it]["running"] for it in plan["fsd"]):
         return
     if len(plan["fsd"]) == 7:
         yield "a cluster is founded by 1, 3 or 5 fsd nodes: add the others afterwards"
     if used := [name for name, probe in probes.items() if probe["has_labels"]]:
         yield (
             f"the drives of {', '.join(used)} belong to a cluster, but no fsd node has its "
-            "metadata, and a new cluster would erase them: restore a backup, or wipe the drives"
+            "metadata, and a new cluster could not use them: restore a backup, or wipe the drives"
         )
 
 
@@ -114,6 +116,20 @@ def check_keys(plan: Values, probes: Values, digest: str | None) -> Iterable[str
         for key in sorted({key for host in plan["hosts"].values() for key in host["mount_keys"]}):
             if not Path(source, key).exists():
                 yield f"{source} has no {key} yet: include a host of flashweave_fsd in --limit"
+
+
+def check_held_keys(plan: Values, probes: Values, held: Mapping[str, str]) -> Iterable[str]:
+    """A folder that is out of date would put a revoked key in the place of one that works."""
+    folder = plan["secrets_dir"]
+    if "node.key" in held and "admin.key" not in held:
+        yield f"{folder} has no admin.key: copy it from {ETC} on a node, or run `key init` there"
+    for name in sorted(held.keys() - {"node.key"}):
+        kept = {probes[it]["key_digests"].get(name) for it in plan["fsd"] if it in probes} - {None}
+        if kept and held[name] not in kept:
+            yield (
+                f"{name} in {folder} differs from that of the fsd nodes. If theirs is the newer, "
+                "move the folder away, and the next run recovers all keys from them"
+            )
 
 
 def check_changes(plan: Values, host: Values, probe: Values) -> Iterable[str]:

@@ -3,6 +3,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -44,6 +45,7 @@ def configuration(daemon: str) -> Values | None:
         "join": found.get("join", False),
         "data_dir": str(ETC / found.get("data_dir", "")),
         "failure_domain": found.get("failure_domain", name),
+        "drives": [it.get("name") for it in found.get("drive", [])],
     }
 
 
@@ -113,12 +115,14 @@ def paths_of(drive: Values) -> list[Path]:
     return [Path("/dev", re.sub(r"c\d+", "", it.name)) for it in device.glob("nvme/*/nvme*n*")]
 
 
-def check_drives(host: Values, cluster: str) -> tuple[list[str], bool]:
+def check_drives(host: Values, cluster: str, was_set_up: bool = False) -> tuple[list[str], bool]:
     """The problems, and whether any drive has been labelled."""
     problems, has_labels = [], False
     seen: dict[Path, str] = {}
     for drive in host["drives"]:
         try:
+            # One that VFIO has cannot be read, and so may well hold data.
+            has_labels |= bool(drive.get("pci")) and not paths_of(drive) and was_set_up
             for path in paths_of(drive):
                 if (other := seen.setdefault(path.resolve(), drive["name"])) != drive["name"]:
                     raise Unfit(f"is the same as drive {other}")
@@ -126,6 +130,21 @@ def check_drives(host: Values, cluster: str) -> tuple[list[str], bool]:
         except (Unfit, OSError) as why:
             problems.append(f"drive {drive['name']}, {drive['path'] or drive['pci']}, {why}")
     return problems, has_labels
+
+
+def check_dropped_drives(host: Values, target: Values | None) -> Iterable[str]:
+    """A drive that serves must be emptied before its target starts without it."""
+    wanted = {drive["name"] for drive in host["drives"]}
+    had = target["drives"] if target and wanted else []
+    if not (dropped := [f"{host['name']}/{name}" for name in had if name not in wanted]):
+        return
+    said = output("flashweave", "--cluster", str(ETC / "cluster.toml"), "status", "--json")
+    if not said:
+        yield f"the cluster does not say whether {', '.join(dropped)} can go: keep it for now"
+    for node in json.loads(said)["nodes"] if said else []:
+        for drive in node.get("drives", []):
+            if drive["name"] in dropped and drive["state"] in ("up", "failing"):
+                yield f"first run `flashweave target remove {drive['name']}`, which empties it"
 
 
 def check_host(host: Values) -> Iterable[str]:
@@ -177,9 +196,14 @@ def prometheus_is_foreign() -> bool:
 
 
 def probe(host: Values, cluster: str) -> Values:
-    drive_problems, has_labels = check_drives(host, cluster)
+    target = configuration("targetd")
+    drive_problems, has_labels = check_drives(host, cluster, bool(target))
+    drive_problems += check_dropped_drives(host, target)
     mount_problems, mounted = check_mounts(host)
-    key, fsd = ETC / "node.key", configuration("fsd")
+    fsd = configuration("fsd")
+    keys = {
+        it.name: hashlib.sha256(it.read_bytes().strip()).hexdigest() for it in ETC.glob("*.key")
+    }
     package = output("dpkg-query", "-Wf", "${db:Status-Status} ${Version}", "flashweave")
     return {
         "problems": [*check_host(host), *drive_problems, *mount_problems],
@@ -190,10 +214,11 @@ def probe(host: Values, cluster: str) -> Values:
             for unit in ("flashweave-fsd", "flashweave-targetd")
             if output("systemctl", "is-active", unit) == "active"
         ],
-        "node_key": hashlib.sha256(key.read_bytes().strip()).hexdigest() if key.exists() else None,
+        "node_key": keys.get("node.key"),
+        "key_digests": keys,
         "tenant_keys": sorted(it.name for it in ETC.glob("*.r[ow].key")),
         "fsd": fsd,
-        "targetd": configuration("targetd"),
+        "targetd": target,
         "has_metadata": any(
             it.stat().st_size
             for it in Path(fsd["data_dir"] if fsd else "/var/lib/flashweave/fsd").glob("*.store")
