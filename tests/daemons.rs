@@ -75,6 +75,27 @@ fn a_mistyped_key_or_value_is_named() {
 }
 
 #[test]
+fn metrics_on_a_port_that_the_node_needs_for_itself_are_refused() {
+    let lab = Lab::small();
+    for (daemon, node, key) in [("targetd", "t1", "listen"), ("fsd", "fsd1", "address")] {
+        let text = lab.text(&format!("lab/{node}/{daemon}.toml"));
+        let own = text.lines().find(|it| it.starts_with(key)).unwrap();
+        let port = own.rsplit_once(':').unwrap().1;
+        let rest = Vec::from_iter(text.lines().filter(|it| !it.starts_with("metrics"))).join("\n");
+        for host in ["127.0.0.1", "0.0.0.0"] {
+            lab.write(
+                &format!("lab/{node}/edited.toml"),
+                format!("metrics = \"{host}:{port}\n{rest}"),
+            );
+            lab.fails(
+                &format!("{daemon} --check --config lab/{node}/edited.toml"),
+                &["metrics", "port"],
+            );
+        }
+    }
+}
+
+#[test]
 fn a_node_may_listen_beyond_loopback_but_not_without_its_key() {
     let lab = Lab::small();
     // With --check nothing is bound and nothing is sent.

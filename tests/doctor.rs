@@ -43,6 +43,17 @@ fn it_tells_a_loose_or_revoked_key_from_a_node_that_is_down_and_from_a_lost_quor
     lab.fails("doctor --strict --cluster a.toml", &["failures: 0"]);
     lab.kill(&["t2"]);
     finds(&mut doctor(), "cluster", "warn", "t2 is down");
+    lab.kill(&["t1"]);
+    finds(&mut doctor(), "targets", "fail", "none is up");
+    lab.run("up");
+    lab.write("wrong.toml", "metdata = 1\n");
+    let said = lab
+        .command("doctor --cluster wrong.toml")
+        .env("FLASHWEAVE_LOG_FORMAT", "")
+        .output()
+        .unwrap()
+        .stdout;
+    assert!(String::from_utf8(said).unwrap().lines().any(|line| line.trim() == "1 | metdata = 1"));
     lab.run("key revoke a.toml");
     finds(&mut doctor(), "key", "fail", "revoked");
     lab.kill(&["fsd1"]);

@@ -104,6 +104,8 @@ impl Config {
             "a node's id is at least 1".to_owned()
         } else if self.nodes.iter().all(|node| node.name != self.name) {
             format!("name is {}, but no [[node]] has that name", self.name)
+        } else if self.metrics.is_some_and(|it| it.clashes_with(self.own().address.0)) {
+            "metrics and this node's address need different ports".to_owned()
         } else if let Err(failure) = Layout::standard(self.default_copies).check() {
             format!("default_copies: {failure}")
         } else if !(Size(64 << 10)..=Size(1 << 30)).contains(&self.log_size) {

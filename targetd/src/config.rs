@@ -233,6 +233,11 @@ impl Config {
                 require(!list[..at].contains(address), &format!("{key} has {} twice", address.0))?;
             }
         }
+        let mut taken = self.listen.0.iter().chain([&self.manage]);
+        require(
+            !self.metrics.is_some_and(|metrics| taken.any(|it| metrics.clashes_with(it.0))),
+            "metrics needs a port that neither listen nor manage has",
+        )?;
         require(!self.listen.0.contains(&self.manage), "listen and manage need different ports")
     }
 

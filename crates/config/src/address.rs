@@ -29,6 +29,13 @@ impl TryFrom<String> for Address {
 #[serde(try_from = "String")]
 pub struct ListenAddress(pub SocketAddr);
 
+impl ListenAddress {
+    /// Whether one host cannot listen on both.
+    pub fn clashes_with(self, other: SocketAddr) -> bool {
+        self.0 == other || self.0.port() == other.port() && self.0.ip().is_unspecified()
+    }
+}
+
 impl TryFrom<String> for ListenAddress {
     type Error = Invalid;
 

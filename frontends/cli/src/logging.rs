@@ -9,6 +9,8 @@ static FORMAT: OnceLock<Format> = OnceLock::new();
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Format {
+    // A variable that is set and empty.
+    #[value(alias = "")]
     Text,
     Json,
 }

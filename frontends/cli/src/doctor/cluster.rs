@@ -162,6 +162,16 @@ fn check_targets(client: &Client, status: &Status) -> Vec<Finding> {
         (Check("targets"), Vec::new(), BTreeMap::<_, usize>::new());
     let is_up =
         |name: &str| status.nodes.iter().any(|it| it.name == name && it.state == NodeState::Up);
+    let targets = || status.nodes.iter().filter(|it| it.role == Role::Target);
+    if targets().all(|it| it.state == NodeState::Down) {
+        return vec![check.fail("none is up, so no file can be read or written", "start them")];
+    }
+    if !status.lost_files.is_empty() {
+        findings.push(
+            check
+                .fail("some files have no copy that can be read", "`flashweave status` lists them"),
+        );
+    }
     let reaches = match client.reach_targets() {
         Ok(reaches) => reaches,
         Err(error) => return vec![check.skip(error.to_string())],

@@ -18,7 +18,9 @@ use crate::output::{self, say};
 /// It changes nothing. It fails if something cannot work; a warning is of what works less well.
 /// Run it as the jobs run: as their user, in their container, under their scheduler.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  srun flashweave doctor --cluster vision.toml")]
+#[command(
+    after_help = "Example:\n  flashweave doctor\n  srun flashweave doctor --cluster vision.toml"
+)]
 pub(crate) struct Doctor {
     /// Fail on warnings too
     #[arg(long)]
@@ -40,7 +42,9 @@ impl Doctor {
             for it in &findings {
                 let verdict = output::word(it.verdict);
                 let verdict = if it.mend.is_some() { verdict.to_uppercase() } else { verdict };
-                say(format!("{verdict:4}  {:9}  {}", it.check, it.found))?;
+                let mut lines = it.found.lines();
+                say(format!("{verdict:4}  {:9}  {}", it.check, lines.next().unwrap_or_default()))?;
+                lines.try_for_each(|line| say(format!("{:15}  {line}", "")))?;
                 it.mend.iter().try_for_each(|mend| say(format!("{:15}  -> {mend}", "")))?;
             }
         }
