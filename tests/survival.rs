@@ -88,20 +88,28 @@ fn a_write_rides_out_the_death_of_every_node() {
 
 #[test]
 fn a_damaged_copy_is_read_around_and_two_give_an_error() {
-    let lab = Lab::small();
-    lab.write("f", random_bytes(1, 12 * MIB));
-    lab.run("cp f fw:/f");
-    let damage = |target: &str| {
-        let drive = std::fs::File::options()
-            .write(true)
-            .open(lab.path(&format!("lab/{target}/d0.img")))
-            .unwrap();
-        drive.write_all_at(&vec![0x55; 30 * MIB], 2 << 20).and_then(|()| drive.sync_all()).unwrap();
+    // Each case has a cluster of its own, since a read has the damage that it meets repaired.
+    let damaged = |targets: &[&str]| {
+        let lab = Lab::small();
+        lab.write("f", random_bytes(1, 12 * MIB));
+        lab.run("cp f fw:/f");
+        for target in targets {
+            let drive = std::fs::File::options()
+                .write(true)
+                .open(lab.path(&format!("lab/{target}/d0.img")))
+                .unwrap();
+            drive
+                .write_all_at(&vec![0x55; 30 * MIB], 2 << 20)
+                .and_then(|()| drive.sync_all())
+                .unwrap();
+        }
+        lab
     };
-    damage("t1");
+    let lab = damaged(&["t1"]);
     lab.run("cp fw:/f back");
     assert!(lab.read("back") == lab.read("f"));
-    damage("t2");
+    let lab = damaged(&["t1", "t2"]);
+    lab.write("back", lab.read("f"));
     lab.fails(
         "cp fw:/f back",
         &["fw:/f", "Input/output error", "t1/d0: wrong checksum", "t2/d0: wrong checksum"],

@@ -42,7 +42,9 @@ fn a_tenant_is_shown_its_own_work_and_an_administrator_everyones() {
     );
     let rate = |it: &Value| it["read_bytes_per_second"].as_u64().unwrap();
     assert!(rate(&own["total"]) > 0 && own["tenants"][0]["read_p99_us"].is_u64());
-    assert!(rate(&own["tenants"][0]).abs_diff(rate(&own["total"])) <= 2);
+    // A target's drives and tenants are counted one after the other, and a read may end in between:
+    // at most one file for each of two looks at two targets, in 2 s.
+    assert!(rate(&own["tenants"][0]).abs_diff(rate(&own["total"])) <= 2 * MIB as u64);
     assert!(
         (rate(&own["targets"][0]) + rate(&own["targets"][1])).abs_diff(rate(&own["total"])) <= 2
     );

@@ -75,7 +75,8 @@ fn while_the_cluster_is_down_calls_wait_can_be_interrupted_and_then_go_on() {
         &format!("{handler}\ntry: os.mkdir('never')\nexcept InterruptedError: print(flush=True)"),
     );
     let mut killed = start(".", "killed", "os.fsync(f)");
-    let read = "try: f.read(9)\nexcept KeyboardInterrupt: print(flush=True)";
+    // Tests that run in a shell's background inherit an ignored SIGINT.
+    let read = "import signal as s; s.signal(s.SIGINT, s.default_int_handler)\ntry: f.read(9)\nexcept KeyboardInterrupt: print(flush=True)";
     lab.client().write("/apart/cold", &data).unwrap();
     let mut reader = start(
         "apart",
