@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,8 +19,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ NAMESPACE_MIB = 1024
 HUGE_PAGES = 2048
 SPDK_PORT = 4420
 SPDK_NQN = "nqn.2016-06.io.spdk:peer"
+DIGEST_OPTIONS = {"off": [], "on": ["-H", "-I"]}
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Case:
     def __str__(self) -> str:
         return f"{self.kib} KiB {self.pattern.removeprefix('rand')}, depth {self.depth}"
 
+
+Results = dict[Case, Pairs]
 
 CASES = [
     Case("randread", 4, 1),
@@ -129,8 +134,10 @@ def spdk_configuration(folder: Path, drive: str, arguments: argparse.Namespace) 
             f"bdev_{arguments.file_bdev}_create", name="d", block_size=4096, filename=str(image)
         )
     address = {"trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": str(SPDK_PORT)}
+    # With zcopy, SPDK moves data straight between the socket and a malloc bdev's memory.
+    transport = {"zcopy": drive == "memory", **arguments.transport}
     nvmf = [
-        call("nvmf_create_transport", trtype="tcp", **arguments.transport),
+        call("nvmf_create_transport", trtype="tcp", **transport),
         call("nvmf_create_subsystem", nqn=SPDK_NQN, allow_any_host=True),
         call("nvmf_subsystem_add_ns", nqn=SPDK_NQN, namespace={"bdev_name": "d"}),
         call("nvmf_subsystem_add_listener", nqn=SPDK_NQN, listen_address=address),
@@ -153,9 +160,9 @@ def spdk_target(folder: Path, drive: str, arguments: argparse.Namespace) -> Iter
         yield Target(pid, SPDK_PORT, SPDK_NQN)
 
 
-def measure(arguments: argparse.Namespace, folder: Path, drive: str) -> dict[Case, Pairs]:
-    results: dict[Case, Pairs] = defaultdict(Pairs)
-    options = ["-t", "1", *(["-H", "-I"] if arguments.digests else [])]
+def measure(arguments: argparse.Namespace, folder: Path, drive: str) -> dict[str, Results]:
+    """One drive's results, by whether digests were on."""
+    results: dict[str, Results] = {digests: defaultdict(Pairs) for digests in arguments.digests}
     cases = [CASES[number] for number in arguments.cases]
     for start in range(arguments.starts):
         with ExitStack() as stack:
@@ -169,11 +176,29 @@ def measure(arguments: argparse.Namespace, folder: Path, drive: str) -> dict[Cas
             )
             theirs.fill()
             os.sync()
-            for case in cases:
-                for pair in range(arguments.pairs):
-                    sides = (partial(side.iops, case, *options) for side in (ours, theirs))
-                    results[case].add(*in_turn(start * arguments.pairs + pair, *sides))
+            for digests, case, pair in product(results, cases, range(arguments.pairs)):
+                options = ["-t", "1", *DIGEST_OPTIONS[digests]]
+                sides = (partial(side.iops, case, *options) for side in (ours, theirs))
+                results[digests][case].add(*in_turn(start * arguments.pairs + pair, *sides))
     return results
+
+
+def median_ratio(pairs: Pairs) -> float:
+    return statistics.median(a / b for a, b in zip(pairs.ours, pairs.theirs, strict=True))
+
+
+def report(drive: str, digests: str, results: Results) -> dict[str, Any]:
+    """Prints the rows of one drive and one choice of digests, and returns them for JSON."""
+    name = f"{drive} with digests" if digests == "on" else drive
+    mean = statistics.geometric_mean(map(median_ratio, results.values()))
+    for case, pairs in results.items():
+        print(pairs.row(f"{name}, {case}", "IOPS"))
+    print(f"| {name}, geometric mean | | | **{mean:.2f}** | |", flush=True)
+    cases = [
+        {**asdict(case), "ratio": median_ratio(pairs), "iops": asdict(pairs)}
+        for case, pairs in results.items()
+    ]
+    return {"drive": drive, "digests": digests == "on", "geometric_mean": mean, "cases": cases}
 
 
 def main() -> None:
@@ -182,21 +207,27 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", type=int, choices=range(len(CASES)))
     parser.add_argument("--starts", type=int, default=3, help="fresh starts of both targets")
     parser.add_argument("--pairs", type=int, default=3, help="pairs of 1 s runs in each start")
-    parser.add_argument("--digests", action="store_true", help="turn both digests on")
+    parser.add_argument("--digests", nargs="+", choices=DIGEST_OPTIONS, help="of header and data")
     parser.add_argument("--file-bdev", choices=["aio", "uring"], default="aio")
     parser.add_argument("--transport", type=json.loads, default={}, help="SPDK's options, as JSON")
     parser.add_argument("--baseline", type=Path, help="another build of ours, in SPDK's place")
     parser.add_argument("--dir", default="/var/tmp", help="where the file drives go")
-    parser.set_defaults(drives=["memory", "file"], cases=range(len(CASES)))
+    parser.add_argument("--json", type=Path, help="also write every measurement to this file")
+    parser.set_defaults(drives=["memory", "file"], digests=["off", "on"], cases=range(len(CASES)))
     arguments = parser.parse_args()
     if not (shutil.which("nvmf_tgt") and shutil.which("spdk_nvme_perf")):
         sys.exit("skipped: nvmf_tgt and spdk_nvme_perf are not on PATH")
     enter_private_network()
     with tempfile.TemporaryDirectory(dir=arguments.dir) as name, huge_pages(Path(name) / "huge"):
-        print(header("Baseline" if arguments.baseline else "SPDK"))
-        for drive in arguments.drives:
-            for case, pairs in measure(arguments, Path(name), drive).items():
-                print(pairs.row(f"{drive}, {case}", "IOPS"), flush=True)
+        peer = "Baseline" if arguments.baseline else "SPDK"
+        print(header(peer))
+        tables = [
+            report(drive, digests, results)
+            for drive in arguments.drives
+            for digests, results in measure(arguments, Path(name), drive).items()
+        ]
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"peer": peer, "tables": tables}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

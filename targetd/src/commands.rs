@@ -26,6 +26,11 @@ pub(crate) trait Wire {
     /// Whether enough is waiting to be sent that it should go before more commands start.
     fn has_batch(&self) -> bool;
 
+    /// A buffer of its own for so many bytes that go to the host, if it would rather send from that.
+    fn own_buffer(&mut self, _len: usize) -> Option<Buffer> {
+        None
+    }
+
     /// Asks the host for a command's data. When that has come, [`Commands::start`] must be called.
     fn fetch(&mut self, tag: usize, slot: &mut Slot);
 
@@ -188,6 +193,9 @@ impl Commands {
             if command.sends_data() && len > 0 && !has_data {
                 wire.fetch(tag, &mut self.slots[tag]);
             } else {
+                if !command.sends_data() {
+                    self.slots[tag].request.buffer = wire.own_buffer(len);
+                }
                 self.take_buffer(tag);
                 self.start(tag, wire);
                 self.reap(wire);
@@ -222,6 +230,18 @@ impl Commands {
     pub(crate) fn give_back(&mut self, buffer: Buffer) {
         self.release(buffer.len());
         self.lane.pool.borrow_mut().give(buffer);
+    }
+
+    /// Books the sending of a buffer that the transport keeps.
+    pub(crate) fn write_off(&mut self, buffer: &Buffer) {
+        self.release(buffer.len());
+    }
+
+    /// Frees the room that a burst of commands took.
+    pub(crate) fn shrink(&mut self) {
+        self.slots.shrink_to_fit();
+        self.queued.shrink_to_fit();
+        self.queue.done.shrink();
     }
 
     /// Waits for the commands that have reached a drive, answers none, and leaves the controller.

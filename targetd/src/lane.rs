@@ -31,6 +31,8 @@ pub struct Lane {
     pub(crate) pool: Rc<RefCell<Pool>>,
     pub(crate) scheduler: Rc<Scheduler>,
     pub(crate) lobby: Rc<Lobby>,
+    /// How much more its connections may map, beside the budget, to lend to their sockets.
+    pub(crate) lendable_bytes: Rc<Cell<usize>>,
     budget_bytes: usize,
     reserved_bytes: Cell<usize>,
     waiting: RefCell<VecDeque<Waker>>,
@@ -63,6 +65,7 @@ impl Lane {
             target: target.clone(),
             ports,
             pool,
+            lendable_bytes: Rc::new(Cell::new(budget_bytes / 2)),
             budget_bytes,
             reserved_bytes,
             waiting,

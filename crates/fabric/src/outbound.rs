@@ -19,6 +19,8 @@ enum Part<B> {
     /// The next so many bytes of `framing`.
     Framing(usize),
     Data(B, Range<usize>),
+    /// Data that the socket need not copy.
+    Loan(B, Range<usize>),
 }
 
 /// The sending half of a connection. It holds each buffer of data until that has been sent.
@@ -89,6 +91,24 @@ impl<B: Deref<Target = [u8]>> Outbound<B> {
         }
     }
 
+    /// Lets the socket have the pages of the data that was queued last, on the terms of
+    /// [`Socket::poll_lend`]: even when it has been sent, its buffer must stay unchanged.
+    pub fn lend_last(&mut self) {
+        let last = self.parts.iter().rposition(|part| !matches!(part, Part::Framing(_)));
+        if let Some(part) = last.map(|at| &mut self.parts[at]) {
+            *part = match std::mem::replace(part, Part::Framing(0)) {
+                Part::Data(buffer, range) => Part::Loan(buffer, range),
+                other => other,
+            };
+        }
+    }
+
+    /// Frees the room that a burst of PDUs took.
+    pub fn shrink(&mut self) {
+        self.framing.shrink_to_fit();
+        self.parts.shrink_to_fit();
+    }
+
     fn push_header(&mut self, kind: u8, flags: u8, own: &[u8], data_len: usize) {
         let digests = self.digests.on(kind, data_len);
         let header_len = size_of::<CommonHeader>() + own.len();
@@ -140,7 +160,7 @@ impl<B: Deref<Target = [u8]>> Outbound<B> {
         Poll::Ready(Ok(()))
     }
 
-    /// Makes one system call, for as many whole parts as reach `batch_bytes`.
+    /// Sends as many whole parts as reach `batch_bytes`: in one system call, unless some are lent.
     pub fn poll_send(
         &mut self,
         cx: &mut Context<'_>,
@@ -148,26 +168,46 @@ impl<B: Deref<Target = [u8]>> Outbound<B> {
         batch_bytes: usize,
         mut sent: impl FnMut(B),
     ) -> Poll<Result<(), Error>> {
-        if self.parts.is_empty() {
-            return Poll::Ready(Ok(()));
+        let mut room = batch_bytes;
+        while !self.parts.is_empty() {
+            let (len, has_lent) = ready!(self.send_front(cx, socket, room))?;
+            self.advance(len, &mut sent);
+            room = room.saturating_sub(len);
+            if !has_lent {
+                break;
+            }
         }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Sends parts up to the first loan. Tells how many bytes went, and whether it came to a loan.
+    fn send_front(
+        &self,
+        cx: &mut Context<'_>,
+        socket: &dyn Socket,
+        room: usize,
+    ) -> Poll<std::io::Result<(usize, bool)>> {
         let mut slices = [IoSlice::new(&[]); SLICES_PER_SEND];
         let mut framing = &self.framing[self.framing_sent..];
         let (mut count, mut bytes) = (0, 0);
-        for (slice, part) in slices.iter_mut().zip(&self.parts) {
-            *slice = IoSlice::new(match part {
+        for part in self.parts.iter().take(SLICES_PER_SEND) {
+            let slice = match part {
                 Part::Framing(len) => {
                     framing.split_off(..*len).expect("parts add up to the framing")
                 }
                 // The response that ends a command follows its data, so the batch ends before data.
-                Part::Data(..) if bytes >= batch_bytes => break,
+                _ if bytes >= room && count > 0 => break,
                 Part::Data(buffer, range) => &buffer[range.clone()],
-            });
+                Part::Loan(buffer, range) => {
+                    let (lent, has_sequel) = (&buffer[range.clone()], count + 1 < self.parts.len());
+                    let poll = socket.poll_lend(cx, &slices[..count], lent, has_sequel);
+                    return poll.map_ok(|len| (len, true));
+                }
+            };
+            slices[count] = IoSlice::new(slice);
             (count, bytes) = (count + 1, bytes + slice.len());
         }
-        let len = ready!(socket.poll_send(cx, &slices[..count]))?;
-        self.advance(len, &mut sent);
-        Poll::Ready(Ok(()))
+        socket.poll_send(cx, &slices[..count]).map_ok(|len| (len, false))
     }
 
     /// Drops all that is queued, handing each buffer to `dropped`.
@@ -186,7 +226,7 @@ impl<B: Deref<Target = [u8]>> Outbound<B> {
                         (len - step, *left - step, self.framing_sent + step);
                     *left
                 }
-                Part::Data(_, range) => {
+                Part::Data(_, range) | Part::Loan(_, range) => {
                     let step = len.min(range.len());
                     (len, range.start) = (len - step, range.start + step);
                     range.len()
@@ -195,12 +235,87 @@ impl<B: Deref<Target = [u8]>> Outbound<B> {
             if left > 0 {
                 break;
             }
-            if let Some(Part::Data(buffer, _)) = self.parts.pop_front() {
+            if let Some(Part::Data(buffer, _) | Part::Loan(buffer, _)) = self.parts.pop_front() {
                 sent(buffer);
             }
         }
         if self.parts.is_empty() || self.framing_sent > FRAMING_KEPT_BYTES {
             self.framing.drain(..std::mem::take(&mut self.framing_sent));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::{Cell, RefCell};
+    use std::io::{self, IoSlice, IoSliceMut};
+    use std::task::{Context, Poll, Waker};
+
+    use flashweave_nvme::Completion;
+    use flashweave_nvme::tcp::{Transfer, kind};
+    use flashweave_reactor::Socket;
+
+    use super::Outbound;
+    use crate::Digests;
+
+    /// Takes so many bytes, and is then full for one call.
+    struct Narrow(usize, Cell<bool>, RefCell<Vec<u8>>);
+
+    impl Socket for Narrow {
+        fn poll_recv(
+            &self,
+            _: &mut Context<'_>,
+            _: &mut [IoSliceMut<'_>],
+        ) -> Poll<io::Result<usize>> {
+            Poll::Pending
+        }
+
+        fn poll_send(
+            &self,
+            _: &mut Context<'_>,
+            slices: &[IoSlice<'_>],
+        ) -> Poll<io::Result<usize>> {
+            if self.1.take() {
+                return Poll::Pending;
+            }
+            let taken: Vec<u8> = slices.iter().flat_map(|it| it.to_vec()).take(self.0).collect();
+            self.1.set(taken.len() == self.0);
+            self.2.borrow_mut().extend(&taken);
+            Poll::Ready(Ok(taken.len()))
+        }
+
+        fn local_addr(&self) -> io::Result<std::net::SocketAddr> {
+            Err(io::ErrorKind::Unsupported.into())
+        }
+    }
+
+    fn stream(lends: bool, socket_bytes: usize, batch_bytes: usize) -> Vec<u8> {
+        let socket = Narrow(socket_bytes, Cell::default(), RefCell::default());
+        let (mut outbound, mut returned) = (Outbound::default(), Vec::new());
+        outbound.configure(Digests::BOTH, 0);
+        for number in 0..6 {
+            let data: Vec<u8> = (number..200).collect();
+            outbound.push_with_data(kind::C2H_DATA, 0, &Transfer::default(), data, 1..150);
+            if lends && number % 3 != 1 {
+                outbound.lend_last();
+            }
+            outbound.push(kind::RESPONSE, &Completion::default());
+        }
+        let cx = &mut Context::from_waker(Waker::noop());
+        while outbound.queued_bytes() > 0 {
+            _ = outbound.poll_send(cx, &socket, batch_bytes, |data| returned.push(data[0]));
+        }
+        assert_eq!(returned, [0, 1, 2, 3, 4, 5]);
+        socket.2.take()
+    }
+
+    #[test]
+    fn lending_changes_no_byte_of_the_stream_wherever_a_send_stops() {
+        let expected = stream(false, usize::MAX, usize::MAX);
+        for socket_bytes in 1..400 {
+            for batch_bytes in [1, 300, usize::MAX] {
+                assert_eq!(stream(true, socket_bytes, batch_bytes), expected);
+            }
         }
     }
 }

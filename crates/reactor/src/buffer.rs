@@ -1,4 +1,4 @@
-//! Page-aligned I/O buffers, and a pool that recycles them.
+//! Page-aligned I/O buffers, and pools that recycle them.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
@@ -8,8 +8,6 @@ use std::{fmt, io, slice};
 use crate::Region;
 
 const PAGE_BYTES: usize = 4096;
-/// Buffers are cut from regions of one huge page, which a drive can fill with one DMA segment.
-const REGION_BYTES: usize = 2 << 20;
 const CLASSES: usize = (Pool::MAX_BUFFER_BYTES / PAGE_BYTES).ilog2() as usize + 1;
 
 /// Owned bytes, aligned for `O_DIRECT`, whose address does not change when the value moves.
@@ -19,12 +17,18 @@ pub struct Buffer {
     region: Arc<Region>,
     start: usize,
     len: usize,
+    is_private: bool,
 }
 
 impl Buffer {
     /// Zeros of any length, in a region of their own. It must not be given to a pool.
     pub fn alone(len: usize) -> io::Result<Self> {
-        Ok(Self { region: Region::map_listed(len.max(1))?, start: 0, len })
+        Ok(Self { region: Region::map_listed(len.max(1))?, start: 0, len, is_private: false })
+    }
+
+    /// Whether it is from a [`PrivatePool`].
+    pub fn is_private(&self) -> bool {
+        self.is_private
     }
 
     /// The mapping that it was cut from.
@@ -42,7 +46,7 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: `Pool::take` cuts a region into disjoint, initialised spans, one to a buffer.
+        // SAFETY: `cut` divides a region into disjoint, initialised spans, one to a buffer.
         unsafe { slice::from_raw_parts(self.address(), self.len) }
     }
 }
@@ -70,6 +74,8 @@ pub struct Pool {
 impl Pool {
     /// The largest buffer that a pool hands out.
     pub const MAX_BUFFER_BYTES: usize = 4 << 20;
+    /// Buffers are cut from regions of one huge page, which a drive can fill with one DMA segment.
+    pub const REGION_BYTES: usize = 2 << 20;
 
     /// A pool that lets go of its free buffers, rather than grow, once they exceed `keep_bytes`.
     pub fn new(keep_bytes: usize) -> Self {
@@ -90,9 +96,11 @@ impl Pool {
         self.free[class(len)].pop().expect("the class was just filled")
     }
 
-    /// Takes a buffer back.
+    /// Takes a buffer back. A private one is dropped instead.
     pub fn give(&mut self, buffer: Buffer) {
-        self.free[class(buffer.len)].push(buffer);
+        if !buffer.is_private {
+            self.free[class(buffer.len)].push(buffer);
+        }
     }
 
     /// Returns the free buffers' memory to the system.
@@ -107,14 +115,51 @@ impl Pool {
         if free_bytes > self.keep_bytes {
             self.trim();
         }
-        let region = Region::map_listed(len.max(REGION_BYTES)).expect("out of memory");
-        let starts = (0..region.as_ptr().len()).step_by(len).rev();
-        self.free[class(len)].extend(starts.map(|start| Buffer {
-            region: region.clone(),
-            start,
-            len,
-        }));
+        let region = Region::map_listed(len.max(Self::REGION_BYTES)).expect("out of memory");
+        self.free[class(len)].extend(cut(&region, len, false));
     }
+}
+
+/// Buffers whose memory never serves anyone else: a [`Pool`] does not take them, and neither does
+/// another of these. So their pages can be lent to a socket, whose peer may hold on to them.
+#[derive(Default)]
+pub struct PrivatePool {
+    free: Vec<Buffer>,
+    regions: Vec<Arc<Region>>,
+}
+
+impl PrivatePool {
+    /// A free buffer of the size that [`Pool::take`] would return, the one given back last if it can.
+    pub fn take(&mut self, len: usize) -> Option<Buffer> {
+        let len = Pool::size_for(len);
+        self.free.iter().rposition(|buffer| buffer.len == len).map(|at| self.free.remove(at))
+    }
+
+    /// Takes a buffer back, or drops it if it is not its own.
+    pub fn give(&mut self, buffer: Buffer) {
+        if self.regions.iter().any(|region| Arc::ptr_eq(region, &buffer.region)) {
+            self.free.push(buffer);
+        }
+    }
+
+    /// Maps [`Pool::REGION_BYTES`] more, as buffers for `len` bytes, which must not exceed that.
+    pub fn grow(&mut self, len: usize) {
+        assert!(len <= Pool::REGION_BYTES);
+        let region = Arc::new(Region::map(Pool::REGION_BYTES).expect("out of memory"));
+        self.free.extend(cut(&region, Pool::size_for(len), true));
+        self.regions.push(region);
+    }
+
+    /// All that it has mapped.
+    pub fn mapped_bytes(&self) -> usize {
+        self.regions.len() * Pool::REGION_BYTES
+    }
+}
+
+/// Divides a new region, whose length is a multiple of `len`.
+fn cut(region: &Arc<Region>, len: usize, is_private: bool) -> impl Iterator<Item = Buffer> {
+    let starts = (0..region.as_ptr().len()).step_by(len).rev();
+    starts.map(move |start| Buffer { region: region.clone(), start, len, is_private })
 }
 
 fn class(size: usize) -> usize {
@@ -123,7 +168,22 @@ fn class(size: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use super::Pool;
+    use super::{Pool, PrivatePool};
+
+    #[test]
+    fn a_private_buffer_goes_back_to_no_pool_but_its_own() {
+        let (mut own, mut other) = (PrivatePool::default(), PrivatePool::default());
+        let mut shared = Pool::new(1 << 30);
+        own.grow(1 << 19);
+        let [first, second, third] = [(); 3].map(|()| own.take(1 << 19).unwrap());
+        let address = third.as_ptr();
+        shared.give(first);
+        other.give(second);
+        own.give(third);
+        assert!(!shared.take(1 << 19).is_private());
+        assert!(other.take(1 << 19).is_none() && own.take(1 << 18).is_none());
+        assert_eq!(own.take(1 << 19).unwrap().as_ptr(), address);
+    }
 
     #[test]
     fn buffers_are_aligned_and_do_not_overlap() {

@@ -77,6 +77,11 @@ impl Completions {
         self.queue.borrow_mut().pop_front()
     }
 
+    /// Frees the room that a burst of completions took.
+    pub fn shrink(&self) {
+        self.queue.borrow_mut().shrink_to_fit();
+    }
+
     /// Wakes `waker` at the next push.
     pub fn wake_on_push(&self, waker: &Waker) {
         self.waker.set(Some(waker.clone()));

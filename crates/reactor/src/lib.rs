@@ -4,7 +4,8 @@
 //! the [`Socket`] and [`Disk`] traits. [`Reactor`] supplies them from Linux, on io_uring or epoll.
 //! The simulator supplies its own [`Platform`] to a [`Scheduler`], and so runs the shipped code.
 //!
-//! Its `unsafe` code is in `buffer`, `fork`, `memory`, `os::child`, `os::nvme`, `os::uring`, `region` and `remote`.
+//! Its `unsafe` code is in `buffer`, `fork`, `memory`, `os::child`, `os::nvme`, `os::splice`, `os::uring`,
+//! `region` and `remote`.
 
 mod buffer;
 mod disk;
@@ -20,7 +21,7 @@ mod timer;
 mod turnstile;
 
 pub use async_executor::Task;
-pub use buffer::{Buffer, Pool};
+pub use buffer::{Buffer, Pool, PrivatePool};
 pub use disk::{Completion, Completions, Disk, DiskOp, DiskRequest};
 pub use fork::{PerProcess, Process};
 pub use handle::{BusyTime, Handle, Platform, Scheduler};

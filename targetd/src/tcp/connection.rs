@@ -4,14 +4,16 @@
 //! lie behind a command that needs one. When the budget is short, in-capsule data is bounded by
 //! reading no further while a command is on a drive.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use flashweave_fabric::{Digests, Error, Header, Inbound, Outbound, Pdu};
 use flashweave_nvme::tcp::{Fatal, Initialize, Terminate, Transfer, flag, kind};
 use flashweave_nvme::{Command, Completion, Status, Transport};
-use flashweave_reactor::{Buffer, Socket};
+use flashweave_reactor::{Buffer, Sleep, Socket};
 
+use super::loans::Loans;
 use crate::commands::{Commands, Slot, Wire};
 use crate::queue::{MAX_TRANSFER_BYTES, in_capsule_bytes};
 
@@ -22,6 +24,8 @@ const BATCH_BYTES: usize = 512 << 10;
 const MAX_UNREAD_ANSWER_BYTES: usize = 128 << 10;
 /// Give other connections a turn after moving this much.
 const TURN_BYTES: u64 = 1 << 20;
+/// How often a connection that is in use looks for memory that it no longer needs.
+const REVIEW: Duration = Duration::from_secs(1);
 
 pub(super) struct Connection {
     pub(super) commands: Commands,
@@ -30,11 +34,28 @@ pub(super) struct Connection {
     initialized: bool,
     /// The slot whose data is next on the socket, and where in its buffer that goes.
     arriving: Option<(usize, Range<usize>)>,
+    /// Absent while it is idle.
+    next_review: Option<Sleep>,
+    moved_at_review: u64,
 }
 
-#[derive(Default)]
+/// A command's data, on its way to the host.
+struct Payload {
+    buffer: Buffer,
+    cid: u16,
+}
+
+impl Deref for Payload {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.buffer
+    }
+}
+
 struct Sender {
-    outbound: Outbound<Buffer>,
+    outbound: Outbound<Payload>,
+    loans: Loans,
     /// The backlog at which the present batch is full.
     batch_ends: usize,
 }
@@ -42,6 +63,10 @@ struct Sender {
 impl Wire for Sender {
     fn has_batch(&self) -> bool {
         self.outbound.queued_bytes() >= self.batch_ends
+    }
+
+    fn own_buffer(&mut self, len: usize) -> Option<Buffer> {
+        self.loans.take(len)
     }
 
     fn fetch(&mut self, tag: usize, slot: &mut Slot) {
@@ -64,7 +89,12 @@ impl Wire for Sender {
             let flags = if is_implied { flag::LAST | flag::SUCCESS } else { flag::LAST };
             let header =
                 Transfer { cid: command.cid, length: (len as u32).into(), ..Transfer::default() };
-            self.outbound.push_with_data(kind::C2H_DATA, flags, &header, buffer, 0..len);
+            let (is_lendable, cid) = (buffer.is_private(), command.cid.get());
+            let payload = Payload { buffer, cid };
+            self.outbound.push_with_data(kind::C2H_DATA, flags, &header, payload, 0..len);
+            if is_lendable {
+                self.outbound.lend_last();
+            }
         }
         if !is_implied {
             self.outbound.push(kind::RESPONSE, &completion);
@@ -74,12 +104,15 @@ impl Wire for Sender {
 
 impl Connection {
     pub(super) fn new(commands: Commands) -> Self {
+        let loans = Loans::new(&commands.lane.lendable_bytes);
         Self {
             commands,
             inbound: Inbound::default(),
-            sender: Sender::default(),
+            sender: Sender { outbound: Outbound::default(), loans, batch_ends: 0 },
             initialized: false,
             arriving: None,
+            next_review: None,
+            moved_at_review: 0,
         }
     }
 
@@ -116,7 +149,26 @@ impl Connection {
         }
         self.commands.queue.done.wake_on_push(cx.waker());
         self.inbound.rest(&mut self.commands.lane.pool.borrow_mut());
+        self.review(cx);
         Ok(())
+    }
+
+    /// Sees to it that an idle I/O queue holds next to nothing, however busy it has been.
+    fn review(&mut self, cx: &mut Context<'_>) {
+        let is_idle = self.bytes_moved() == self.moved_at_review;
+        match &self.next_review {
+            Some(timer) if !timer.has_fired() => return,
+            None if is_idle || self.commands.queue.line().is_none() => return,
+            None => {}
+            Some(_) => self.sender.loans.review(self.commands.held_bytes() > 0),
+        }
+        if is_idle {
+            self.commands.shrink();
+            self.sender.outbound.shrink();
+        }
+        self.moved_at_review = self.bytes_moved();
+        self.next_review = (!is_idle).then(|| self.commands.lane.handle.sleep(REVIEW));
+        self.next_review.iter().for_each(|timer| timer.arm(cx.waker()));
     }
 
     pub(super) fn flush(
@@ -145,7 +197,7 @@ impl Connection {
             kind::C2H_TERMINATE,
             0,
             &header,
-            buffer,
+            Payload { buffer, cid: 0 },
             0..refused.len(),
         );
         true
@@ -156,9 +208,15 @@ impl Connection {
     }
 
     fn send(&mut self, cx: &mut Context<'_>, socket: &dyn Socket) -> Poll<Result<(), Error>> {
-        self.sender
-            .outbound
-            .poll_send(cx, socket, BATCH_BYTES, |buffer| self.commands.give_back(buffer))
+        let Sender { outbound, loans, .. } = &mut self.sender;
+        outbound.poll_send(cx, socket, BATCH_BYTES, |Payload { buffer, cid }| {
+            if buffer.is_private() {
+                self.commands.write_off(&buffer);
+                loans.hold(cid, buffer);
+            } else {
+                self.commands.give_back(buffer);
+            }
+        })
     }
 
     /// Handles what one read of the socket brings.
@@ -261,6 +319,7 @@ impl Connection {
         if self.commands.is_full() {
             return Err(Error::breach(Fatal::SequenceError, "more commands than the queue holds"));
         }
+        self.sender.loans.redeem(command.cid.get());
         let tag = self.commands.accept(command, capsule_len, &mut self.sender);
         self.arriving = tag.map(|tag| (tag, 0..self.commands.slots[tag].request.len));
         Ok(())
@@ -291,6 +350,6 @@ impl Drop for Connection {
     fn drop(&mut self) {
         let pool = &mut *self.commands.lane.pool.borrow_mut();
         self.inbound.close(pool);
-        self.sender.outbound.close(|buffer| pool.give(buffer));
+        self.sender.outbound.close(|payload| pool.give(payload.buffer));
     }
 }

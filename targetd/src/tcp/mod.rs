@@ -1,6 +1,7 @@
 //! The TCP transport: the life of one connection.
 
 mod connection;
+mod loans;
 
 use std::future::poll_fn;
 use std::rc::Rc;

@@ -17,6 +17,7 @@ use rustix::event::{EventfdFlags, Timespec, eventfd};
 use slab::Slab;
 
 use super::Poller;
+use super::splice::Splicer;
 use super::token::Token;
 use super::uring::Ring;
 use crate::fork::Withheld;
@@ -101,6 +102,9 @@ pub(super) struct Driver {
     sources: RefCell<Slab<Source>>,
     pollers: RefCell<Vec<Weak<dyn Poller>>>,
     serial: Cell<u32>,
+    /// The source that became readable last, and whether it also did the time before.
+    last_readable: Cell<Option<(Token, bool)>>,
+    splicer: RefCell<Splicer>,
     doorbell: Arc<Doorbell>,
 }
 
@@ -116,19 +120,24 @@ impl Driver {
         };
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let doorbell = Arc::new(Doorbell { fd, armed: AtomicBool::new(false) });
-        let (sources, pollers, serial) = Default::default();
+        let (sources, pollers, serial, last_readable, splicer) = Default::default();
         // A ring keeps the sockets that it polls open.
         let _withheld = match &backend {
             Backend::Uring(ring) => Withheld::new(&ring.borrow().fd()),
             Backend::Epoll { fd, .. } => Withheld::new(fd),
         };
-        let driver = Self { _withheld, backend, sources, pollers, serial, doorbell };
+        let driver =
+            Self { _withheld, backend, sources, pollers, serial, last_readable, splicer, doorbell };
         driver.register(driver.doorbell.fd.as_fd())?;
         Ok(driver)
     }
 
     pub(super) fn doorbell(&self) -> &Arc<Doorbell> {
         &self.doorbell
+    }
+
+    pub(super) fn splicer(&self) -> RefMut<'_, Splicer> {
+        self.splicer.borrow_mut()
     }
 
     pub(super) fn add_poller(&self, poller: Weak<dyn Poller>) {
@@ -188,6 +197,20 @@ impl Driver {
         RefMut::map(self.sources.borrow_mut(), |sources| &mut sources[token.slot()])
     }
 
+    /// Wakes the reader of the one socket that has been busy, if the ring has news, and tells whether
+    /// it did. The system call that collects the event can then come after the answer, not before it.
+    /// A wrong guess costs one read that finds nothing.
+    pub(super) fn anticipate(&self) -> bool {
+        let Some((token, true)) = self.last_readable.get() else { return false };
+        if !self.ring().is_some_and(|mut ring| ring.has_socket_news()) {
+            return false;
+        }
+        self.last_readable.set(Some((token, false)));
+        let mut sources = self.sources.borrow_mut();
+        let source = sources.get_mut(token.slot()).filter(|source| source.token == token);
+        source.map(|source| source.read.unblock()).is_some()
+    }
+
     /// Submits what is queued and dispatches events, waiting for the first up to `timeout`.
     pub(super) fn poll(&self, timeout: Option<Duration>) {
         match &self.backend {
@@ -223,6 +246,8 @@ impl Driver {
         source.hung_up |= flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
         if source.hung_up || flags.contains(EventFlags::IN) {
             source.read.unblock();
+            let is_again = self.last_readable.get().is_some_and(|(last, _)| last == token);
+            self.last_readable.set(Some((token, is_again)));
         }
         if source.hung_up || flags.contains(EventFlags::OUT) {
             source.write.unblock();
@@ -233,4 +258,36 @@ impl Driver {
 
 fn interest() -> EventFlags {
     EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixStream;
+    use std::time::Duration;
+
+    use super::Driver;
+
+    #[test]
+    fn only_a_socket_that_is_busy_alone_is_anticipated_and_a_wrong_guess_loses_no_event() {
+        let driver = Driver::new().unwrap();
+        if let Some(reason) = driver.fallback_reason() {
+            return eprintln!("skipped: {reason}");
+        }
+        let pairs = [(); 2].map(|()| UnixStream::pair().unwrap());
+        let tokens = pairs.each_ref().map(|(near, _)| driver.register(near.as_fd()).unwrap());
+        driver.poll(Some(Duration::ZERO));
+        let is_blocked = |at: usize| driver.source(tokens[at]).read.blocked;
+        for (at, is_anticipated) in [(0, false), (0, false), (0, true), (1, true), (0, false)] {
+            tokens.iter().for_each(|&token| driver.source(token).read.blocked = true);
+            assert!(!driver.anticipate());
+            (&pairs[at].1).write_all(&[1]).unwrap();
+            assert_eq!((driver.anticipate(), !is_blocked(0)), (is_anticipated, is_anticipated));
+            assert!(!driver.anticipate());
+            driver.poll(Some(Duration::ZERO));
+            assert!(!is_blocked(at));
+            (&pairs[at].0).read_exact(&mut [0]).unwrap();
+        }
+    }
 }

@@ -7,6 +7,7 @@ mod kernel;
 mod nvme;
 mod restart;
 mod socket;
+mod splice;
 mod token;
 mod uring;
 
@@ -91,7 +92,9 @@ impl Reactor {
         while !main.is_finished() {
             let worked = self.run_tasks();
             self.driver.each_poller(|poller| poller.poll());
-            self.driver.poll(Some(Duration::ZERO));
+            if worked || !self.driver.anticipate() {
+                self.driver.poll(Some(Duration::ZERO));
+            }
             let now = Instant::now();
             self.scheduler.fire_timers(now);
             let turn = now - std::mem::replace(&mut last_turn, now);

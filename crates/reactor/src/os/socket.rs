@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use socket2::{Domain, TcpKeepalive, Type};
@@ -105,6 +105,35 @@ impl Socket for Registered {
                 _ => socket.send_vectored_with_flags(buffers, libc::MSG_NOSIGNAL),
             },
         )
+    }
+
+    fn poll_lend(
+        &self,
+        cx: &mut Context<'_>,
+        copied: &[IoSlice<'_>],
+        lent: &[u8],
+        has_sequel: bool,
+    ) -> Poll<io::Result<usize>> {
+        let mut sent = 0;
+        if !copied.is_empty() {
+            let flags = libc::MSG_NOSIGNAL | libc::MSG_MORE;
+            let send = |socket: &socket2::Socket| match copied {
+                [only] => socket.send_with_flags(only, flags),
+                _ => socket.send_vectored_with_flags(copied, flags),
+            };
+            sent = ready!(self.attempt(cx, |source| &mut source.write, send))?;
+            if sent < copied.iter().map(|slice| slice.len()).sum() {
+                return Poll::Ready(Ok(sent));
+            }
+        }
+        let lend = |socket: &socket2::Socket| {
+            let spliced = self.driver.splicer().send(socket.as_fd(), lent, has_sequel);
+            spliced.unwrap_or_else(|| socket.send_with_flags(lent, libc::MSG_NOSIGNAL))
+        };
+        match self.attempt(cx, |source| &mut source.write, lend) {
+            Poll::Pending if sent > 0 => Poll::Ready(Ok(sent)),
+            poll => poll.map_ok(|len| sent + len),
+        }
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {

@@ -58,6 +58,11 @@ impl Ring {
         !self.ring.submission().is_empty()
     }
 
+    /// Whether an event waits to be collected, and it cannot be a drive's.
+    pub(super) fn has_socket_news(&mut self) -> bool {
+        self.in_flight.is_empty() && self.ring.submission().taskrun()
+    }
+
     pub(super) fn watch(&mut self, fd: RawFd, token: Token, interest: u32) {
         let entry = opcode::PollAdd::new(Fd(fd), interest).multi(true).build();
         // SAFETY: a poll names no memory.

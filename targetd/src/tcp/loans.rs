@@ -1,0 +1,139 @@
+//! Sending reads' data without copying it.
+//!
+//! A socket that is lent a buffer's pages reads them for as long as it likes, and on loopback so does
+//! the host's. TCP's acknowledgement therefore proves nothing, but NVMe does: a host uses a command
+//! identifier again only when it has read that command's completion, and so all that came before it.
+//!
+//! A host that breaks that rule can see a buffer's later contents. So these buffers serve one
+//! connection, hold only what it has asked for, and are unmapped in the end, never passed on.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use flashweave_reactor::{Buffer, Pool, PrivatePool};
+
+/// Less is copied faster than its pages are handed over.
+const MIN_LOAN_BYTES: usize = 64 << 10;
+/// Fresh memory must be cleared, which pays only for a host that reads so much between two reviews.
+const STREAM_BYTES: usize = 8 << 20;
+/// What one connection may map.
+const MAX_MAPPED_BYTES: usize = 16 << 20;
+
+/// One connection's lendable buffers.
+pub(super) struct Loans {
+    /// How much more all of the reactor's connections may map.
+    room_bytes: Rc<Cell<usize>>,
+    pool: PrivatePool,
+    /// In the order that they were sent, each with its command's identifier.
+    lent: VecDeque<(u16, Buffer)>,
+    /// Of large reads, since the last review.
+    read_bytes: usize,
+}
+
+impl Loans {
+    pub(super) fn new(room_bytes: &Rc<Cell<usize>>) -> Self {
+        Self {
+            room_bytes: room_bytes.clone(),
+            pool: PrivatePool::default(),
+            lent: VecDeque::new(),
+            read_bytes: 0,
+        }
+    }
+
+    /// A buffer for a read, if lending is worth it and there is room.
+    pub(super) fn take(&mut self, len: usize) -> Option<Buffer> {
+        if len < MIN_LOAN_BYTES {
+            return None;
+        }
+        self.read_bytes = self.read_bytes.saturating_add(len);
+        self.pool.take(len).or_else(|| {
+            if self.read_bytes <= STREAM_BYTES || self.pool.mapped_bytes() >= MAX_MAPPED_BYTES {
+                return None;
+            }
+            self.room_bytes.set(self.room_bytes.get().checked_sub(Pool::REGION_BYTES)?);
+            self.pool.grow(len);
+            self.pool.take(len)
+        })
+    }
+
+    /// Keeps a buffer unchanged that the socket has taken all of.
+    pub(super) fn hold(&mut self, cid: u16, buffer: Buffer) {
+        self.lent.push_back((cid, buffer));
+    }
+
+    /// Takes back what a new command with this identifier shows that the host has read.
+    pub(super) fn redeem(&mut self, cid: u16) {
+        if let Some(last) = self.lent.iter().position(|(lent_for, _)| *lent_for == cid) {
+            self.lent.drain(..=last).for_each(|(_, buffer)| self.pool.give(buffer));
+        }
+    }
+
+    /// Lets go of all the memory, if the host has stopped streaming, unless a command may be using some.
+    pub(super) fn review(&mut self, is_in_use: bool) {
+        if std::mem::take(&mut self.read_bytes) <= STREAM_BYTES && !is_in_use {
+            *self = Self::new(&self.room_bytes);
+        }
+    }
+}
+
+impl Drop for Loans {
+    fn drop(&mut self) {
+        self.room_bytes.set(self.room_bytes.get() + self.pool.mapped_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::rc::Rc;
+
+    use super::{Loans, MAX_MAPPED_BYTES, STREAM_BYTES};
+
+    const MIB: usize = 1 << 20;
+
+    fn streaming(room_bytes: &Rc<Cell<usize>>) -> Loans {
+        let mut loans = Loans::new(room_bytes);
+        assert!((0..STREAM_BYTES / MIB).all(|_| loans.take(MIB).is_none()));
+        loans
+    }
+
+    /// Lends until it cannot, under identifiers from `first` on, and returns the addresses.
+    fn lend_all(loans: &mut Loans, first: u16) -> Vec<*const u8> {
+        let lend = |cid| {
+            let buffer = loans.take(MIB)?;
+            let address = buffer.as_ptr();
+            loans.hold(cid, buffer);
+            Some(address)
+        };
+        (first..).map_while(lend).collect()
+    }
+
+    #[test]
+    fn a_buffer_is_used_again_only_when_its_identifier_or_a_later_one_is() {
+        let mut loans = streaming(&Rc::new(Cell::new(4 * MIB)));
+        let lent = lend_all(&mut loans, 0);
+        assert_eq!(lent.len(), 4);
+        loans.redeem(77);
+        assert!(loans.take(MIB).is_none());
+        loans.redeem(1);
+        assert_eq!(lend_all(&mut loans, 10), [lent[1], lent[0]]);
+        loans.redeem(0);
+        assert!(loans.take(MIB).is_none());
+    }
+
+    #[test]
+    fn connections_share_a_bound_and_give_their_part_back_when_they_stop_streaming() {
+        let room_bytes = Rc::new(Cell::new(MAX_MAPPED_BYTES + 2 * MIB));
+        let [mut first, mut second] = [(); 2].map(|()| streaming(&room_bytes));
+        assert_eq!(lend_all(&mut first, 0).len(), MAX_MAPPED_BYTES / MIB);
+        assert_eq!(lend_all(&mut second, 0).len(), 2);
+        first.review(false);
+        first.review(true);
+        assert_eq!(room_bytes.get(), 0);
+        first.review(false);
+        assert_eq!(room_bytes.get(), MAX_MAPPED_BYTES);
+        drop(second);
+        assert_eq!(room_bytes.get(), MAX_MAPPED_BYTES + 2 * MIB);
+    }
+}
