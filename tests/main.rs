@@ -2,6 +2,7 @@
 //!
 //! `scripts/test` fetches what they need. One that lacks something says that it was skipped.
 
+mod bench;
 mod block;
 mod c_api;
 mod chaos;
@@ -10,6 +11,7 @@ mod daemons;
 mod doctor;
 mod engines;
 mod fallback;
+mod filesets;
 mod gpu;
 mod healing;
 mod library;

@@ -61,6 +61,10 @@ pub enum ErrorKind {
     ReadOnly,
     /// The tenant has all the bytes or files that its policy gives it.
     QuotaExceeded,
+    /// The two names of a rename or a link lie in different filesets.
+    CrossesFilesets,
+    /// The directory is a fileset, or has one below it.
+    Pinned,
     /// Anything else.
     Other,
 }
@@ -121,6 +125,8 @@ impl Error {
             ErrorKind::PermissionDenied => Errno::ACCESS,
             ErrorKind::ReadOnly => Errno::ROFS,
             ErrorKind::QuotaExceeded => Errno::DQUOT,
+            ErrorKind::CrossesFilesets => Errno::XDEV,
+            ErrorKind::Pinned => Errno::BUSY,
             // Not EINTR, after which callers try again.
             ErrorKind::Interrupted => Errno::CANCELED,
             ErrorKind::Damaged | ErrorKind::Unreachable | ErrorKind::Other => Errno::IO,
@@ -149,8 +155,12 @@ impl From<Failure> for Error {
             | Code::NotLeader
             | Code::Busy
             | Code::Throttled
+            | Code::Moved
+            | Code::InCustody
             | Code::LeaseLost
             | Code::SessionExpired => ErrorKind::Unavailable,
+            Code::Elsewhere | Code::CrossFileset => ErrorKind::CrossesFilesets,
+            Code::Pinned => ErrorKind::Pinned,
             Code::NoAttribute => ErrorKind::NoAttribute,
             Code::Denied => ErrorKind::PermissionDenied,
             Code::ReadOnly => ErrorKind::ReadOnly,

@@ -40,7 +40,7 @@ pub(crate) struct Runtime {
     config: Config,
     /// A forked child starts an engine of its own.
     remote: PerProcess<Remote<Inside>>,
-    owner: (u32, u32),
+    pub(crate) owner: (u32, u32),
 }
 
 /// Starts an engine on a thread of its own, which owns what `build` makes of it. The text says

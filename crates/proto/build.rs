@@ -1,6 +1,7 @@
 //! Generates the message types, with no need for a system `protoc`.
 
-const IDS: [&str; 11] = [
+const IDS: [&str; 12] = [
+    "FilesetId",
     "KeyId",
     "TenantId",
     "BlobId",

@@ -8,19 +8,21 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use crc_fast::crc32_iscsi;
-use flashweave_proto::limits::MAX_MESSAGE_BYTES;
+use flashweave_proto::limits::{MAX_MESSAGE_BYTES, MAX_SHARDS};
 use flashweave_proto::{BackupPart, GroupId, Member};
 use flashweave_raft_meta::{GroupFiles, Membership, STORE_VERSION, Start, Stored};
 use prost::Message;
 
-use crate::daemon::{GROUP_NAMES, open_folder};
+use crate::duties::are_in_step;
+use crate::folder::open_folder;
 use crate::replica::new_raft_id;
 use crate::{Config, Error, Files};
 
 const MAGIC: &[u8; 8] = b"FWBACKUP";
-const VERSION: u32 = 1;
+/// The first had just one shard.
+const VERSION: u32 = 2;
 
-/// Writes a backup. The shard's parts come first, and then the registry's.
+/// Writes a backup. The shards' parts come first, in their order, and then the registry's.
 pub struct Writer<W>(W);
 
 impl<W: Write> Writer<W> {
@@ -61,18 +63,20 @@ pub struct Findings {
 pub fn restore(config: &Config, backup: &Path, occasion: Occasion) -> Result<i64, Error> {
     let source = File::open(backup).map_err(|error| Error::Backup(error.to_string()))?;
     let (_lock, files) = open_folder(&config.data_dir)?;
-    let is_blank = |group, files: &GroupFiles| {
-        let opened =
-            Stored::open(config.membership(group), files.clone(), Start::Resume, occasion.random);
-        matches!(opened, Err(flashweave_raft_meta::Error::Blank))
+    let is_blank = |group| {
+        let opened = files
+            .of(group)
+            .map(|it| Stored::open(config.membership(group), it, Start::Resume, occasion.random));
+        opened.map(|it| matches!(it, Err(flashweave_raft_meta::Error::Blank)))
     };
-    if !is_blank(GroupId::REGISTRY, &files.registry) || !is_blank(GroupId::ROOT_SHARD, &files.shard)
-    {
+    let has_further =
+        (2..=MAX_SHARDS).any(|it| GroupFiles::exist(&config.data_dir, &GroupId::shard(it).name()));
+    if has_further || !is_blank(GroupId::REGISTRY)? || !is_blank(GroupId::ROOT_SHARD)? {
         let folder = config.data_dir.display();
         return Err(Error::Backup(format!("{folder} holds metadata; move it away first")));
     }
-    restore_files(config, files, source, occasion).inspect_err(|_| {
-        GROUP_NAMES.iter().for_each(|name| GroupFiles::remove(&config.data_dir, name));
+    restore_files(config, files.clone(), source, occasion).inspect_err(|_| {
+        files.groups().iter().for_each(|it| GroupFiles::remove(&config.data_dir, &it.name()));
     })
 }
 
@@ -83,14 +87,14 @@ pub fn restore_files(
     backup: impl Read,
     occasion: Occasion,
 ) -> Result<i64, Error> {
-    let ([registry, shard], heading) = load(backup, files, |group| config.membership(group))?;
+    let (groups, heading) = load(backup, &files, |group| config.membership(group))?;
     if heading.cluster != *config.cluster {
         let (theirs, ours) = (heading.cluster, &config.cluster);
         return Err(Error::Backup(format!(
             "it is a backup of cluster {theirs:.64?}, not of {ours}"
         )));
     }
-    refound([registry, shard], occasion).map(|()| heading.taken_ns)
+    groups.refound(occasion).map(|()| heading.taken_ns)
 }
 
 /// Makes a stopped node the only metadata node, with all that it has. Tells the time of the last
@@ -106,20 +110,30 @@ pub fn recover_files(
     files: Files,
     occasion: Occasion,
 ) -> Result<Option<i64>, Error> {
-    let open = |group, files| {
-        Stored::open(config.membership(group), files, Start::Recover, occasion.random)
+    let open = |group| match Stored::open(
+        config.membership(group),
+        files.of(group)?,
+        Start::Recover,
+        occasion.random,
+    )? {
+        stored if stored.is_empty() => {
+            Err(Error::Backup("this node had not yet been sent the metadata; use another".into()))
+        }
+        stored => Ok(stored),
     };
-    let groups =
-        [open(GroupId::REGISTRY, files.registry)?, open(GroupId::ROOT_SHARD, files.shard)?];
-    if groups.iter().any(Stored::is_empty) {
-        return Err(Error::Backup(
-            "this node had not yet been sent the metadata; use another".into(),
-        ));
+    let mut groups =
+        Groups { registry: open(GroupId::REGISTRY)?, shards: vec![open(GroupId::ROOT_SHARD)?] };
+    groups.registry.begin_recovery()?;
+    groups.registry.replay()?;
+    for further in groups.registry.view()?.cluster()?.shard_ids().skip(1) {
+        groups.shards.push(open(further)?);
     }
-    groups.iter().try_for_each(Stored::begin_recovery)?;
-    groups[0].replay()?;
-    let time_ns = groups[1].replay()?;
-    refound(groups, occasion).map(|()| time_ns)
+    let mut time_ns = None;
+    for shard in &groups.shards {
+        shard.begin_recovery()?;
+        time_ns = time_ns.max(shard.replay()?);
+    }
+    groups.refound(occasion).map(|()| time_ns)
 }
 
 /// Checks a backup's metadata against itself. It is unpacked into `scratch`, an empty folder.
@@ -132,46 +146,85 @@ pub fn check(backup: impl Read, scratch: &Path) -> Result<Findings, Error> {
         own: own.clone(),
         listed: vec![own.clone()],
     };
-    let ([registry, shard], _) = load(backup, files, alone)?;
-    let shard = shard.view()?;
-    let checked = shard.check_invariants().and_then(|()| shard.check_against(&registry.view()?));
-    Ok(Findings { inodes: shard.inode_count()?, problem: checked.err().map(|it| it.to_string()) })
+    let (groups, _) = load(backup, &files, alone)?;
+    let (registry, mut findings) = (groups.registry.view()?, Findings { inodes: 0, problem: None });
+    for (shard, number) in groups.shards.iter().zip(1..) {
+        let shard = shard.view()?;
+        let checked = shard
+            .check_invariants()
+            .and_then(|()| shard.check_against(&registry))
+            .and_then(|()| shard.check_filesets(GroupId::shard(number), &registry));
+        findings.inodes += shard.inode_count()?;
+        findings.problem = findings.problem.or(checked.err().map(|it| it.to_string()));
+    }
+    Ok(findings)
 }
 
-fn refound(groups: [Stored; 2], Occasion { now_ns, random }: Occasion) -> Result<(), Error> {
-    Ok(groups.into_iter().try_for_each(|group| group.refound(new_raft_id(random), now_ns))?)
+/// One node's replicas.
+struct Groups {
+    registry: Stored,
+    shards: Vec<Stored>,
 }
 
-/// Returns the registry and the shard, and the shard's last part.
+impl Groups {
+    /// Replicas that stopped on different sides of a fileset's move could both free its strips.
+    fn refound(self, Occasion { now_ns, random }: Occasion) -> Result<(), Error> {
+        for (shard, number) in self.shards.iter().zip(1..) {
+            shard.view()?.check_filesets(GroupId::shard(number), &self.registry.view()?)?;
+        }
+        let steps = self.shards.iter().map(|shard| shard.view()?.last_step());
+        if !are_in_step(&self.registry.view()?.cluster()?, &steps.collect::<Result<Vec<_>, _>>()?) {
+            return Err(Error::Backup(
+                "its groups stopped at different steps of a change to a fileset; use another node, or a backup".into(),
+            ));
+        }
+        let mut groups = [self.registry].into_iter().chain(self.shards);
+        Ok(groups.try_for_each(|group| group.refound(new_raft_id(random), now_ns))?)
+    }
+}
+
+/// Returns the groups, and the first shard's last part.
 fn load(
     backup: impl Read,
-    files: Files,
+    files: &Files,
     membership: impl Fn(GroupId) -> Membership,
-) -> Result<([Stored; 2], BackupPart), Error> {
+) -> Result<(Groups, BackupPart), Error> {
     let mut backup = BufReader::new(backup);
     let mut magic = [0; MAGIC.len()];
     if backup.read_exact(&mut magic).is_err() || magic != *MAGIC {
         return Err(Error::Backup("it is not a backup of Flashweave's metadata".into()));
     }
     check_version("format", number(&mut backup)?, VERSION)?;
-    let mut load_group = |group, files| {
-        let stored = Stored::open(membership(group), files, Start::Found, 0)?;
+    let (mut shards, mut heading) = (Vec::new(), None);
+    loop {
+        let mut part = next_part(&mut backup)?;
+        let (group, due) = (part.group, GroupId::shard(MAX_SHARDS.min(shards.len() as u32 + 1)));
+        if group != due && group != GroupId::REGISTRY {
+            return Err(damaged("its parts are out of order"));
+        }
+        let stored = Stored::open(membership(group), files.of(group)?, Start::Found, 0)?;
         stored.begin_import()?;
         loop {
-            let part = next_part(&mut backup)?;
             check_version("store", part.store_version, STORE_VERSION)?;
             if part.group != group {
                 return Err(damaged("its parts are out of order"));
             }
             stored.import(&part.records)?;
             if part.records.is_empty() {
-                stored.end_import(part.position)?;
-                return Ok((stored, part));
+                break;
             }
+            part = next_part(&mut backup)?;
         }
-    };
-    let (shard, heading) = load_group(GroupId::ROOT_SHARD, files.shard)?;
-    Ok(([load_group(GroupId::REGISTRY, files.registry)?.0, shard], heading))
+        stored.end_import(part.position)?;
+        if group != GroupId::REGISTRY {
+            shards.push(stored);
+            heading.get_or_insert(part);
+            continue;
+        }
+        let is_whole = stored.view()?.cluster()?.shards() as usize == shards.len();
+        let heading = heading.filter(|_| is_whole).ok_or_else(|| damaged("a shard is missing"))?;
+        return Ok((Groups { registry: stored, shards }, heading));
+    }
 }
 
 fn next_part(from: &mut impl Read) -> Result<BackupPart, Error> {

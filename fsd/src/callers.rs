@@ -3,11 +3,11 @@
 //! Every call passes [`Caller::confine`], which names each kind of call, so that a new one cannot
 //! be let through unawares. Another tenant's inode is refused as if it did not exist.
 
+use std::rc::Rc;
+
 use flashweave_keys::{PublicKey, Role};
-use flashweave_proto::file_change::Subject;
 use flashweave_proto::{
-    Call, ClusterMap, ClusterStatus, Code, Failure, FileChange, InodeId, KeyRecord, Location,
-    Owner, Tenant, TenantId,
+    Call, ClusterMap, ClusterStatus, Code, Failure, InodeId, KeyRecord, Owner, Tenant, TenantId,
 };
 
 use crate::node::{Node, still_starting};
@@ -34,42 +34,30 @@ impl Caller {
     }
 
     /// Refuses a call that is not for this caller, and turns the root in it into the caller's own.
-    pub(crate) fn confine(self, call: &mut Call) -> Result<(), Failure> {
+    pub(crate) fn confine(
+        self,
+        call: &mut Call,
+        map: impl Fn() -> Result<Rc<ClusterMap>, Failure> + Copy,
+    ) -> Result<(), Failure> {
         match (self.role, least_role(call)) {
             (role, needed) if role >= needed => {}
             (_, Role::ReadWrite) => return Err(Code::ReadOnly.into()),
             (_, Role::Administrator) => return Err(denied("that needs an administrator's key")),
             _ => return Err(denied("only the cluster's nodes may ask that")),
         }
-        let inode = |id: &mut InodeId| self.own(id);
-        let at = |at: &mut Location| self.own(&mut at.base);
         match call {
             Call::Held(held) => {
                 match held.request.as_mut().and_then(|request| request.call.as_mut()) {
                     Some(Call::Held(_)) | None => Err(Code::Invalid.into()),
-                    Some(inner) => self.confine(inner),
+                    Some(inner) => self.confine(inner, map),
                 }
             }
-            Call::Lookup(it) => at(&mut it.at),
-            Call::List(it) => at(&mut it.at),
-            Call::Describe(it) => inode(&mut it.inode),
-            Call::GetXattrs(it) => inode(&mut it.inode),
-            Call::TestLock(it) => inode(&mut it.inode),
-            Call::SetLock(it) => inode(&mut it.inode),
-            Call::Listen(it) => it.open.iter_mut().chain(&mut it.lingering).try_for_each(inode),
-            Call::Commit(it) => it.files.iter_mut().try_for_each(|file| self.confine_file(file)),
-            Call::Truncate(it) => inode(&mut it.inode),
-            Call::Allocate(it) => inode(&mut it.inode),
-            Call::CloneRange(it) => inode(&mut it.from).and(inode(&mut it.to)),
-            Call::Discard(it) => inode(&mut it.inode),
-            Call::Link(it) => inode(&mut it.inode).and(at(&mut it.to)),
-            Call::Remove(it) => at(&mut it.at),
-            Call::Rename(it) => at(&mut it.from).and(at(&mut it.to)),
-            Call::SetAttributes(it) => at(&mut it.at),
-            Call::SetLayout(it) => at(&mut it.at),
-            Call::SetXattr(it) => inode(&mut it.inode),
-            Call::Rewrite(it) => inode(&mut it.inode),
-            _ => Ok(()),
+            // A holder may still have a file open in a fileset that is no more.
+            Call::Listen(it) => it.open.iter_mut().chain(&mut it.lingering).try_for_each(|id| {
+                self.own(id, map)
+                    .or_else(|it| if it.code() == Code::Moved { Ok(()) } else { Err(it) })
+            }),
+            call => call.places().iter_mut().try_for_each(|place| self.own(place.base(), map)),
         }
     }
 
@@ -87,6 +75,8 @@ impl Caller {
 
     pub(crate) fn censor_map(self, map: &mut ClusterMap) {
         map.tenants.retain(|tenant| self.sees(tenant.id));
+        map.cluster.filesets.retain(|it| it.tenant.is_none_or(|tenant| self.sees(tenant)));
+        map.cluster.work.take_if(|it| !self.sees(it.fileset.tenant.unwrap_or_default()));
         map.namespaces.retain(|namespace| self.sees(namespace.access.tenant()));
         if self.role < Role::Administrator {
             map.tenants.iter_mut().for_each(|tenant| tenant.keys.clear());
@@ -94,7 +84,7 @@ impl Caller {
     }
 
     pub(crate) fn censor_status(self, status: &mut ClusterStatus) {
-        status.health.lost_files.retain(|file| self.sees(file.inode.tenant()));
+        status.health.lost_files.retain(|file| self.sees(file.tenant.unwrap_or_default()));
         for report in status.targets.iter_mut().flat_map(|target| &mut target.report) {
             report.served.retain(|served| self.sees(served.tenant));
             // Such as that a namespace is not served, and why.
@@ -104,24 +94,28 @@ impl Caller {
         }
     }
 
-    fn confine_file(self, file: &mut FileChange) -> Result<(), Failure> {
-        file.publish.iter_mut().try_for_each(|at| self.own(&mut at.base))?;
-        match &mut file.subject {
-            Some(Subject::Inode(id)) => self.own(id),
-            Some(Subject::Create(create)) => self.own(&mut create.at.base),
-            None => Ok(()),
-        }
-    }
-
-    fn own(self, id: &mut InodeId) -> Result<(), Failure> {
+    fn own(
+        self,
+        id: &mut InodeId,
+        map: impl Fn() -> Result<Rc<ClusterMap>, Failure>,
+    ) -> Result<(), Failure> {
         if *id == InodeId::ROOT {
             *id = InodeId::root_of(self.owner.tenant);
         }
-        if id.tenant() == self.owner.tenant { Ok(()) } else { Err(Code::NotFound.into()) }
+        if id.fileset() == self.owner.tenant.into() {
+            return Ok(());
+        }
+        let map = map()?;
+        match map.cluster.fileset(id.fileset()) {
+            Some(fileset) if fileset.tenant == Some(self.owner.tenant) => Ok(()),
+            // This node's replica of the registry may lag.
+            None if map.tenant(id.fileset().as_tenant()).is_none() => Err(Code::Moved.into()),
+            _ => Err(Code::NotFound.into()),
+        }
     }
 }
 
-/// Whoever adds a call here that names an inode must add it to [`Caller::confine`] too.
+/// Whoever adds a call here that names an inode must add it to [`Call::places`] too.
 fn least_role(call: &Call) -> Role {
     use Call::*;
     match call {
@@ -130,7 +124,10 @@ fn least_role(call: &Call) -> Role {
         Lookup(_) | List(_) | Describe(_) | GetXattrs(_) | ReportDamage(_) | GetConsumption(_) => {
             Role::ReadOnly
         }
-        ReportMoved(_) | GetActivity(_) | GetClock(_) => Role::ReadOnly,
+        ReportMoved(_) | GetActivity(_) | GetClock(_) | GetFilesets(_) => Role::ReadOnly,
+        CreateFileset(_) | RemoveFileset(_) | ReserveInodes(_) | EndCustody(_) => Role::ReadWrite,
+        AddShard(_) | MoveFileset(_) => Role::Administrator,
+        ShardFounded(_) | FilesetStep(_) => Role::Node,
         OpenHolder(_) | EndHolder(_) | Listen(_) | Held(_) | SetLock(_) | TestLock(_) => {
             Role::ReadOnly
         }

@@ -1,29 +1,24 @@
 //! Starting and stopping a node.
-use std::fs::{self, File, TryLockError};
 use std::io;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use flashweave_daemon::Supervisor;
 use flashweave_keys::Key;
-use flashweave_proto::GroupId;
-use flashweave_raft_meta::GroupFiles;
 use flashweave_reactor::{Handle, Listener, Reactor, Spin, outwait_predecessor};
 use flashweave_rpc::{Credentials, Quorum};
-use futures_channel::oneshot;
 use futures_lite::future;
+use futures_util::future::join_all;
 
+use crate::folder::open_folder;
 use crate::front::Front;
-use crate::node::{Node, Observers};
+use crate::node::Shared;
 use crate::peers::Peers;
-use crate::replica::Replica;
+use crate::tenancy::Requests;
 use crate::watch::CALL_TIMEOUT;
-use crate::{Config, duties};
-
-pub(crate) const GROUP_NAMES: [&str; 2] = ["registry", "shard"];
+use crate::{Config, Files, hosting};
 /// A replica that is damaged this often in one process has a fault that a fresh copy does not cure.
 const RESTARTS: usize = 8;
 /// Beyond this, an election would have been as quick.
@@ -70,15 +65,6 @@ impl Error {
     }
 }
 
-/// What a node stores.
-#[derive(Clone)]
-pub struct Files {
-    /// Its replica of the registry.
-    pub registry: GroupFiles,
-    /// Its replica of the shard.
-    pub shard: GroupFiles,
-}
-
 /// Runs a node until it is asked to stop, or cannot go on. The process must then end. Killing it is
 /// always safe.
 pub fn run(config: Config, key: &Key, supervisor: &Supervisor) -> Result<(), Error> {
@@ -90,12 +76,10 @@ pub fn run(config: Config, key: &Key, supervisor: &Supervisor) -> Result<(), Err
             return Ok(());
         };
         // Nothing of the last run may still write to the files.
-        let stores = [&files.registry, &files.shard].map(|it| it.logs.iter().chain([&it.store]));
-        let is_let_go =
-            || stores.clone().into_iter().flatten().all(|it| Arc::strong_count(it) == 1);
         if !error.is_damage()
             || config.nodes.len() == 1
-            || outwait_predecessor(|| is_let_go().then_some(()).ok_or(()), |()| true).is_err()
+            || outwait_predecessor(|| files.are_let_go().then_some(()).ok_or(()), |()| true)
+                .is_err()
         {
             return Err(error);
         }
@@ -149,9 +133,15 @@ pub async fn serve(
     let addresses: Vec<_> = config.nodes.iter().map(|node| node.address.0).collect();
     let quorum = Rc::new(Quorum::new(&handle, &credentials, &addresses, 3 * CALL_TIMEOUT));
     let peers = Rc::new(Peers::new(&handle, &credentials));
-    let [registry, shard] = [GroupId::REGISTRY, GroupId::ROOT_SHARD]
-        .map(|group| Replica::new(&handle, &config, group, &peers, &quorum));
-    let front = Rc::new(Front::new(registry, shard, credentials.cluster_key()));
+    let front = Rc::new(Front::new(Rc::new(Shared {
+        handle: handle.clone(),
+        config: config.clone(),
+        supervisor: supervisor.clone(),
+        peers,
+        quorum,
+        requests: Requests::new(&handle),
+        shards: Default::default(),
+    })));
     let _server = handle.spawn(flashweave_rpc::serve(
         handle.clone(),
         ports.calls,
@@ -170,45 +160,8 @@ pub async fn serve(
         handle.spawn(flashweave_metrics::serve(handle.clone(), listener, read))
     });
 
-    // Each group runs as soon as it can. Another node may need its vote before this one can join the other.
-    let observers = Observers::default();
-    let run = async |replica: &Replica, files, opened: oneshot::Sender<_>| {
-        let group = replica.open(files).await?;
-        if group.id() == GroupId::ROOT_SHARD {
-            observers.attach(&handle, &group);
-        }
-        drop(opened.send(group.clone()));
-        let joining = async {
-            replica.join().await;
-            future::pending().await
-        };
-        Err(future::or(handle.spawn(group.run()), joining).await)
-    };
-    let ((registry_sender, registry), (shard_sender, shard)) =
-        (oneshot::channel(), oneshot::channel());
-    let groups = future::or(
-        run(&front.registry, files.registry, registry_sender),
-        run(&front.shard, files.shard, shard_sender),
-    );
-    let duties = async {
-        if let (Ok(registry), Ok(shard)) = (registry.await, shard.await) {
-            let node = Node::new(
-                &handle,
-                config,
-                [registry, shard],
-                peers,
-                quorum,
-                &observers,
-                supervisor.clone(),
-            );
-            let node = front.node.get_or_init(|| Rc::new(node));
-            let of_registry = handle.spawn(duties::of_registry(node.clone()));
-            future::zip(of_registry, handle.spawn(duties::of_shard(node.clone()))).await;
-        }
-        future::pending().await
-    };
     let readiness = async {
-        while !front.registry.is_read() || !front.shard.is_read() {
+        while !front.registry.is_read() || front.shards().iter().any(|it| !it.replica.is_read()) {
             supervisor.still_starting();
             handle.sleep(READY_POLL).await;
         }
@@ -217,35 +170,17 @@ pub async fn serve(
     };
     let stop = async {
         future::or(supervisor.stop_requested(), readiness).await;
-        let handing = future::zip(front.registry.hand_over(), front.shard.hand_over());
+        let shards = front.shards();
+        let handing = future::zip(
+            front.registry.hand_over(),
+            join_all(shards.iter().map(|it| it.replica.hand_over())),
+        );
         if handle.timeout(HAND_OVER, handing).await.is_none() {
             tracing::warn!("no other node has taken the lead, so they will hold an election");
         }
         handle.sleep(FAREWELL).await;
         Ok(())
     };
-    future::or(future::or(groups, duties), stop).await.map_err(Error::Replica)
-}
-
-/// Whether a node has stored its replicas in this folder.
-pub fn has_state(data_dir: &Path) -> bool {
-    GROUP_NAMES.iter().all(|name| GroupFiles::exist(data_dir, name))
-}
-
-/// Locks a node's folder, and opens its files.
-pub(crate) fn open_folder(folder: &Path) -> Result<(File, Files), Error> {
-    try_open_folder(folder).map_err(|reason| Error::Folder { path: folder.to_owned(), reason })
-}
-
-fn try_open_folder(folder: &Path) -> io::Result<(File, Files)> {
-    fs::create_dir_all(folder)?;
-    File::open(folder.parent().unwrap_or(folder))?.sync_all()?;
-    let lock = File::open(folder)?;
-    outwait_predecessor(|| lock.try_lock(), |error| matches!(error, TryLockError::WouldBlock))
-        .map_err(|error| match error {
-            TryLockError::WouldBlock => io::Error::other("it is in use by another fsd"),
-            TryLockError::Error(error) => error,
-        })?;
-    let [registry, shard] = GROUP_NAMES.map(|name| GroupFiles::open(folder, name));
-    Ok((lock, Files { registry: registry?, shard: shard? }))
+    let groups = async { hosting::run(&front, &files).await.map(|never| match never {}) };
+    future::or(groups, stop).await
 }

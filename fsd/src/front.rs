@@ -1,4 +1,4 @@
-//! What answers connections: the replicas at first, and the node once both of them run.
+//! What answers connections: each shard's replica at first, and its node once the registry runs too.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -6,33 +6,76 @@ use std::rc::Rc;
 
 use flashweave_keys::PublicKey;
 use flashweave_metrics::Page;
+use flashweave_proto::limits::MAX_SHARDS;
 use flashweave_proto::{Code, Failure, GroupId, Origin, Reply, Request};
 use flashweave_rpc::Service;
 use futures_lite::future;
 
 use crate::callers::Caller;
 use crate::metrics::add_raft;
-use crate::node::Node;
+use crate::node::{Node, Shared};
 use crate::replica::{Replica, starting};
 
 pub(crate) struct Front {
+    pub(crate) shared: Rc<Shared>,
     pub(crate) registry: Replica,
-    pub(crate) shard: Replica,
-    pub(crate) node: OnceCell<Rc<Node>>,
-    own_key: PublicKey,
+    pub(crate) first: Rc<Hosted>,
+    /// All shards that this node has heard of, with the first.
+    shards: RefCell<BTreeMap<GroupId, Rc<Hosted>>>,
     connections: RefCell<BTreeMap<PublicKey, usize>>,
+    own_key: PublicKey,
+}
+
+/// One shard on this node.
+pub(crate) struct Hosted {
+    pub(crate) replica: Replica,
+    pub(crate) node: OnceCell<Rc<Node>>,
+}
+
+impl Hosted {
+    fn new(shared: &Rc<Shared>, shard: GroupId) -> Rc<Self> {
+        Rc::new(Self { replica: Replica::new(shared, shard), node: OnceCell::new() })
+    }
+
+    fn node(&self) -> Result<&Rc<Node>, Failure> {
+        self.node.get().ok_or_else(starting)
+    }
 }
 
 impl Front {
-    pub(crate) fn new(registry: Replica, shard: Replica, own_key: PublicKey) -> Self {
-        Self { registry, shard, node: OnceCell::new(), own_key, connections: RefCell::default() }
+    pub(crate) fn new(shared: Rc<Shared>) -> Self {
+        let first = Hosted::new(&shared, GroupId::ROOT_SHARD);
+        Self {
+            registry: Replica::new(&shared, GroupId::REGISTRY),
+            shards: RefCell::new([(GroupId::ROOT_SHARD, first.clone())].into()),
+            first,
+            connections: RefCell::default(),
+            own_key: shared.quorum.credentials().cluster_key(),
+            shared,
+        }
+    }
+
+    /// Starts to answer for one more shard.
+    pub(crate) fn host(&self, shard: GroupId) -> Rc<Hosted> {
+        self.shards
+            .borrow_mut()
+            .entry(shard)
+            .or_insert_with(|| Hosted::new(&self.shared, shard))
+            .clone()
+    }
+
+    pub(crate) fn shards(&self) -> Vec<Rc<Hosted>> {
+        self.shards.borrow().values().cloned().collect()
     }
 
     /// A node that is starting, or has just lost the lead, adds what it has.
     pub(crate) async fn add_metrics(&self, page: &mut Page) {
         add_raft(page, "registry", self.registry.group());
-        add_raft(page, "shard", self.shard.group());
-        let Some((node, map)) = self.node.get().and_then(|it| Some((it, it.map().ok()?))) else {
+        for (id, shard) in self.shards.borrow().iter() {
+            add_raft(page, &id.name(), shard.replica.group());
+        }
+        let Some((node, map)) = self.first.node.get().and_then(|it| Some((it, it.map().ok()?)))
+        else {
             return;
         };
         for tenant in map.living_tenants().filter(|it| it.has_files()) {
@@ -48,18 +91,24 @@ impl Front {
         drop(node.add_metrics(page).await);
     }
 
-    fn node(&self) -> Result<&Rc<Node>, Failure> {
-        self.node.get().ok_or_else(starting)
+    fn shard(&self, group: GroupId) -> Result<Rc<Hosted>, Failure> {
+        match self.shards.borrow().get(&group) {
+            Some(shard) => Ok(shard.clone()),
+            None if group == GroupId::REGISTRY => Ok(self.first.clone()),
+            // This node may not have heard of it yet.
+            None if (1..=MAX_SHARDS.into()).contains(&group.number()) => Err(starting()),
+            None => Err(Failure::new(Code::NotFound, format!("there is no group {group}"))),
+        }
     }
 }
 
 impl Service for Front {
     async fn admit(&self, key: PublicKey) -> Result<(), Failure> {
-        if key == self.own_key { Ok(()) } else { self.node()?.identify(key).await.map(drop) }
+        if key == self.own_key { Ok(()) } else { self.first.node()?.identify(key).await.map(drop) }
     }
 
     async fn doubt(&self, key: PublicKey) {
-        match self.node.get().filter(|_| key != self.own_key) {
+        match self.first.node.get().filter(|_| key != self.own_key) {
             Some(node) => node.registry.wait_until(|| node.caller(key).is_none()).await,
             None => future::pending().await,
         }
@@ -74,25 +123,21 @@ impl Service for Front {
     }
 
     async fn answer(&self, key: PublicKey, request: Request) -> Result<Reply, Failure> {
+        let mut call = request.call.ok_or_else(crate::service::unknown_call)?;
         // A call that races its key's revocation goes to another node, and hears of it there.
         let caller = if key == self.own_key {
             Caller::NODE
         } else {
-            self.node()?.caller(key).ok_or(Code::NotLeader)?
+            self.first.node()?.caller(key).ok_or(Code::NotLeader)?
         };
-        let mut call = request.call.ok_or_else(crate::service::unknown_call)?;
-        caller.confine(&mut call)?;
+        caller.confine(&mut call, || self.first.node()?.map())?;
         let origin = request.origin.map(|origin| Origin { owner: Some(caller.owner), ..origin });
-        let replica = match request.group {
-            GroupId::REGISTRY => &self.registry,
-            GroupId::ROOT_SHARD => &self.shard,
-            other => {
-                return Err(Failure::new(Code::NotFound, format!("there is no group {other}")));
-            }
-        };
+        let shard = self.shard(request.group)?;
+        let replica =
+            if request.group == GroupId::REGISTRY { &self.registry } else { &shard.replica };
         match replica.answer(call).await {
             Ok(reply) => reply,
-            Err(call) => self.node()?.answer(request.group, caller, origin, call).await,
+            Err(call) => shard.node()?.answer(request.group, caller, origin, call).await,
         }
     }
 }

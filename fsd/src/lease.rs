@@ -20,6 +20,8 @@ use crate::survey::{Survey, Surveyed};
 const FAIR_DIVISOR: u64 = 4;
 /// A drive is waited for this long before anything is written with fewer copies for lack of it.
 const BLINK: Duration = Duration::from_secs(1);
+/// By then the other shards have given up what they do not use of a drive that has filled.
+const YIELDING: Duration = Duration::from_millis(1500);
 
 /// What a drive could take once grants and reclaiming have caught up.
 fn potential(drive: &Surveyed) -> u64 {
@@ -88,6 +90,11 @@ impl Node {
         request: &LeaseSegment,
     ) -> Result<PlaceSegment, Failure> {
         request.layout.check()?;
+        if let Some(fileset) = request.fileset {
+            self.shard.view()?.check_serves(fileset)?;
+        } else if !self.is_first() {
+            return Err(Code::Moved.into());
+        }
         // If the registry is out of reach, what has been granted may still do.
         drop(self.handle.timeout(Duration::from_millis(250), self.balance_shares()).await);
         let survey = self.survey().await?;
@@ -113,6 +120,7 @@ impl Node {
         let placement = try_with(&|it| u64::from(!request.avoid.contains(&it.drive.id)) * room(it))
             .or_else(|| try_with(&room));
         if let Some(placement) = placement {
+            self.starved_since.take();
             return Ok(PlaceSegment {
                 writer: request.writer,
                 chunk_bytes: layout.chunk_bytes,
@@ -120,6 +128,9 @@ impl Node {
                 columns: placement.columns,
                 wanted_copies: Some(request.layout.copies()).filter(|&wanted| wanted > copies),
                 allowance: None,
+                fileset: request
+                    .fileset
+                    .and_then(|it| it.stored(tenant.unwrap_or(TenantId::DEFAULT))),
                 tenant,
             });
         }
@@ -130,7 +141,10 @@ impl Node {
         let is_up = |it: &Surveyed| it.condition == Condition::Up;
         let is_coming = {
             let view = self.shard.view()?;
-            view.needs_sweep()?
+            let now = self.handle.now();
+            self.starved_since.update(|since| since.or(Some(now)));
+            survey.map.cluster.shards() > 1 && self.starved_since.get().is_some_and(|since| now - since < YIELDING)
+                || view.needs_sweep()?
                 // Lock files and the like come and go all the time, and free nothing.
                 || view.orphan_bytes(pool, |id| !self.holders.is_open(id))? >= CLUSTER_BYTES
                 || try_with(&|it| u64::from(is_up(it)) * potential(it)).is_some()

@@ -1,9 +1,9 @@
-//! The file system daemon. Each node holds a replica of the registry and of the shard.
+//! The file system daemon. Each node holds a replica of the registry and of every shard.
 //!
-//! [`serve`] is the whole node, on any reactor, and [`run`] starts one from a [`Config`]. `replica`
-//! founds or joins a group. `callers` confines a call to its key's tenant, `service` answers it, and `lease` and `placement` choose where data
+//! [`serve`] is the whole node, on any reactor, and [`run`] starts one from a [`Config`]. `hosting`
+//! runs the groups, and `replica` founds or joins one. `callers` confines a call to its key's tenant, `service` answers it, and `lease` and `placement` choose where data
 //! goes. `holders` keeps clients' caches right. `duties` is what a group's leader does unasked:
-//! configuring targets, ending silent leases, fencing, and reclaiming space; and `healing` is its care
+//! configuring targets, ending silent leases, fencing, reclaiming space, and moving filesets; and `healing` is its care
 //! for the data. `tenancy` puts tenants' policies in force. `status`, `clients` and `metrics` are for
 //! people. [`backup`] works on a node that is stopped.
 #![forbid(unsafe_code)]
@@ -16,9 +16,11 @@ mod config;
 mod daemon;
 mod duties;
 mod export;
+mod folder;
 mod front;
 mod healing;
 mod holders;
+mod hosting;
 mod lease;
 mod metrics;
 mod node;
@@ -34,4 +36,5 @@ mod usage;
 mod watch;
 
 pub use config::{Config, Member};
-pub use daemon::{Error, Files, Ports, has_state, run, serve};
+pub use daemon::{Error, Ports, run, serve};
+pub use folder::{Files, has_state};

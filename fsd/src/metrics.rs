@@ -1,4 +1,4 @@
-//! What a node that serves adds to its page for Prometheus. The shard's leader speaks for the cluster.
+//! What a node that serves adds to its page for Prometheus. The first shard's leader speaks for the cluster.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ pub(crate) fn add_raft(page: &mut Page, name: &str, group: Option<&Group>) {
 impl Node {
     pub(crate) async fn add_metrics(&self, page: &mut Page) -> Result<(), Failure> {
         let map = self.map()?;
-        self.tenancy.requests.add_metrics(page, &map);
+        self.requests.add_metrics(page, &map);
         if !self.shard.is_leading() {
             return Ok(());
         }
@@ -47,7 +47,10 @@ impl Node {
     fn add_tenants(&self, page: &mut Page, map: &ClusterMap) -> Result<(), Failure> {
         let view = self.shard.view()?;
         for tenant in map.living_tenants() {
-            let (account, policy) = (view.account(tenant.id)?, tenant.policy);
+            let (account, policy) = (
+                tenant.has_files().then(|| self.whole_account(&view, tenant.id)).transpose()?,
+                tenant.policy,
+            );
             let used = account.map(|it| it.bytes + map.block_bytes(tenant.id));
             let gauges = [
                 ("tenant_used_bytes", "In its files and block namespaces, in one copy", used),

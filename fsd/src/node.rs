@@ -1,7 +1,8 @@
-//! The state of one metadata node.
+//! A metadata node's state for one shard. That for the first shard also answers for the registry.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Deref;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -11,7 +12,7 @@ use flashweave_proto::{
     ClusterMap, Code, Command, DriveId, Failure, GroupId, HolderId, Owner, Pass, Reply, SessionId,
     Target, TargetId, TenantId, WriterId, expect_reply,
 };
-use flashweave_raft_meta::Group;
+use flashweave_raft_meta::{Group, View};
 use flashweave_reactor::{Handle, Turnstile};
 use flashweave_rpc::Quorum;
 use flashweave_segment::Host;
@@ -23,7 +24,7 @@ use crate::export::Exports;
 use crate::healing::{Changes, Healing};
 use crate::holders::Holders;
 use crate::peers::Peers;
-use crate::tenancy::Tenancy;
+use crate::tenancy::{Allotter, Requests};
 use crate::watch::Watch;
 
 /// Something that ends unless it is renewed.
@@ -51,23 +52,41 @@ impl Observers {
     }
 }
 
-pub(crate) struct Node {
+/// What all shards of one process have in common.
+pub(crate) struct Shared {
     pub(crate) handle: Handle,
     pub(crate) config: Config,
     pub(crate) supervisor: Supervisor,
+    pub(crate) peers: Rc<Peers>,
+    /// For calls to other groups, whose leaders may be other nodes.
+    pub(crate) quorum: Rc<Quorum>,
+    pub(crate) requests: Requests,
+    /// The replicas that run.
+    pub(crate) shards: RefCell<BTreeMap<GroupId, Rc<Group>>>,
+}
+
+impl Deref for Node {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.shared
+    }
+}
+
+pub(crate) struct Node {
+    shared: Rc<Shared>,
     pub(crate) registry: Rc<Group>,
     pub(crate) shard: Rc<Group>,
-    pub(crate) peers: Rc<Peers>,
-    /// For the shard's calls to the registry, whose leader may be another node.
-    pub(crate) quorum: Rc<Quorum>,
     pub(crate) host: Host,
     pub(crate) holders: Rc<Holders>,
     pub(crate) healing: Healing,
     pub(crate) exports: Exports,
-    pub(crate) tenancy: Tenancy,
+    pub(crate) allotter: Allotter,
     pub(crate) clients: Clients,
     pub(crate) key: Key,
     pub(crate) balancing: Turnstile<Failure>,
+    /// When a lease first found no space, since the last one that did.
+    pub(crate) starved_since: Cell<Option<Instant>>,
     /// When each drive was last known to serve; or else when this node came to lead.
     pub(crate) served_at: RefCell<BTreeMap<DriveId, Instant>>,
     /// When each lease was last renewed. It is not logged: a new leader starts every lease afresh.
@@ -84,39 +103,43 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn new(
-        handle: &Handle,
-        config: Config,
+        shared: &Rc<Shared>,
         [registry, shard]: [Rc<Group>; 2],
-        peers: Rc<Peers>,
-        quorum: Rc<Quorum>,
         observers: &Observers,
-        supervisor: Supervisor,
     ) -> Self {
-        let host = Host::new(handle);
+        let host = Host::new(&shared.handle);
         Self {
-            handle: handle.clone(),
-            supervisor,
+            shared: shared.clone(),
             clients: Clients::default(),
             registry,
             shard,
             holders: observers.holders.clone(),
             healing: Healing::new(&host, observers.changes.clone()),
             exports: Exports::default(),
-            tenancy: Tenancy::new(handle),
-            key: quorum.credentials().key(),
+            allotter: Allotter::default(),
+            key: shared.quorum.credentials().key(),
             callers: RefCell::default(),
-            quorum,
             host,
             balancing: Turnstile::default(),
+            starved_since: Cell::default(),
             served_at: RefCell::default(),
             heard: RefCell::default(),
             map: RefCell::default(),
             rooted: RefCell::default(),
             is_superseded: Cell::new(false),
             watches: RefCell::default(),
-            config,
-            peers,
         }
+    }
+
+    /// Whether its shard is the first, whose leader speaks for the cluster.
+    pub(crate) fn is_first(&self) -> bool {
+        self.shard.id() == GroupId::ROOT_SHARD
+    }
+
+    /// This node's replicas of the other shards, which may lag.
+    pub(crate) fn other_views(&self) -> Result<Vec<View>, Failure> {
+        let shards = self.shards.borrow();
+        shards.values().filter(|it| it.id() != self.shard.id()).map(|it| Ok(it.view()?)).collect()
     }
 
     /// The registry as this node's replica has it, which may lag.

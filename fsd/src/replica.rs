@@ -9,18 +9,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_proto::{
-    Call, Code, Done, Failure, GetMembers, GetNodeReport, GetReplica, GroupId, Join, Member,
-    Members, Reply,
+    Call, ClusterMap, Code, Done, Failure, GetClusterMap, GetMembers, GetNodeReport, GetReplica,
+    GroupId, Join, Member, Members, Reply,
 };
 use flashweave_raft_meta::{Error, Group, GroupFiles, Membership, Start, Stored};
 use flashweave_reactor::Handle;
-use flashweave_rpc::Quorum;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 
-use crate::Config;
-use crate::peers::Peers;
+use crate::node::Shared;
 
 /// The pause between attempts grows from the first to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(1)];
@@ -29,45 +27,43 @@ const REMOVED: &str =
     "this node was removed from the cluster. Stop it; to add it again, empty its data folder";
 
 pub(crate) struct Replica {
-    handle: Handle,
-    config: Config,
+    shared: Rc<Shared>,
     membership: Membership,
-    peers: Rc<Peers>,
-    quorum: Rc<Quorum>,
     group: OnceCell<Rc<Group>>,
     /// Known if its files turned out to be of no use.
     is_blank: Cell<Option<bool>>,
 }
 
 impl Replica {
-    pub(crate) fn new(
-        handle: &Handle,
-        config: &Config,
-        group: GroupId,
-        peers: &Rc<Peers>,
-        quorum: &Rc<Quorum>,
-    ) -> Self {
+    pub(crate) fn new(shared: &Rc<Shared>, group: GroupId) -> Self {
         Self {
-            handle: handle.clone(),
-            config: config.clone(),
-            membership: config.membership(group),
-            peers: peers.clone(),
-            quorum: quorum.clone(),
+            shared: shared.clone(),
+            membership: shared.config.membership(group),
             group: OnceCell::new(),
             is_blank: Cell::new(None),
         }
     }
 
     /// Returns when there is a replica to run. Until it has a vote, [`Replica::join`] must run too.
-    pub(crate) async fn open(&self, files: GroupFiles) -> Result<Rc<Group>, Error> {
+    ///
+    /// A further shard is founded by the node whose replica of the `registry` was chosen for that.
+    pub(crate) async fn open(
+        &self,
+        files: GroupFiles,
+        registry: Option<&Group>,
+    ) -> Result<Rc<Group>, Error> {
         let stored = match self.read(&files, Start::Resume).await {
-            Err(error @ Error::Blank) => self.read(&files, self.choose_start(error).await?).await?,
-            Err(error) if error.is_damage() => {
-                self.read(&files, self.choose_start(error).await?).await?
+            Err(error) if error.is_damage() || matches!(error, Error::Blank) => {
+                self.read(&files, self.choose_start(error, registry).await?).await?
             }
             stored => stored?,
         };
-        let group = Group::new(&self.handle, stored, self.peers.clone(), self.config.log_size.0)?;
+        let group = Group::new(
+            &self.shared.handle,
+            stored,
+            self.shared.peers.clone(),
+            self.shared.config.log_size.0,
+        )?;
         let is_listed =
             |it: &&Member| self.membership.listed.iter().any(|listed| listed.node == it.node);
         for Member { name, .. } in group.members().members.iter().filter(|it| !is_listed(it)) {
@@ -95,7 +91,7 @@ impl Replica {
         let others = members.iter().filter(|it| it.votes && it.raft_id != group.own().raft_id);
         let (voters, mut running, mut able) = (others.clone().count() + 1, 0, Vec::new());
         let ask = async |it: &Member| {
-            (it.raft_id, self.peers.ask(&it.address, group.id(), GetNodeReport {}).await)
+            (it.raft_id, self.shared.peers.ask(&it.address, group.id(), GetNodeReport {}).await)
         };
         let mut answers: FuturesUnordered<_> = others.map(ask).collect();
         // A successor is of no use unless the others have a quorum. A silent one is then not waited for.
@@ -114,11 +110,19 @@ impl Replica {
     /// It takes as long as reading all of the store does, and the other group must not wait.
     async fn read(&self, files: &GroupFiles, start: Start) -> Result<Stored, Error> {
         let (membership, files, salt) =
-            (self.membership.clone(), files.clone(), self.handle.random());
-        self.handle.blocking(move || Stored::open(membership, files, start, salt)).await
+            (self.membership.clone(), files.clone(), self.shared.handle.random());
+        self.shared.handle.blocking(move || Stored::open(membership, files, start, salt)).await
     }
 
-    async fn choose_start(&self, problem: Error) -> Result<Start, Error> {
+    async fn is_founder(&self, registry: &Group) -> bool {
+        let map = self.shared.quorum.call(GroupId::REGISTRY, GetClusterMap {}).await;
+        map.is_ok_and(|ClusterMap { cluster, .. }| {
+            cluster.founder == Some(registry.own().raft_id)
+                && GroupId::shard(cluster.shards() + 1) == self.membership.group
+        })
+    }
+
+    async fn choose_start(&self, problem: Error, registry: Option<&Group>) -> Result<Start, Error> {
         let Membership { group, own, listed, .. } = &self.membership;
         let others: Vec<_> = listed.iter().filter(|node| node.node != own.node).collect();
         let is_blank = matches!(problem, Error::Blank);
@@ -131,11 +135,22 @@ impl Replica {
         }
         let mut patience = Patience::default();
         loop {
-            let asks = others.iter().map(|it| self.peers.ask(&it.address, *group, GetReplica {}));
+            let asks =
+                others.iter().map(|it| self.shared.peers.ask(&it.address, *group, GetReplica {}));
             let answers = join_all(asks).await;
             let has_history = answers.iter().flatten().any(|replica| replica.has_history);
-            let obstacle = if has_history || self.config.join || !is_blank {
-                match self.quorum.call(*group, GetMembers {}).await {
+            if let Some(registry) = registry
+                && !has_history
+                && self.is_founder(registry).await
+            {
+                return Ok(Start::FoundAlone);
+            }
+            let obstacle = if has_history
+                || self.shared.config.join
+                || !is_blank
+                || registry.is_some()
+            {
+                match self.shared.quorum.call(*group, GetMembers {}).await {
                     Ok(Members { members, retired })
                         if !is_blank
                             && members.iter().all(|it| it.node != own.node)
@@ -143,7 +158,7 @@ impl Replica {
                     {
                         REMOVED.to_owned()
                     }
-                    Ok(_) => return Ok(Start::Join(new_raft_id(self.handle.random()))),
+                    Ok(_) => return Ok(Start::Join(new_raft_id(self.shared.handle.random()))),
                     Err(failure) => format!(
                         "group {group} can be joined only while the other nodes have a quorum: {failure}. If they have lost theirs for good, see `flashweave meta recover --help`"
                     ),
@@ -161,7 +176,7 @@ impl Replica {
                     ),
                 }
             };
-            patience.wait(&self.handle, Some(obstacle)).await;
+            patience.wait(&self.shared.handle, Some(obstacle)).await;
         }
     }
 
@@ -171,7 +186,7 @@ impl Replica {
         let (member, mut patience) = (group.own(), Patience::default());
         let has_vote = |members: &Members| members.get(member.raft_id).is_some_and(|it| it.votes);
         while !has_vote(&group.members()) {
-            match self.quorum.call(group.id(), Join { member: member.clone() }).await {
+            match self.shared.quorum.call(group.id(), Join { member: member.clone() }).await {
                 Ok(members) if members.is_retired(member.raft_id) => {
                     return tracing::error!("{REMOVED}");
                 }
@@ -181,7 +196,7 @@ impl Replica {
                 outcome => {
                     let obstacle =
                         outcome.err().map(|it| format!("cannot join group {}: {it}", group.id()));
-                    patience.wait(&self.handle, obstacle).await;
+                    patience.wait(&self.shared.handle, obstacle).await;
                 }
             }
         }
@@ -259,7 +274,8 @@ impl Replica {
     }
 
     async fn runs(&self, member: &Member) -> bool {
-        let answer = self.peers.ask(&member.address, self.membership.group, GetReplica {}).await;
+        let answer =
+            self.shared.peers.ask(&member.address, self.membership.group, GetReplica {}).await;
         answer.is_ok_and(|replica| replica.raft_id == Some(member.raft_id))
     }
 }

@@ -4,10 +4,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_keys::Secret;
+use flashweave_proto::fileset_step::Action;
 use flashweave_proto::{
-    Announce, BlockNamespace, Call, Clock, Code, Command, CreateNamespace, Done, Failure,
-    GetHostSecret, GroupId, HostSecret, Lookup, OpenSession, Origin, Owner, Pass, Probe, Renew,
-    Reply, SetLayout, expect_reply,
+    AddShard, Announce, BlockNamespace, Call, Clock, Code, Command, CreateNamespace, Done, Failure,
+    FilesetStep, GetHostSecret, GroupId, HostSecret, Lookup, OpenSession, Origin, Owner, Pass,
+    Probe, Renew, Reply, SetLayout, ShardReport, expect_reply,
 };
 use flashweave_raft_meta::Group;
 use flashweave_rpc::Peer;
@@ -38,7 +39,7 @@ impl Node {
         {
             self.renew(group, Lease::Session(session));
         }
-        let _timing = self.tenancy.requests.time(caller.owner.tenant, &call);
+        let _timing = self.requests.time(caller.owner.tenant, &call);
         self.meter_request(caller.owner, &call).await?;
         match call {
             Call::OpenSession(_) => {
@@ -54,7 +55,11 @@ impl Node {
             call if group.id() == GroupId::REGISTRY => {
                 self.answer_registry(caller, origin, call).await
             }
-            call => self.answer_shard(caller, origin, call).await,
+            call => {
+                let reply = self.answer_shard(caller, origin, call).await;
+                self.reclaim_for(&reply).await?;
+                reply
+            }
         }
     }
 
@@ -72,8 +77,9 @@ impl Node {
                 .living_tenants()
                 .filter(|it| name.starts_with(&it.prefix()))
                 .max_by_key(|it| it.id);
-            let account = tenant.map(|it| self.shard.view()?.account(it.id)).transpose()?.flatten();
-            Ok::<_, Failure>(account.map(|it| it.bytes))
+            tenant
+                .map(|it| Ok::<_, Failure>(self.whole_account(&self.shard.view()?, it.id)?.bytes))
+                .transpose()
         };
         match call {
             Call::GetClusterMap(_) => {
@@ -92,6 +98,14 @@ impl Node {
             Call::AddKey(add) => change(registry, origin, add).await,
             Call::RevokeKey(revoke) => change(registry, origin, revoke).await,
             Call::Policies(policies) => change(registry, origin, policies).await,
+            Call::AddShard(add) => {
+                let founder = Some(registry.own().raft_id);
+                change(registry, origin, AddShard { founder, ..add }).await
+            }
+            Call::ShardFounded(founded) => registry.propose(None, founded.into()).await,
+            Call::CreateFileset(create) => change(registry, origin, create).await,
+            Call::RemoveFileset(remove) => change(registry, origin, remove).await,
+            Call::MoveFileset(request) => change(registry, origin, request).await,
             Call::ForgetTenant(forget) => registry.propose(None, forget.into()).await,
             Call::Announce(announce) => self.register(&announce).await.map(Reply::from),
             Call::RequestShares(request) => registry.propose(None, request.into()).await,
@@ -129,6 +143,14 @@ impl Node {
                 let mut status = self.status(Duration::ZERO).await?;
                 caller.censor_status(&mut status);
                 Ok(status.into())
+            }
+            Call::FilesetStep(step) => Box::pin(self.take_step(origin, step)).await,
+            Call::GetFilesets(_) => {
+                let view = shard.read().await?;
+                let mut filesets = view.filesets()?;
+                filesets.retain(|it| caller.sees(it.tenant));
+                let inodes = if owner.administers { view.inode_count()? } else { 0 };
+                Ok(ShardReport { leader: self.config.name.to_string(), inodes, filesets }.into())
             }
             Call::GetActivity(_) => Box::pin(self.activity(caller)).await.map(Reply::from),
             Call::GetClock(_) => Ok(Clock { unix_ns: self.handle.unix_nanos() }.into()),
@@ -171,6 +193,8 @@ impl Node {
             Call::Seal(command) => return change(shard, origin, command).await,
             Call::OpenHolder(command) => return change(shard, origin, command).await,
             Call::EndHolder(command) => return change(shard, origin, command).await,
+            Call::ReserveInodes(command) => return change(shard, origin, command).await,
+            Call::EndCustody(command) => return change(shard, origin, command).await,
             Call::SetLock(command) => return change(shard, origin, command).await,
             Call::Rewrite(command) => return change(shard, origin, command).await,
             Call::StartScrub(command) => return change(shard, origin, command).await,
@@ -194,6 +218,22 @@ impl Node {
             self.outwait_caches(known_origin()?).await?;
         }
         Ok(reply)
+    }
+
+    async fn take_step(&self, origin: Option<Origin>, step: FilesetStep) -> Result<Reply, Failure> {
+        let (leaves, settles) = (
+            matches!(step.action, Some(Action::Leave(_))),
+            matches!(step.action, Some(Action::Settle(_))),
+        );
+        let reply = change(&self.shard, origin, step).await?;
+        if leaves {
+            self.holders.recall_everything();
+        }
+        // The registry must know of the strips that have arrived, before the source gives them up.
+        if settles {
+            self.balance_shares().await?;
+        }
+        self.outwait_caches(origin.ok_or_else(needs_origin)?).await.map(|()| reply)
     }
 
     fn renew_leases(&self, group: &Group, owner: Owner, renew: Renew) -> Result<Done, Failure> {

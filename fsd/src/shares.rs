@@ -4,7 +4,7 @@
 //! enough goes back, so that block namespaces can have it.
 
 use flashweave_proto::{
-    Done, Drive, DriveSpace, Failure, GroupId, RequestShares, Share, Shares, WantShares,
+    Cluster, Done, Drive, DriveSpace, Failure, GroupId, RequestShares, Share, Shares, WantShares,
 };
 
 use crate::node::{Node, propose};
@@ -15,11 +15,14 @@ impl Node {
             let (map, view) = (self.map()?, self.shard.view()?);
             let mut shares = Vec::new();
             for drive in map.drives.iter().filter(|drive| !drive.is_removed()) {
-                let wish = wish(drive, &view.space(drive.id)?.space);
+                let wish = wish(&map.cluster, self.shard.id(), drive, &view.space(drive.id)?.space);
+                let shards = map.cluster.shards();
                 shares.extend(wish.map(|clusters| Share {
                     drive: drive.id,
                     target: drive.target,
                     clusters,
+                    // A lone shard asks as the release before did, which its replicas may still be of.
+                    reserve: (shards > 1).then(|| drive.fair_reserve(shards)),
                     ..Share::default()
                 }));
             }
@@ -39,10 +42,18 @@ impl Node {
 }
 
 /// The share to ask for, if the present one will not do.
-fn wish(drive: &Drive, space: &DriveSpace) -> Option<u64> {
-    let step = (drive.info.clusters / 32).clamp(8, 16 << 10);
-    let slack = space.quota.saturating_sub(space.used);
+fn wish(cluster: &Cluster, shard: GroupId, drive: &Drive, space: &DriveSpace) -> Option<u64> {
+    let (shards, slack) = (u64::from(cluster.shards()), space.quota.saturating_sub(space.used));
+    let mut step = (drive.info.clusters / 32).clamp(8, 16 << 10);
+    if shards > 1 {
+        // As the drive fills, shards that do not write give their slack up to those that do.
+        step = step.min((drive.spare_clusters() + slack) / (2 * shards + 2)).max(1);
+    }
     let short = slack < step && drive.spare_clusters() > 0;
-    (space.asking || space.reserve.is_none() || short || slack > 3 * step)
+    let fair = drive.fair_reserve(cluster.shards());
+    let due = fair
+        .min(drive.reserve_left_for(shard))
+        .max(space.reserve().min(fair.max(space.used.saturating_sub(space.quota))));
+    (space.asking || space.reserve != Some(due) || short || slack > 3 * step)
         .then_some(space.used + 2 * step)
 }

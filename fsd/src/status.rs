@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use flashweave_proto::{
-    Activity, ClusterStatus, DriveStatus, Failure, GetNodeReport, Member, NodeReport, TargetStatus,
+    Activity, ClusterStatus, DriveStatus, Failure, GetNodeReport, GetStatus, GroupId, Member,
+    NodeReport, TargetStatus,
 };
-use futures_util::future::{join, join_all};
+use flashweave_raft_meta::Group;
+use futures_util::future::{join, join_all, try_join, try_join_all};
 
 use crate::callers::Caller;
 use crate::condition::Condition;
@@ -16,12 +18,19 @@ const BUSIEST: usize = 500;
 
 impl Node {
     pub(crate) fn report(&self) -> NodeReport {
+        let (shards, listed) =
+            (self.shards.borrow(), self.map().map_or(1, |map| map.cluster.shards()));
+        let holds_for_all = |holds: fn(&Group) -> bool| {
+            holds(&self.registry)
+                && (1..=listed)
+                    .all(|it| shards.get(&GroupId::shard(it)).is_some_and(|it| holds(it)))
+        };
         NodeReport {
             pid: Some(self.supervisor.pid),
             version: Some(self.supervisor.version.into()),
-            lagging: (!self.registry.was_current() || !self.shard.was_current()).then_some(true),
+            lagging: (!holds_for_all(Group::was_current)).then_some(true),
             leader: self.shard.is_leading(),
-            joining: (!self.registry.has_vote() || !self.shard.has_vote()).then_some(true),
+            joining: (!holds_for_all(Group::has_vote)).then_some(true),
             ..silent(&self.shard.own())
         }
     }
@@ -43,8 +52,16 @@ impl Node {
         Ok(Activity { targets, clients })
     }
 
-    /// The list of lost files may be `search_age` old.
+    /// The list of lost files may be `search_age` old. The first shard adds the others' to its own.
     pub(crate) async fn status(&self, search_age: Duration) -> Result<ClusterStatus, Failure> {
+        let further = self.map()?.cluster.shard_ids().skip(1).filter(|_| self.is_first());
+        let parts = try_join_all(further.map(|shard| self.quorum.call(shard, GetStatus {})));
+        let (mut status, parts) = try_join(self.own_status(search_age), parts).await?;
+        parts.into_iter().for_each(|part| status.add(part));
+        Ok(status)
+    }
+
+    async fn own_status(&self, search_age: Duration) -> Result<ClusterStatus, Failure> {
         let (map, members) = (self.map()?, self.shard.members());
         let mut listed = Vec::from_iter(&members.members);
         listed.sort_by_key(|member| member.node);

@@ -12,22 +12,26 @@ impl Node {
     pub(crate) async fn usage(&self, tenant: TenantId, layout: &Layout) -> Result<Usage, Failure> {
         layout.check()?;
         let (view, map) = (self.shard.read().await?, self.map()?);
-        let mut domains = BTreeMap::<_, (u64, u64)>::new();
+        let (mut domains, others) = (BTreeMap::<_, (u64, u64)>::new(), self.other_views()?);
         for target in &map.targets {
             let drives = map.drives_of(target.id);
             for drive in
                 drives.filter(|it| it.info.pool == layout.pool && !it.missing && !it.is_removed())
             {
-                let (space, capacity) = (view.space(drive.id)?.space, drive.file_clusters());
+                let live = others
+                    .iter()
+                    .chain([&view])
+                    .map(|it| it.space(drive.id).map(|it| it.space.live()));
+                let (live, capacity) = (live.sum::<Result<u64, _>>()?, drive.file_clusters());
                 let domain = domains.entry(&target.info.failure_domain).or_default();
                 domain.0 += capacity;
-                domain.1 += capacity.saturating_sub(space.live());
+                domain.1 += capacity.saturating_sub(live);
             }
         }
         let (capacity, free) = domains.into_values().unzip();
         let [capacity, free] =
             [capacity, free].map(|rooms| mirrored(rooms, layout.copies()) * CLUSTER_BYTES);
-        let account = view.account(tenant)?.unwrap_or_default();
+        let account = self.whole_account(&view, tenant)?;
         let quota = account.quota.bytes.unwrap_or(u64::MAX);
         Ok(Usage {
             capacity_bytes: capacity.min(quota),

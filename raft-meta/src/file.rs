@@ -50,6 +50,8 @@ pub struct GroupFiles {
     pub store: Arc<dyn DurableFile>,
     /// The log is in one of these, and moves to the other when it is compacted.
     pub logs: [Arc<dyn DurableFile>; 2],
+    /// The checksums of a large store's blocks. Without them, all of it is read at each start.
+    pub sums: Option<Arc<dyn DurableFile>>,
 }
 
 impl GroupFiles {
@@ -64,7 +66,7 @@ impl GroupFiles {
 
     /// Deletes a replica's files, as far as it can.
     pub fn remove(folder: &Path, name: &str) {
-        for suffix in ["log0", "log1", "store"] {
+        for suffix in ["log0", "log1", "store", "sums"] {
             drop(std::fs::remove_file(folder.join(format!("{name}.{suffix}"))));
         }
     }
@@ -77,11 +79,11 @@ impl GroupFiles {
 
     /// Empties them. The logs go first: a store without its log is known to be damaged.
     pub(crate) fn wipe(&self) -> io::Result<()> {
-        let mut files = self.logs.iter().chain([&self.store]);
+        let mut files = self.logs.iter().chain([&self.store]).chain(&self.sums);
         files.try_for_each(|file| file.resize(0).and_then(|()| file.sync()))
     }
 
-    /// Opens or creates `NAME.store`, `NAME.log0` and `NAME.log1` in a folder that the caller has locked.
+    /// Opens or creates `NAME.store`, `.sums`, `.log0` and `.log1` in a folder that the caller has locked.
     pub fn open(folder: &Path, name: &str) -> io::Result<Self> {
         let open = |suffix| -> io::Result<Arc<dyn DurableFile>> {
             let path = folder.join(format!("{name}.{suffix}"));
@@ -95,7 +97,11 @@ impl GroupFiles {
                     .open(path)?,
             ))
         };
-        let files = Self { store: open("store")?, logs: [open("log0")?, open("log1")?] };
+        let files = Self {
+            store: open("store")?,
+            logs: [open("log0")?, open("log1")?],
+            sums: Some(open("sums")?),
+        };
         File::open(folder)?.sync_all()?;
         Ok(files)
     }

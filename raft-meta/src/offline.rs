@@ -4,7 +4,7 @@
 use flashweave_proto::{KeyValue, LogEntry, LogPosition, Member, Members, StoreIdentity};
 use prost::Message;
 
-use crate::store::keys;
+use crate::store::{Records, keys};
 use crate::{Error, Stored, View, machine};
 
 /// How far a new group's log index starts beyond its source's, at least. No group that went on
@@ -67,7 +67,8 @@ impl Stored {
     /// ahead, by the clock, which also orders two groups that are founded on one backup.
     pub fn refound(self, raft_id: u64, now_ns: i64) -> Result<(), Error> {
         let old = self.store.applied()?;
-        let index = (old.index + LEAP).max(now_ns.max(0) as u64 / 1000);
+        let lead = self.store.view()?.get(&keys::version_lead())?.unwrap_or_default().value;
+        let index = (old.index + lead + LEAP).max(machine::beyond_all_counts(now_ns));
         let position = LogPosition { index, term: old.term.max(self.entries.term) + LEAP };
         let own = Member { raft_id, ..self.membership.own.clone() };
 

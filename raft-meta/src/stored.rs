@@ -28,6 +28,8 @@ pub enum Start {
     Recover,
     /// They are emptied, and it founds the group with the listed nodes.
     Found,
+    /// The same, alone. The others join it.
+    FoundAlone,
     /// They are emptied, and it is a new replica with this number in Raft, which has yet to be admitted.
     Join(u64),
 }
@@ -49,12 +51,12 @@ impl Stored {
         start: Start,
         salt: u64,
     ) -> Result<Self, Error> {
-        if matches!(start, Start::Found | Start::Join(_)) {
+        if matches!(start, Start::Found | Start::FoundAlone | Start::Join(_)) {
             files.wipe().map_err(Error::Log)?;
         } else if files.were_never_used().map_err(Error::Log)? {
             return Err(Error::Blank);
         }
-        let store = Store::open(files.store)?;
+        let store = Store::open(files.store, files.sums)?;
         let stored = store.identity()?;
         let is_pardoned =
             |reason: &&String| start == Start::Recover && *reason == crate::offline::RECOVERING;
@@ -79,6 +81,9 @@ impl Stored {
                 voters: membership.listed.iter().map(|member| member.node).collect(),
                 ..membership.identity()
             },
+            (None, Start::FoundAlone) => {
+                StoreIdentity { voters: vec![membership.own.node], ..membership.identity() }
+            }
             (None, Start::Join(id)) => StoreIdentity { raft_id: Some(id), ..membership.identity() },
         };
         store.claim(&identity)?;

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use flashweave_keys::Key;
 use flashweave_proto::limits::SESSION_LIFETIME;
-use flashweave_proto::{Code, CreateMode, FileKind, Location, Policy, Remove, Service};
+use flashweave_proto::{
+    Code, CreateMode, FileKind, GroupId, Location, MoveFileset, Policy, Remove, RemoveFileset,
+    Service,
+};
 use flashweave_reactor::{Handle, Task};
 
 use crate::faults::Faults;
@@ -22,6 +25,8 @@ const FIRST_CLIENT: Machine = 100;
 pub struct Outcome {
     /// Operations that clients finished.
     pub operations: u64,
+    /// Filesets that changed shards meanwhile.
+    pub moves: u64,
     /// Virtual time.
     pub elapsed: Duration,
     /// Of every byte that was sent, and when.
@@ -29,8 +34,10 @@ pub struct Outcome {
 }
 
 /// Runs one seed, with so many faults. It panics if anything is lost, wrong, stuck or leaked.
+///
+/// With every third seed, each client works in a fileset, which is moved about while shards are added.
 pub fn chaos(seed: u64, faults: u32) -> Outcome {
-    let ((operations, elapsed), digest) = World::run(seed, async move |world, handle| {
+    let ((operations, moves, elapsed), digest) = World::run(seed, async move |world, handle| {
         let fsds = [1, 3, 3, 3, 5][world.pick(0..5) as usize];
         let is_tight = world.one_in(5);
         world.max_drift.set([0, 10, 200][world.pick(0..3) as usize]);
@@ -52,16 +59,24 @@ pub fn chaos(seed: u64, faults: u32) -> Outcome {
             ledgers: Vec::new(),
             working: Vec::new(),
             stop: Rc::default(),
+            has_filesets: seed.is_multiple_of(3),
+            mover: None,
+            moves: Rc::default(),
         };
+        run.start_mover();
         (0..CLIENTS).for_each(|_| run.start_client());
         for _ in 0..faults {
             run.pause(2000).await;
             run.strike().await;
         }
         run.finish().await;
-        (run.ledgers.iter().map(|ledger| ledger.operations.get()).sum(), run.world.elapsed())
+        (
+            run.ledgers.iter().map(|ledger| ledger.operations.get()).sum(),
+            run.moves.get(),
+            run.world.elapsed(),
+        )
     });
-    Outcome { operations, elapsed, digest }
+    Outcome { operations, moves, elapsed, digest }
 }
 
 /// A tenant, and the journal that its clients share.
@@ -102,9 +117,35 @@ struct Run {
     ledgers: Vec<Rc<Ledger>>,
     working: Vec<(Machine, Task<()>)>,
     stop: Rc<Cell<bool>>,
+    has_filesets: bool,
+    mover: Option<Task<()>>,
+    moves: Rc<Cell<u64>>,
 }
 
 impl Run {
+    fn start_mover(&mut self) {
+        let (engine, world) = (self.cluster.client(&self.handle), self.world.clone());
+        let (stop, moves) = (self.stop.clone(), self.moves.clone());
+        let work = async move {
+            while !stop.get() {
+                let Ok(map) = engine.fresh_map().await else { continue };
+                let (shards, filesets) =
+                    (map.cluster.shards(), Vec::from_iter(map.cluster.nested()));
+                let to = GroupId::shard(world.pick(1..u64::from(shards) + 1) as u32);
+                if shards == 1 || shards == 2 && world.one_in(3) {
+                    drop(engine.add_shards(shards + 1).await);
+                } else if let Some(fileset) = filesets
+                    .get(world.pick(0..1 + filesets.len() as u64) as usize)
+                    .filter(|it| it.shard != to)
+                {
+                    let moved = engine.carry_out(MoveFileset { root: fileset.root, to }).await;
+                    moves.set(moves.get() + u64::from(moved.is_ok()));
+                }
+                engine.handle().sleep(Duration::from_millis(world.pick(0..1500))).await;
+            }
+        };
+        self.mover = self.has_filesets.then(|| self.handle.spawn(work));
+    }
     fn start_client(&mut self) {
         let ledger = Ledger::new(FIRST_CLIENT + self.ledgers.len() as Machine);
         let handle = self.world.boot(ledger.machine);
@@ -112,8 +153,9 @@ impl Run {
         let (engine, journal) =
             (self.cluster.client_with(&handle, home.key.clone()), home.journal.clone());
         let (world, stop, own) = (self.world.clone(), self.stop.clone(), ledger.clone());
+        let in_fileset = self.has_filesets;
         let work = handle.spawn(async move {
-            own.work(&world, &engine, &journal, &stop).await;
+            own.work(&world, &engine, &journal, &stop, in_fileset).await;
             engine.close().await;
         });
         self.working.push((ledger.machine, work));
@@ -162,6 +204,8 @@ impl Run {
         for (_, work) in self.working.drain(..) {
             work.await;
         }
+        // A move that it has begun goes on by itself, through the restart.
+        self.mover = None;
         restart_all().await;
         self.faults.set_service(|_| true, Service::InUse).await;
         if !self.faults.is_tight {
@@ -182,6 +226,25 @@ impl Run {
         self.faults.set_service(|it| it.drive.missing, Service::Removed).await;
         self.await_empty_drives().await;
         cluster.fsds().into_iter().for_each(|fsd| cluster.check_invariants(fsd));
+        for home in &self.homes {
+            let engine = cluster.client_with(&self.handle, home.key.clone());
+            let tenant = Some(u64::from(home.key.tenant).into());
+            for fileset in engine
+                .fresh_map()
+                .await
+                .expect("the map")
+                .cluster
+                .nested()
+                .filter(|it| it.tenant == tenant)
+            {
+                let removed = engine.carry_out(RemoveFileset { root: fileset.root }).await;
+                // A killed client's staged file, with no data, may be in the way for minutes.
+                assert!(
+                    removed.as_ref().err().is_none_or(|it| it.message.contains("no name")),
+                    "{removed:?}"
+                );
+            }
+        }
     }
 
     async fn verify_and_remove(&self, home: &Home, ledgers: impl Iterator<Item = &Rc<Ledger>>) {
@@ -199,7 +262,9 @@ impl Run {
             );
             let removed = engine.remove_tree(ledger.directory()).await;
             assert!(
-                removed.is_ok() || removed.is_err_and(|failure| failure.code() == Code::NotFound)
+                removed.is_ok()
+                    || removed.is_err_and(|failure| failure.code() == Code::NotFound
+                        || self.has_filesets && failure.code() == Code::Pinned)
             );
         }
         engine

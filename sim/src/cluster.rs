@@ -28,6 +28,7 @@ use crate::{Machine, SimDisk, World};
 pub const CLUSTER: &str = "sim";
 const FIRST_FSD: Machine = 1;
 const FIRST_TARGET: Machine = 10;
+const MAX_SHARDS: usize = 3;
 const NVME_PORT: u16 = 4420;
 const RPC_PORT: u16 = 7420;
 /// Small, so that logs are compacted, and snapshots sent, all the time.
@@ -78,8 +79,8 @@ pub struct Cluster {
     world: Rc<World>,
     handle: Handle,
     shape: Shape,
-    /// For each metadata node, the store and the two logs of the registry, and then of the shard.
-    files: RefCell<Vec<[[SimFile; 3]; 2]>>,
+    /// For each metadata node, the store and the two logs of the registry, and then of each shard.
+    files: RefCell<Vec<[[SimFile; 3]; 1 + MAX_SHARDS]>>,
     disks: RefCell<Vec<SimDisk>>,
     /// The metadata nodes whose files were ever damaged.
     damaged: RefCell<Vec<Machine>>,
@@ -283,15 +284,19 @@ impl Cluster {
             .for_each(|file| file.die_at_next_sync(true));
     }
 
-    /// Checks the shard's invariants, in what a metadata node would recover if it crashed now.
+    /// Checks the shards' invariants, in what a metadata node would recover if it crashed now.
     pub fn check_invariants(&self, fsd: Machine) {
+        (1..=MAX_SHARDS).for_each(|shard| self.check_shard(fsd, shard));
+    }
+
+    fn check_shard(&self, fsd: Machine, shard: usize) {
         let files =
-            self.files.borrow()[usize::from(fsd - FIRST_FSD)][1].each_ref().map(SimFile::copy);
+            self.files.borrow()[usize::from(fsd - FIRST_FSD)][shard].each_ref().map(SimFile::copy);
         files.iter().for_each(SimFile::disown);
         let own = Member { node: fsd.into(), ..Member::default() };
         let membership = Membership {
             cluster: CLUSTER.into(),
-            group: GroupId::ROOT_SHARD,
+            group: GroupId::shard(shard as u32),
             own,
             listed: Vec::new(),
         };
@@ -331,9 +336,9 @@ impl Cluster {
         let config = format!(
             "cluster = '{CLUSTER}'\nname = 'fsd{node}'\ndata_dir = ''\ndefault_copies = {copies}\nlog_size = {LOG_BYTES}\njoin = {join}\n{members}"
         );
-        let [registry, shard] =
-            self.files.borrow()[usize::from(node - FIRST_FSD)].each_ref().map(group_files);
-        (toml::from_str(&config).expect("valid"), Files { registry, shard })
+        let groups = self.files.borrow()[usize::from(node - FIRST_FSD)].each_ref().map(group_files);
+        let files = Files::new(move |group| Ok(groups[group.number() as usize].clone()));
+        (toml::from_str(&config).expect("valid"), files)
     }
 
     fn start_fsd(self: &Rc<Self>, node: Machine, handle: &Handle) {
@@ -425,5 +430,5 @@ impl Cluster {
 }
 
 fn group_files([store, first, second]: &[SimFile; 3]) -> GroupFiles {
-    GroupFiles { store: store.open(), logs: [first.open(), second.open()] }
+    GroupFiles { store: store.open(), logs: [first.open(), second.open()], sums: None }
 }

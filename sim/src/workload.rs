@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use flashweave_client::engine::{Engine, Migration, OpenFile, ReadAhead};
 use flashweave_proto::{
-    Code, Create, CreateMode, Failure, FileKind, Inode, List, Location, Remove, Rename, SetLayout,
+    Code, Create, CreateFileset, CreateMode, Failure, FileKind, Inode, List, Location, Remove,
+    Rename, SetLayout,
 };
 
 use crate::journal::Journal;
@@ -47,11 +48,17 @@ impl Ledger {
         engine: &Rc<Engine>,
         journal: &Journal,
         stop: &Cell<bool>,
+        in_fileset: bool,
     ) {
-        engine
-            .create(creation(self.directory(), CreateMode::Exclusive, FileKind::Directory))
-            .await
-            .expect("mkdir");
+        if in_fileset {
+            let create = CreateFileset { path: self.directory().path, ..CreateFileset::default() };
+            engine.carry_out(create).await.expect("a fileset");
+        } else {
+            engine
+                .create(creation(self.directory(), CreateMode::Exclusive, FileKind::Directory))
+                .await
+                .expect("mkdir");
+        }
         while !stop.get() {
             match world.pick(0..16) {
                 0 => drop(self.set_layout(world, engine, "").await),

@@ -142,3 +142,24 @@ fn it_mounts_from_fstab_and_without_root() {
     shell.args(["--mount", "bash", "-euc", script]).current_dir(lab.path(""));
     assert_eq!(succeeds(&mut shell), "text\nRead-only\ndenied\n65534\ndenied\nmine\n");
 }
+
+#[test]
+fn a_mount_that_writes_behind_unpacks_a_tree_that_another_sees_whole_at_once() {
+    if !has_fuse() {
+        return;
+    }
+    let lab = Lab::small();
+    let (behind, other) = (lab.mount("behind", "-o write_behind"), lab.mount("other", ""));
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../../crates");
+    behind.shell(&format!(
+        "tar -C {source} -cf ../tree.tar . && mkdir t && tar -C t -xpf ../tree.tar"
+    ));
+    assert_eq!(other.shell("tar -C t -df ../tree.tar"), "");
+    assert_eq!(behind.shell("tar -C t -df ../tree.tar"), "");
+    behind.shell("mkdir u && cd u && echo a > a && echo b >> a && mv a b && ln b c && echo d > d && rm d && seq 2000000 > e");
+    assert_eq!(other.shell("ls u; cat u/c; tail -1 u/e"), "b\nc\ne\na\nb\n2000000\n");
+    behind.shell("mkdir v && echo synced > v/a && sync v");
+    behind.signal(rustix::process::Signal::KILL);
+    assert_eq!(other.shell("cat v/a"), "synced\n");
+    lab.run("fsck");
+}

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use flashweave_proto as wire;
-use flashweave_proto::{CheckSegments, SetRebalancing, StartScrub};
+use flashweave_proto::limits::{MAX_SHARDS, SHARD_ID_BITS};
+use flashweave_proto::{CheckSegments, GroupId, SetRebalancing, StartScrub};
 use serde::Serialize;
 
 use crate::metadata::os_string;
@@ -146,23 +147,46 @@ impl Client {
     /// Starts to read and check all data, from the beginning. What it finds is then repaired.
     pub fn start_scrub(&self) -> Result<Scrub> {
         self.runtime.run(async |inside| {
-            Ok(inside.engine.change(StartScrub { requested: true }).await?.into())
+            // The first shard comes last, since the status goes by its round.
+            let (engine, mut scrub) = (&inside.engine, wire::Scrub::default());
+            for shard in (1..=engine.fresh_map().await?.cluster.shards()).rev() {
+                scrub =
+                    engine.change_in(GroupId::shard(shard), StartScrub { requested: true }).await?;
+            }
+            Ok(scrub.into())
         })
     }
 
     /// Starts to even out the drives of each pool, however little they differ.
     pub fn start_rebalancing(&self) -> Result<()> {
-        self.runtime
-            .run(async |inside| inside.engine.change(SetRebalancing { on: true }).await.map(drop))
+        self.runtime.run(async |inside| {
+            for shard in inside.engine.fresh_map().await?.cluster.shard_ids() {
+                inside.engine.change_in(shard, SetRebalancing { on: true }).await?;
+            }
+            Ok(())
+        })
     }
 
     /// Checks some of the segments against the drives. The first step starts at zero.
     pub fn check_segments(&self, from: u64) -> Result<CheckStep> {
-        let checked = self
-            .runtime
-            .run(async |inside| inside.engine.query(CheckSegments { after: from.into() }).await)?;
+        /// Above a segment's number, a step says how many shards are done.
+        const SEGMENT_BITS: u32 = SHARD_ID_BITS + MAX_SHARDS.ilog2();
+        let (done, after) = (from >> SEGMENT_BITS, (from % (1 << SEGMENT_BITS)).into());
+        let (checked, shards) = self.runtime.run(async |inside| {
+            let checked = inside
+                .engine
+                .call(GroupId::shard(done as u32 + 1), CheckSegments { after })
+                .await?;
+            Ok((checked, inside.engine.fresh_map().await?.cluster.shards()))
+        })?;
         let wire::Checked { next_after, segments, problems, skipped_copies } = checked;
-        Ok(CheckStep { next: next_after.map(|id| id.value), segments, skipped_copies, problems })
+        let next_shard = || (done + 1 < shards.into()).then(|| (done + 1) << SEGMENT_BITS);
+        Ok(CheckStep {
+            next: next_after.map(|id| done << SEGMENT_BITS | id.value).or_else(next_shard),
+            segments,
+            skipped_copies,
+            problems,
+        })
     }
 }
 

@@ -1,8 +1,9 @@
-//! Administration: the cluster's status, layouts, block namespaces, tenants and their policies, its
+//! Administration: the cluster's status, layouts, filesets, block namespaces, tenants and their policies, its
 //! care for the data, and its nodes.
 
 mod activity;
 mod address;
+mod filesets;
 mod healing;
 mod layout;
 mod namespace;
@@ -15,6 +16,7 @@ mod tenant;
 
 pub use self::activity::{Activity, ClientActivity, Io, Monitor, TargetActivity, TenantActivity};
 pub use self::address::Address;
+pub use self::filesets::{Fileset, Shard};
 pub use self::healing::{CheckStep, LostFile, Scrub, Settings, SettingsChange, Work, WorkKind};
 pub use self::layout::{LayoutChange, Placement, SegmentPlacement};
 pub use self::namespace::{Hosts, Namespace, NamespaceChange, NamespaceState};

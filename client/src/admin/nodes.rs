@@ -5,15 +5,17 @@
 use std::collections::BTreeSet;
 
 use flashweave_proto::{
-    BackupPart, ClusterMap, ClusterStatus, Code, Drive, DriveStatus, Export, Failure, GetMembers,
-    GetStatus, GroupId, InodeId, RemoveMember, Service, SetService,
+    BackupPart, Cluster, ClusterMap, ClusterStatus, Code, Drive, DriveStatus, Export, Failure,
+    GetMembers, GetStatus, GroupId, InodeId, RemoveMember, Service, SetService,
 };
 
 use crate::engine::Engine;
 use crate::{Client, Error, Result};
 
-/// The shard comes first, so that the registry which follows knows all of its drives.
-const GROUPS: [GroupId; 2] = [GroupId::ROOT_SHARD, GroupId::REGISTRY];
+/// The shards come first, so that the registry which follows knows all of their drives.
+fn groups(cluster: &Cluster) -> Vec<GroupId> {
+    cluster.shard_ids().chain([GroupId::REGISTRY]).collect()
+}
 
 impl Client {
     /// Starts to move all files' data off drives, which take no new data. If they are dead, their
@@ -82,8 +84,9 @@ impl Client {
     /// Removes a metadata node, dead or alive, unless the others would have no quorum.
     pub fn remove_metadata_node(&self, name: &str) -> Result<()> {
         self.runtime.run(async |inside| {
-            let mut names = BTreeSet::new();
-            for group in GROUPS {
+            let (mut names, groups) =
+                (BTreeSet::new(), groups(&inside.engine.fresh_map().await?.cluster));
+            for &group in &groups {
                 let members = inside.engine.call(group, GetMembers {}).await?.members;
                 names.extend(members.into_iter().map(|member| member.name));
             }
@@ -93,19 +96,21 @@ impl Client {
                 );
                 return Err(Failure::new(Code::NotFound, message));
             }
-            for group in GROUPS {
+            for group in groups {
                 inside.engine.call(group, RemoveMember { name: name.to_owned() }).await?;
             }
             Ok(())
         })
     }
 
-    /// Reads out all metadata while the cluster runs, each group as it stood at one moment.
+    /// Reads out all metadata while the cluster runs, each group as it stood at one moment. It fails
+    /// if the shard map changes meanwhile, since the groups would then not fit together.
     pub fn export_metadata<E: From<Error>>(
         &self,
         mut take: impl FnMut(&BackupPart) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        for group in GROUPS {
+        let before = self.runtime.run(async |inside| inside.engine.await_idle().await)?;
+        for group in groups(&before) {
             let transfer = self.runtime.run(async |inside| Ok(inside.engine.handle().random()))?;
             let mut next = Some(Vec::new());
             while let Some(after) = next {
@@ -115,6 +120,16 @@ impl Client {
                 take(&part)?;
                 next = part.records.last().map(|last| last.key.clone());
             }
+        }
+        if self
+            .runtime
+            .run(async |inside| Ok(inside.engine.fresh_map().await?.cluster != before))?
+        {
+            return Err(Error::from(Failure::new(
+                Code::Busy,
+                "a fileset or a shard was changed meanwhile; try again",
+            ))
+            .into());
         }
         Ok(())
     }

@@ -217,7 +217,10 @@ impl Status {
         let health = status.health;
         let mut lost_files = Vec::new();
         for file in &health.lost_files {
-            let tenant = Some(file.inode.tenant()).filter(|&it| it != engine.tenant);
+            let tenant = file
+                .tenant
+                .or(Some(file.inode.fileset().as_tenant()))
+                .filter(|&it| it != engine.tenant);
             let map =
                 if tenant.is_some() { engine.map_with([].into_iter()).await.ok() } else { None };
             let tenant = tenant.map(|id| {

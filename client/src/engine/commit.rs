@@ -8,15 +8,18 @@ use flashweave_proto::file_change::Subject;
 use flashweave_proto::file_outcome::Outcome;
 use flashweave_proto::limits::MAX_INLINE_BYTES;
 use flashweave_proto::piece::Content;
-use flashweave_proto::{Code, Commit, Create, Failure, FileChange, Inode, NewBlob, Piece};
+use flashweave_proto::{
+    Code, Commit, Create, Failure, FileChange, FilesetId, Inode, NewBlob, Piece,
+};
 use flashweave_reactor::Task;
 use flashweave_segment::PooledBuffer;
+use futures_channel::oneshot;
 use futures_util::future::OptionFuture;
 
 use super::budget::Permit;
 use super::stream::{Stored, Stream};
 use super::writer::Writer;
-use super::{Engine, Result, Retries};
+use super::{Engine, Journey, Result, Retries};
 
 /// Bytes that lie together in a file, from when they are written until they are committed.
 pub(super) struct Run {
@@ -28,6 +31,8 @@ pub(super) struct Run {
     stream: Option<Rc<Stream>>,
     storing: Option<Task<Result<Vec<Stored>>>>,
     stored: Vec<Stored>,
+    /// Tells when it first has its space.
+    pub(super) placed: Option<oneshot::Receiver<()>>,
     _permit: Permit,
 }
 
@@ -40,7 +45,13 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub(super) fn new(change: FileChange, runs: Vec<Run>) -> Self {
+    pub(super) fn new(change: FileChange, mut runs: Vec<Run>) -> Self {
+        if change.append {
+            runs.iter_mut().fold(0, |offset, run| {
+                run.offset = offset;
+                offset + run.len as u64
+            });
+        }
         Self { change, runs, refusal: None }
     }
 
@@ -72,6 +83,7 @@ impl Run {
             stream,
             storing: None,
             stored: Vec::new(),
+            placed: None,
             _permit: permit,
         };
         engine.count_written(len);
@@ -92,8 +104,11 @@ impl Run {
             self.stream.clone().filter(|_| self.storing.is_none() && self.stored.is_empty())
         {
             let (own, blocks, len) = (engine.clone(), self.blocks.clone(), self.len);
-            self.storing =
-                Some(engine.handle.spawn(async move { stream.store(&own, &blocks, len).await }));
+            let (sender, placed) = oneshot::channel();
+            self.placed = Some(placed);
+            self.storing = Some(
+                engine.handle.spawn(async move { stream.store(&own, &blocks, len, sender).await }),
+            );
         }
     }
 
@@ -122,23 +137,43 @@ impl Run {
 
 impl Engine {
     /// Creates a file, a directory or a symlink that has no data to store.
-    pub async fn create(self: &Rc<Self>, create: Create) -> Result<Inode> {
-        let change = FileChange { subject: Some(Subject::Create(create)), ..FileChange::default() };
-        self.commit_one(Draft::new(change, Vec::new())).await
+    pub async fn create(self: &Rc<Self>, mut create: Create) -> Result<Inode> {
+        let mut journey = Journey::default();
+        loop {
+            let fileset = self.aim(&mut create.at);
+            let change = FileChange {
+                subject: Some(Subject::Create(create.clone())),
+                ..FileChange::default()
+            };
+            match self.commit_one(fileset, Draft::new(change, Vec::new())).await {
+                Err(failure) => {
+                    Box::pin(self.redirect(&mut create.at, failure, &mut journey)).await?
+                }
+                created => return created,
+            }
+        }
     }
 
-    pub(super) async fn commit_one(self: &Rc<Self>, draft: Draft) -> Result<Inode> {
-        self.commit(vec![draft]).await?.pop().ok_or(Code::Internal)?
+    pub(super) async fn commit_one(
+        self: &Rc<Self>,
+        fileset: FilesetId,
+        draft: Draft,
+    ) -> Result<Inode> {
+        self.commit(fileset, vec![draft]).await?.pop().ok_or(Code::Internal)?
     }
 
-    /// Commits in one Raft entry, and returns each file's outcome.
+    /// Commits to one fileset in one Raft entry, and returns each file's outcome.
     pub(super) async fn commit(
         self: &Rc<Self>,
+        fileset: FilesetId,
         mut drafts: Vec<Draft>,
     ) -> Result<Vec<Result<Inode>>> {
-        let mut retries = Retries::default();
+        let (mut retries, mut journey) = (Retries::default(), Journey::default());
         loop {
-            match self.try_commit(&mut drafts).await {
+            match self.try_commit(fileset, &mut drafts).await {
+                Err(failure) if failure.code() == Code::Moved => {
+                    Box::pin(self.await_route(fileset, failure, &mut journey)).await?
+                }
                 // Both mean that the commit was certainly not applied.
                 Err(failure) if matches!(failure.code(), Code::LeaseLost | Code::Busy) => {
                     retries.after(self, failure).await?
@@ -155,24 +190,37 @@ impl Engine {
     ) -> Result<Option<Rc<Writer>>> {
         self.store_all(drafts).await?;
         let blobs = || drafts.iter().flat_map(|draft| &draft.runs).flat_map(|run| &run.stored);
-        // A writer is replaced only when it is abandoned or unused, so this leaves just one.
-        if blobs().any(|stored| stored.lease.writer.is_abandoned()) {
+        let writer = blobs().next().map(|stored| stored.lease.writer.clone());
+        // There are two only if the first was abandoned, or the fileset has moved in between.
+        let is_usable = |it: &Writer| {
+            !it.is_abandoned() && writer.as_ref().is_some_and(|first| first.shard == it.shard)
+        };
+        if !blobs().all(|stored| is_usable(&stored.lease.writer)) {
+            let shard = blobs().last().map(|stored| stored.lease.writer.shard);
+            blobs()
+                .map(|stored| &stored.lease.writer)
+                .filter(|it| Some(it.shard) != shard)
+                .for_each(|it| it.abandon());
             return Err(Code::LeaseLost.into());
         }
-        let writer = blobs().next().map(|stored| stored.lease.writer.clone());
         if let Some(writer) = &writer {
             self.flush(writer, blobs()).await?;
         }
         Ok(writer)
     }
 
-    async fn try_commit(self: &Rc<Self>, drafts: &mut [Draft]) -> Result<Vec<Result<Inode>>> {
+    async fn try_commit(
+        self: &Rc<Self>,
+        fileset: FilesetId,
+        drafts: &mut [Draft],
+    ) -> Result<Vec<Result<Inode>>> {
         let writer = self.make_durable(drafts).await?;
         let files = drafts.iter().filter_map(|draft| {
             Some(FileChange { pieces: draft.pieces().ok()?, ..draft.change.clone() })
         });
         let commit = Commit { writer: writer.as_ref().map(|it| it.id), files: files.collect() };
-        let committed = self.change(commit).await;
+        let shard = writer.as_ref().map_or(self.shard_of(fileset), |it| it.shard);
+        let committed = self.change_in(shard, commit).await;
         let committed =
             committed.inspect_err(|failure| writer.iter().for_each(|it| it.heed(failure)))?;
         let mut outcomes = committed.files.into_iter().map(|file| match file.outcome {

@@ -9,11 +9,12 @@ use async_lock::Semaphore;
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::limits::MAX_BLOB_BYTES;
 use flashweave_proto::{
-    Code, Create, Discard, Failure, FileChange, FileKind, FileMap, HolderId, Inode, Location,
-    Truncate,
+    Code, Create, Discard, Failure, FileChange, FileKind, FileMap, FilesetId, HolderId, Inode,
+    Location, Truncate,
 };
 use flashweave_reactor::Pool;
 use futures_channel::oneshot;
+use futures_util::future::OptionFuture;
 
 use super::budget::Permit;
 use super::commit::{Draft, Run};
@@ -40,7 +41,7 @@ pub struct OpenFile {
     /// Pays for the intake's buffer.
     tail_permit: Cell<Option<Permit>>,
     /// In the order they were written. An appending file's get their offsets when they are committed.
-    runs: RefCell<Vec<Run>>,
+    pub(super) runs: RefCell<Vec<Run>>,
     run_bytes: Cell<usize>,
     /// How far the writes that are not yet committed reach.
     written_end: Cell<u64>,
@@ -50,6 +51,8 @@ pub struct OpenFile {
     committing: Semaphore,
     commit_is_queued: Cell<bool>,
     is_tracked: Cell<bool>,
+    /// It has been shown, and its creation is not yet committed.
+    pub(crate) is_early: Cell<bool>,
     failure: OnceCell<Failure>,
     /// While it is set, commits depend on that holder's locks.
     pub(crate) locked_by: Cell<Option<HolderId>>,
@@ -89,6 +92,7 @@ impl OpenFile {
             committing: Semaphore::new(1),
             commit_is_queued: Cell::new(false),
             is_tracked: Cell::new(false),
+            is_early: Cell::new(false),
             failure: OnceCell::new(),
             locked_by: Cell::new(None),
         });
@@ -190,7 +194,7 @@ impl OpenFile {
     }
 
     /// Starts to store what the intake holds.
-    fn dispatch(self: &Rc<Self>) {
+    pub(super) fn dispatch(self: &Rc<Self>) {
         let (tail, permit) = (self.intake.tail().take(), self.tail_permit.take());
         let (Some(Tail { offset, len: len @ 1.., buffer }), Some(permit)) = (tail, permit) else {
             return;
@@ -202,9 +206,9 @@ impl OpenFile {
             _ if !appends && Run::fits_inode(offset, len) => None,
             // A few bytes into a large file are not worth a segment.
             LARGE_FILE_BYTES.. if len >= MAX_BLOB_BYTES / 4 || self.own_stream.get().is_some() => {
-                Some(self.own_stream.get_or_init(|| Stream::own(layout())).clone())
+                Some(self.own_stream.get_or_init(|| Stream::own(self.fileset(), layout())).clone())
             }
-            _ => Some(self.engine.pack(layout())),
+            _ => Some(self.engine.pack(self.fileset(), layout())),
         };
         self.written_end.set(self.written_end.get().max(end));
         self.run_bytes.set(self.run_bytes.get() + buffer.len());
@@ -241,8 +245,11 @@ impl OpenFile {
     ///
     /// The commit goes on if its caller is cancelled, since it holds the only copy of the writes.
     pub async fn commit(self: &Rc<Self>, publish: Option<Location>) -> Result<()> {
+        let publish = OptionFuture::from(publish.map(|at| self.engine.settle_if_nested(at)))
+            .await
+            .transpose()?;
         self.dispatch();
-        if !self.is_dirty() && publish.is_none() {
+        if !self.is_dirty() && publish.is_none() && !self.is_early.get() {
             return self.check();
         }
         let (file, (sender, outcome)) = (self.clone(), oneshot::channel());
@@ -257,22 +264,17 @@ impl OpenFile {
     }
 
     async fn commit_runs(self: &Rc<Self>, mut publish: Option<Location>) -> Result<()> {
+        if self.is_early.get() {
+            self.engine.catch_up().await;
+        }
         let _turn = self.committing.acquire().await;
         self.commit_is_queued.set(false);
-        self.run_bytes.set(0);
-        let mut runs = self.runs.take();
-        self.dirty_since.set(self.intake.tail().as_ref().map(|_| self.engine.handle.now()));
+        let mut runs = self.take_runs();
         self.check()?;
         let (subject, append) =
             (Some(Subject::Inode(self.known.borrow().inode.id)), self.intake.appends());
         while !runs.is_empty() || publish.is_some() {
-            let mut batch: Vec<_> = runs.drain(..runs.len().min(COMMIT_RUNS)).collect();
-            if append {
-                batch.iter_mut().fold(0, |offset, run| {
-                    run.offset = offset;
-                    offset + run.len as u64
-                });
-            }
+            let batch: Vec<_> = runs.drain(..runs.len().min(COMMIT_RUNS)).collect();
             let change = FileChange {
                 subject: subject.clone(),
                 append,
@@ -280,13 +282,24 @@ impl OpenFile {
                 pieces: Vec::new(),
                 locked_by: self.locked_by.get(),
             };
-            let committed = Box::pin(self.engine.commit_one(Draft::new(change, batch))).await;
+            let committed =
+                Box::pin(self.engine.commit_one(self.fileset(), Draft::new(change, batch))).await;
             self.learn(committed.map_err(|failure| self.fail(failure))?);
         }
+        self.note_committed();
+        Ok(())
+    }
+
+    pub(super) fn take_runs(&self) -> Vec<Run> {
+        self.run_bytes.set(0);
+        self.dirty_since.set(self.intake.tail().as_ref().map(|_| self.engine.handle.now()));
+        self.runs.take()
+    }
+
+    pub(super) fn note_committed(&self) {
         if self.runs.borrow().is_empty() {
             self.written_end.set(0);
         }
-        Ok(())
     }
 
     /// Without a buffer, the very next write comes to the engine, and learns of the failure.
@@ -335,6 +348,10 @@ impl OpenFile {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
+    pub(super) fn fileset(&self) -> FilesetId {
+        self.known.borrow().inode.id.fileset()
+    }
+
     pub(super) fn is_staged(&self) -> bool {
         self.known.borrow().inode.staged_by.is_some()
     }
@@ -354,7 +371,12 @@ impl OpenFile {
 impl Drop for OpenFile {
     fn drop(&mut self) {
         if self.is_staged() {
-            self.engine.chores.start(Discard { inode: self.known.get_mut().inode.id }, ());
+            let session = self.engine.session(self.engine.shard_of(self.fileset()));
+            self.engine.chores.start(
+                &session,
+                Discard { inode: self.known.get_mut().inode.id },
+                (),
+            );
         }
     }
 }
@@ -380,11 +402,11 @@ impl Engine {
         written.iter().filter_map(std::rc::Weak::upgrade).collect()
     }
 
-    pub(super) fn pack(&self, layout: flashweave_proto::Layout) -> Rc<Stream> {
+    pub(super) fn pack(&self, fileset: FilesetId, layout: flashweave_proto::Layout) -> Rc<Stream> {
         self.packs
             .borrow_mut()
-            .entry(layout)
-            .or_insert_with_key(|layout| Stream::shared(layout.clone()))
+            .entry((fileset, layout))
+            .or_insert_with_key(|(_, layout)| Stream::shared(fileset, layout.clone()))
             .clone()
     }
 }

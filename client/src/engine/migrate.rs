@@ -28,8 +28,8 @@ impl Migration {
     /// Starts on a file whose inode has its new layout.
     pub fn new(engine: &Rc<Engine>, inode: Inode) -> Self {
         let stream = match inode.size >= MAX_BLOB_BYTES as u64 {
-            true => Stream::own(inode.layout.clone()),
-            false => engine.pack(inode.layout.clone()),
+            true => Stream::own(inode.id.fileset(), inode.layout.clone()),
+            false => engine.pack(inode.id.fileset(), inode.layout.clone()),
         };
         Self { engine: engine.clone(), inode, stream, offset: 0 }
     }
@@ -112,7 +112,9 @@ impl Migration {
             ([Draft::new(Default::default(), runs)], Retries::default());
         loop {
             match self.commit(&mut drafts, &old).await {
-                Err(failure) if matches!(failure.code(), Code::LeaseLost | Code::Busy) => {
+                Err(failure)
+                    if matches!(failure.code(), Code::LeaseLost | Code::Busy | Code::Moved) =>
+                {
                     retries.after(engine, failure).await?
                 }
                 outcome => return outcome.map(|()| true),
@@ -126,6 +128,10 @@ impl Migration {
         let Some(writer) = writer else { return Ok(()) };
         let rewrite =
             Rewrite { writer: writer.id, inode: self.inode.id, old: old.to_vec(), pieces };
-        self.engine.change(rewrite).await.map(drop).inspect_err(|failure| writer.heed(failure))
+        self.engine
+            .change_in(writer.shard, rewrite)
+            .await
+            .map(drop)
+            .inspect_err(|failure| writer.heed(failure))
     }
 }

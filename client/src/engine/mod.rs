@@ -10,6 +10,7 @@
 mod budget;
 mod commit;
 mod deliver;
+mod early;
 mod file;
 mod held;
 mod intake;
@@ -18,6 +19,7 @@ mod meters;
 mod migrate;
 mod read;
 mod read_ahead;
+mod route;
 mod stream;
 mod tree;
 mod upkeep;
@@ -32,8 +34,8 @@ use std::time::{Duration, Instant};
 
 use flashweave_nvme::Transport;
 use flashweave_proto::{
-    BlockNamespace, ClusterMap, Code, Failure, FileMap, GetClusterMap, GroupId, Inode, Layout,
-    Location, Lookup, Rpc, Segment, Target, TenantId,
+    BlockNamespace, Call, ClusterMap, Code, Failure, FileMap, FilesetId, GetClusterMap, GroupId,
+    Inode, Layout, Location, Lookup, Reply, Rpc, Segment, Target, TenantId, expect_reply,
 };
 use flashweave_reactor::{Handle, Turnstile};
 use flashweave_rpc::{Credentials, Quorum, Session};
@@ -48,6 +50,8 @@ pub use self::meters::Meter;
 use self::meters::Meters;
 pub use self::migrate::Migration;
 pub use self::read_ahead::{ReadAhead, Window};
+pub(crate) use self::route::Journey;
+use self::route::Routes;
 use self::stream::Stream;
 use self::upkeep::Chores;
 use self::writer::Writers;
@@ -65,8 +69,8 @@ pub struct Engine {
     handle: Handle,
     pub(crate) tenant: TenantId,
     quorum: Rc<Quorum>,
-    session: Rc<Session>,
-    registry_session: Session,
+    sessions: RefCell<BTreeMap<GroupId, Rc<Session>>>,
+    routes: RefCell<Routes>,
     /// With the time that it was asked for.
     map: RefCell<Option<(Rc<ClusterMap>, Instant)>>,
     fetching_map: Turnstile<Failure>,
@@ -76,8 +80,8 @@ pub struct Engine {
     pub(crate) read_ahead: Rc<Budget>,
     write_behind: Rc<Budget>,
     writers: Writers,
-    /// Small files of one layout share a stream.
-    packs: RefCell<BTreeMap<Layout, Rc<Stream>>>,
+    /// Small files of one fileset and layout share a stream.
+    packs: RefCell<BTreeMap<(FilesetId, Layout), Rc<Stream>>>,
     /// The open files that have been written to, or are staged.
     written: RefCell<Vec<Weak<OpenFile>>>,
     chores: Rc<Chores>,
@@ -98,16 +102,15 @@ impl Engine {
         transports: Transports,
     ) -> Rc<Self> {
         let quorum = Rc::new(Quorum::new(handle, credentials, metadata, timeout));
-        let session = Rc::new(Session::new(&quorum, GroupId::ROOT_SHARD));
         let (host, buffers) = (Host::with(handle, transports), Buffers::default());
         let engine = Rc::new(Self {
             handle: handle.clone(),
             tenant: u64::from(credentials.key().tenant).into(),
-            registry_session: Session::new(&quorum, GroupId::REGISTRY),
-            chores: Chores::new(handle, &session),
-            commits: Chores::new(handle, &session),
+            chores: Chores::new(handle),
+            commits: Chores::new(handle),
             quorum,
-            session,
+            sessions: RefCell::default(),
+            routes: RefCell::default(),
             map: RefCell::default(),
             fetching_map: Turnstile::default(),
             reader: Reader::new(handle, &host, &buffers),
@@ -168,9 +171,24 @@ impl Engine {
         }
     }
 
-    /// Asks the shard.
+    /// Asks the shard that has what the query names, or else the first.
     pub async fn query<R: Rpc>(&self, query: R) -> Result<R::Reply> {
-        self.quorum.call(GroupId::ROOT_SHARD, query).await
+        expect_reply(self.query_any(query.into()).await?)
+    }
+
+    async fn query_any(&self, mut query: Call) -> Result<Reply> {
+        let mut reply = self
+            .routed(&mut query, async |shard, call| self.quorum.call_any(shard, call).await)
+            .await?;
+        if let Reply::Listing(listing) = &mut reply {
+            for junction in listing.entries.iter_mut().filter(|it| it.inode.id.is_root()) {
+                match Box::pin(self.inode(junction.inode.id.into(), false)).await {
+                    Err(failure) if failure.code() == Code::NotFound => {}
+                    root => junction.inode = root?,
+                }
+            }
+        }
+        Ok(reply)
     }
 
     /// Makes a call to any group that is safe to repeat.
@@ -178,17 +196,37 @@ impl Engine {
         self.quorum.call(group, call).await
     }
 
-    /// Changes the shard, once.
+    /// Changes that shard, once.
     pub async fn change<R: Rpc>(&self, change: R) -> Result<R::Reply> {
+        expect_reply(
+            self.routed(&mut change.into(), async |shard, call| self.change_any(shard, call).await)
+                .await?,
+        )
+    }
+
+    /// Changes one shard, once.
+    pub async fn change_in<R: Rpc>(&self, shard: GroupId, change: R) -> Result<R::Reply> {
+        expect_reply(self.change_any(shard, &change.into()).await?)
+    }
+
+    async fn change_any(&self, shard: GroupId, change: &Call) -> Result<Reply> {
         match self.hearer.get().and_then(Weak::upgrade) {
-            Some(hearer) => Box::pin(self.change_held(&*hearer, change)).await,
-            None => self.session.change(change).await,
+            Some(hearer) => Box::pin(self.change_held(&*hearer, shard, change)).await,
+            None => self.session(shard).change_any(change).await,
         }
     }
 
     /// Changes the registry, once.
     pub async fn change_registry<R: Rpc>(&self, change: R) -> Result<R::Reply> {
-        self.registry_session.change(change).await
+        self.session(GroupId::REGISTRY).change(change).await
+    }
+
+    fn session(&self, group: GroupId) -> Rc<Session> {
+        self.sessions
+            .borrow_mut()
+            .entry(group)
+            .or_insert_with(|| Rc::new(Session::new(&self.quorum, group)))
+            .clone()
     }
 
     /// Changes a block namespace, and waits until its target has carried that out, which may take
@@ -230,6 +268,7 @@ impl Engine {
             let asked = self.handle.now();
             let map = Rc::new(self.quorum.call(GroupId::REGISTRY, GetClusterMap {}).await?);
             *self.map.borrow_mut() = Some((map.clone(), asked));
+            self.learn_routes(&map);
             Ok(map)
         };
         self.fetching_map.pass(fetch).await

@@ -196,10 +196,14 @@ impl Engine {
     fn report_suspects(&self) {
         let suspects = self.reader.new_suspects();
         if !suspects.is_empty() {
-            let quorum = self.quorum.clone();
-            self.chores.detach(async move {
-                drop(quorum.call(GroupId::ROOT_SHARD, ReportDamage { suspects }).await);
-            });
+            // Each shard knows its own segments.
+            let shards = self.map.borrow().as_ref().map_or(1, |(map, _)| map.cluster.shards());
+            for shard in (1..=shards).map(GroupId::shard) {
+                let (quorum, suspects) = (self.quorum.clone(), suspects.clone());
+                self.chores.detach(async move {
+                    drop(quorum.call(shard, ReportDamage { suspects }).await)
+                });
+            }
         }
     }
 }

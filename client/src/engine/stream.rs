@@ -5,19 +5,23 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use flashweave_proto::limits::{BLOCK_BYTES, CLUSTER_BYTES, MAX_BLOB_BYTES, MAX_STRIP_CLUSTERS};
-use flashweave_proto::{BlobPlace, ClusterMap, Code, Failure, Layout, LeaseSegment, Seal};
+use flashweave_proto::{
+    BlobPlace, ClusterMap, Code, Failure, FilesetId, Layout, LeaseSegment, Seal,
+};
 use flashweave_reactor::Turnstile;
 use flashweave_segment::Appender;
+use futures_channel::oneshot;
 use futures_util::future::try_join_all;
 
 use super::writer::Writer;
-use super::{Engine, Result};
+use super::{Engine, Journey, Result};
 
 const GROWTH: u64 = 4;
 /// A shared segment's space comes back only when its last file goes, so it stays small.
 const MAX_PACK_BYTES: u64 = 16 << 20;
 
 pub(super) struct Stream {
+    fileset: FilesetId,
     layout: Layout,
     current: RefCell<Option<Rc<Lease>>>,
     next_bytes: Cell<u64>,
@@ -41,19 +45,25 @@ pub(super) struct Stored {
 
 impl Stream {
     /// For the small files of one layout.
-    pub(super) fn shared(layout: Layout) -> Rc<Self> {
-        Self::new(layout, CLUSTER_BYTES, MAX_PACK_BYTES)
+    pub(super) fn shared(fileset: FilesetId, layout: Layout) -> Rc<Self> {
+        Self::new(fileset, layout, CLUSTER_BYTES, MAX_PACK_BYTES)
     }
 
     /// For one large file, so that deleting it frees whole segments.
-    pub(super) fn own(layout: Layout) -> Rc<Self> {
+    pub(super) fn own(fileset: FilesetId, layout: Layout) -> Rc<Self> {
         let columns = u64::from(layout.stripe_count);
         let first_strip_bytes = layout.chunk_bytes.max(MAX_BLOB_BYTES as u64);
-        Self::new(layout, columns * first_strip_bytes, columns * MAX_STRIP_CLUSTERS * CLUSTER_BYTES)
+        Self::new(
+            fileset,
+            layout,
+            columns * first_strip_bytes,
+            columns * MAX_STRIP_CLUSTERS * CLUSTER_BYTES,
+        )
     }
 
-    fn new(layout: Layout, first_bytes: u64, max_bytes: u64) -> Rc<Self> {
+    fn new(fileset: FilesetId, layout: Layout, first_bytes: u64, max_bytes: u64) -> Rc<Self> {
         Rc::new(Self {
+            fileset,
             layout,
             current: RefCell::default(),
             next_bytes: Cell::new(first_bytes),
@@ -63,11 +73,13 @@ impl Stream {
     }
 
     /// Writes the first `len` bytes of `blocks` as one blob; or as several, where a segment ends.
+    /// `placed` is told as soon as they have their space.
     pub(super) async fn store(
         &self,
         engine: &Engine,
         blocks: &Bytes,
         len: usize,
+        placed: oneshot::Sender<()>,
     ) -> Result<Vec<Stored>> {
         engine.writers.was_used.set(true);
         let mut parts = Vec::new();
@@ -81,6 +93,7 @@ impl Stream {
             parts.push((lease, place, blocks.slice(done..end.next_multiple_of(BLOCK_BYTES))));
             done = end;
         }
+        _ = placed.send(());
         let writes = parts.into_iter().map(async |(lease, place, blocks)| {
             let written = lease.appender.write(&lease.map, place, blocks).await;
             Ok(Stored {
@@ -97,22 +110,33 @@ impl Stream {
     }
 
     async fn reserve(&self, engine: &Engine, len: usize) -> Result<(Rc<Lease>, BlobPlace)> {
+        let mut journey = Journey::default();
         loop {
             if let Some(reserved) = self.try_reserve(len) {
                 return Ok(reserved);
             }
             self.current.take();
-            let writer = engine.writer().await?;
+            let writer = engine.writer(engine.shard_of(self.fileset)).await?;
             let wanted_bytes = self.next_bytes.get().max((len + 2 * BLOCK_BYTES) as u64);
             let avoid = engine.writers.drives_to_avoid(engine.handle.now());
             let leased = engine
-                .change(LeaseSegment {
-                    writer: writer.id,
-                    layout: self.layout.clone(),
-                    wanted_bytes,
-                    avoid,
-                })
+                .change_in(
+                    writer.shard,
+                    LeaseSegment {
+                        fileset: self.fileset.stored(engine.tenant),
+                        writer: writer.id,
+                        layout: self.layout.clone(),
+                        wanted_bytes,
+                        avoid,
+                    },
+                )
                 .await;
+            if let Err(failure) = &leased
+                && failure.code() == Code::Moved
+            {
+                engine.await_route(self.fileset, failure.clone(), &mut journey).await?;
+                continue;
+            }
             // Unless it was plainly refused, the writer may now hold a segment that we know nothing of.
             let segment = leased.inspect_err(|failure| {
                 if !matches!(failure.code(), Code::Busy | Code::NoSpace | Code::Invalid) {
@@ -134,7 +158,7 @@ impl Drop for Lease {
         let (writer, segment) = (&self.writer, self.appender.segment());
         match self.appender.answered_bytes() {
             Some(sent_bytes) if !writer.is_abandoned() => {
-                writer.chores.start(
+                writer.start(
                     Seal {
                         writer: writer.id,
                         segment: segment.id,

@@ -1,6 +1,7 @@
 //! What a client does unasked: committing old writes, renewing leases, and letting go of what is idle.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use flashweave_proto::limits::WRITER_LEASE;
 use flashweave_proto::{Code, Rpc};
 use flashweave_reactor::Handle;
 use flashweave_rpc::Session;
+use futures_util::future::join_all;
 
 use super::Engine;
 
@@ -21,24 +23,23 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// Changes that nobody waits for, but that should be made before the client ends.
 pub(super) struct Chores {
     handle: Handle,
-    session: Rc<Session>,
     running: Cell<usize>,
     finished: Event,
 }
 
 impl Chores {
-    pub(super) fn new(handle: &Handle, session: &Rc<Session>) -> Rc<Self> {
-        Rc::new(Self {
-            handle: handle.clone(),
-            session: session.clone(),
-            running: Cell::new(0),
-            finished: Event::new(),
-        })
+    pub(super) fn new(handle: &Handle) -> Rc<Self> {
+        Rc::new(Self { handle: handle.clone(), running: Cell::new(0), finished: Event::new() })
     }
 
     /// Starts a change, and keeps `held` until it has been made. A lease's end does the same, later.
-    pub(super) fn start(self: &Rc<Self>, change: impl Rpc + 'static, held: impl Sized + 'static) {
-        let session = self.session.clone();
+    pub(super) fn start(
+        self: &Rc<Self>,
+        session: &Rc<Session>,
+        change: impl Rpc + 'static,
+        held: impl Sized + 'static,
+    ) {
+        let session = session.clone();
         self.detach(async move {
             drop(session.change(change).await);
             drop(held);
@@ -94,13 +95,16 @@ fn every(engine: &Rc<Engine>, period: Duration, duty: impl AsyncFn(&Engine) + 's
 
 impl Engine {
     async fn renew(&self) {
-        let writer = self.writers.current();
-        if writer.is_some() || self.written_files().iter().any(|file| file.is_staged()) {
-            let renewed = self.session.renew(writer.as_ref().map(|writer| writer.id)).await;
+        let staged = self.written_files().into_iter().filter(|file| file.is_staged());
+        let shards = staged.map(|file| self.shard_of(file.fileset())).chain(self.writers.shards());
+        let renewals = BTreeSet::from_iter(shards).into_iter().map(async |shard| {
+            let writer = self.writers.current(shard);
+            let renewed = self.session(shard).renew(writer.as_ref().map(|writer| writer.id)).await;
             if renewed.is_err_and(|failure| failure.code() == Code::LeaseLost) {
                 writer.iter().for_each(|writer| writer.abandon());
             }
-        }
+        });
+        join_all(renewals).await;
     }
 
     /// Waits for the commits that have begun, whose callers may have stopped waiting.
@@ -115,7 +119,8 @@ impl Engine {
         self.writers.retire();
         let farewell = async {
             self.chores.all_finished().await;
-            futures_lite::future::zip(self.session.close(), self.registry_session.close()).await;
+            let sessions = self.sessions.borrow().clone();
+            join_all(sessions.values().map(|session| session.close())).await;
         };
         futures_lite::future::zip(self.handle.timeout(CLOSE_TIMEOUT, farewell), self.report_last())
             .await;

@@ -5,12 +5,14 @@ use std::rc::Rc;
 
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::limits::MAX_BLOB_BYTES;
-use flashweave_proto::{Code, Create, CreateMode, Failure, FileChange, Layout, Location};
+use flashweave_proto::{
+    Code, Create, CreateMode, Failure, FileChange, FilesetId, Inode, InodeId, Location,
+};
 use flashweave_reactor::Pool;
 use futures_util::future::join_all;
 
 use super::commit::{Draft, Run};
-use super::{Engine, OpenFile, Result};
+use super::{Engine, Journey, OpenFile, Result};
 
 /// With the longest paths, this many files still fit one change.
 const BATCH_FILES: usize = 512;
@@ -20,17 +22,19 @@ type WholeFile<'a> = (Create, &'a [u8]);
 
 impl Engine {
     /// Creates files with these contents, in order. Each appears whole or not at all.
-    pub async fn write_files(self: &Rc<Self>, files: Vec<WholeFile<'_>>) -> Vec<Result<()>> {
+    pub async fn write_files(self: &Rc<Self>, mut files: Vec<WholeFile<'_>>) -> Vec<Result<()>> {
         let mut outcomes = Vec::with_capacity(files.len());
-        while let Some(rest @ [first, ..]) = files.get(outcomes.len()..) {
-            let mut bytes = 0;
-            let small = rest.iter().take(BATCH_FILES).take_while(|(_, data)| {
+        while let Some(rest @ [_, ..]) = files.get_mut(outcomes.len()..) {
+            let (fileset, mut bytes) = (self.aim(&mut rest[0].0.at), 0);
+            let small = rest.iter_mut().take(BATCH_FILES).map(|(create, data)| {
                 bytes += Pool::size_for(data.len());
-                data.len() < MAX_BLOB_BYTES && bytes <= BATCH_BYTES
+                data.len() < MAX_BLOB_BYTES
+                    && bytes <= BATCH_BYTES
+                    && self.aim(&mut create.at) == fileset
             });
-            match small.count() {
-                0 => outcomes.push(self.write_large(first).await),
-                count => outcomes.extend(self.write_small(&rest[..count]).await),
+            match small.take_while(|&fits| fits).count() {
+                0 => outcomes.push(self.write_large(&rest[0]).await),
+                count => outcomes.extend(self.write_following(fileset, &mut rest[..count]).await),
             }
             // The rest would each wait as long, to find the same.
             if let Some(Err(failure)) = outcomes.last().cloned()
@@ -53,15 +57,62 @@ impl Engine {
         file.commit(Some(create.at.clone())).await
     }
 
-    async fn write_small(self: &Rc<Self>, files: &[WholeFile<'_>]) -> Vec<Result<()>> {
-        let layouts = self.layouts(files).await;
+    /// Writes small files, and then those of them again whose paths have led out of the fileset.
+    async fn write_following(
+        self: &Rc<Self>,
+        fileset: FilesetId,
+        files: &mut [WholeFile<'_>],
+    ) -> Vec<Result<()>> {
+        let mut outcomes = self.write_small(fileset, files).await;
+        let mut strays: Vec<_> = (0..files.len())
+            .filter(|&it| outcomes[it].is_err())
+            .map(|it| (it, Journey::default()))
+            .collect();
+        while !strays.is_empty() {
+            let mut by_fileset = BTreeMap::<_, Vec<_>>::new();
+            for (number, mut journey) in std::mem::take(&mut strays) {
+                let (at, Err(failure)) = (&mut files[number].0.at, outcomes[number].clone()) else {
+                    continue;
+                };
+                outcomes[number] = self.redirect(at, failure, &mut journey).await;
+                if outcomes[number].is_ok() {
+                    by_fileset.entry(self.aim(at)).or_default().push(number);
+                    strays.push((number, journey));
+                }
+            }
+            for (fileset, numbers) in by_fileset {
+                let again = Vec::from_iter(numbers.iter().map(|&it| files[it].clone()));
+                for (number, outcome) in
+                    numbers.into_iter().zip(self.write_small(fileset, &again).await)
+                {
+                    outcomes[number] = outcome;
+                }
+            }
+        }
+        outcomes
+    }
+
+    async fn write_small(
+        self: &Rc<Self>,
+        fileset: FilesetId,
+        files: &[WholeFile<'_>],
+    ) -> Vec<Result<()>> {
+        let directories = self.directories(files).await;
         // One permit for all, or callers who each held a part of what they need could wait for ever.
         let mut permit =
             self.write_permit(files.iter().map(|(_, data)| Pool::size_for(data.len())).sum()).await;
         let mut draft = |(create, data): &WholeFile<'_>| {
-            let stream =
-                layouts.get(&parent(&create.at).path).filter(|_| !Run::fits_inode(0, data.len()));
-            let stream = stream.cloned().transpose()?.map(|layout| self.pack(layout));
+            let (above, name) = split(&create.at);
+            let directory = directories.get(&above).filter(|_| !Run::fits_inode(0, data.len()));
+            let stream = match directory {
+                Some(Err(failure)) => return Err(failure.clone()),
+                // Its data must lie in that fileset's segments.
+                Some(Ok(it)) if it.id.fileset() != fileset => {
+                    return Err(Failure::elsewhere(Location { base: it.id, path: name.to_vec() }));
+                }
+                Some(Ok(it)) => Some(self.pack(fileset, it.layout.clone())),
+                None => None,
+            };
             let runs = (!data.is_empty()).then(|| {
                 let mut buffer = self.buffers.take(data.len());
                 buffer[..data.len()].copy_from_slice(data);
@@ -83,26 +134,29 @@ impl Engine {
                 })
             })
             .collect();
-        match async { self.commit(drafts?).await }.await {
+        match async { self.commit(fileset, drafts?).await }.await {
             Ok(outcomes) => outcomes.into_iter().map(|outcome| outcome.map(drop)).collect(),
             Err(failure) => vec![Err(failure); files.len()],
         }
     }
 
-    /// By their paths, the layouts of the directories that get files with data to store.
-    async fn layouts(&self, files: &[WholeFile<'_>]) -> BTreeMap<Vec<u8>, Result<Layout>> {
+    /// The directories that get files with data to store.
+    async fn directories<'a>(
+        &self,
+        files: &'a [WholeFile<'_>],
+    ) -> BTreeMap<(InodeId, &'a [u8]), Result<Inode>> {
         let stored = files.iter().filter(|(_, data)| !Run::fits_inode(0, data.len()));
-        let directories: BTreeMap<_, _> =
-            stored.map(|(create, _)| parent(&create.at)).map(|at| (at.path.clone(), at)).collect();
-        let lookups = directories
-            .into_iter()
-            .map(async |(path, at)| (path, self.inode(at, true).await.map(|inode| inode.layout)));
+        let directories =
+            std::collections::BTreeSet::from_iter(stored.map(|(create, _)| split(&create.at).0));
+        let lookups = directories.into_iter().map(async |(base, path)| {
+            ((base, path), self.inode(Location { base, path: path.to_vec() }, true).await)
+        });
         join_all(lookups).await.into_iter().collect()
     }
 }
 
-/// The path up to and with its last slash.
-fn parent(at: &Location) -> Location {
+/// The path up to and with its last slash, and the rest.
+fn split(at: &Location) -> ((InodeId, &[u8]), &[u8]) {
     let len = at.path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
-    Location { base: at.base, path: at.path[..len].to_vec() }
+    ((at.base, &at.path[..len]), &at.path[len..])
 }

@@ -1,12 +1,15 @@
-//! The client's writer: the host NQN under which it writes, until a command fails.
+//! The client's writer in each shard: the host NQN under which it writes, until a command fails.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use flashweave_proto::{Code, DriveId, EndWriter, Failure, GroupId, OpenWriter, Segment, WriterId};
+use flashweave_proto::{
+    Code, DriveId, EndWriter, Failure, GroupId, OpenWriter, Rpc, Segment, WriterId,
+};
 use flashweave_reactor::Turnstile;
+use flashweave_rpc::Session;
 use flashweave_segment::WriteError;
 
 use super::upkeep::Chores;
@@ -19,13 +22,15 @@ const AVOIDANCE: Duration = Duration::from_secs(10);
 pub(super) struct Writer {
     pub(super) id: WriterId,
     pub(super) io: Rc<flashweave_segment::Writer>,
-    pub(super) chores: Rc<Chores>,
+    pub(super) shard: GroupId,
+    session: Rc<Session>,
+    chores: Rc<Chores>,
     is_abandoned: Cell<bool>,
 }
 
 #[derive(Default)]
 pub(super) struct Writers {
-    current: RefCell<Option<Rc<Writer>>>,
+    current: RefCell<BTreeMap<GroupId, Rc<Writer>>>,
     opening: Turnstile<Failure>,
     failed_drives: RefCell<BTreeMap<DriveId, Instant>>,
     pub(super) was_used: Cell<bool>,
@@ -38,9 +43,14 @@ impl Writer {
         self.is_abandoned.get()
     }
 
-    /// Abandons it, if a change was refused because it has lost a segment.
+    /// Starts a change to its shard that nobody waits for.
+    pub(super) fn start(&self, change: impl Rpc + 'static, held: impl Sized + 'static) {
+        self.chores.start(&self.session, change, held);
+    }
+
+    /// Abandons it, if a change was refused because it has lost a segment, or the segment has moved.
     pub(super) fn heed(&self, failure: &Failure) {
-        if failure.code() == Code::LeaseLost {
+        if matches!(failure.code(), Code::LeaseLost | Code::Moved) {
             self.abandon();
         }
     }
@@ -48,7 +58,7 @@ impl Writer {
     /// Has it fenced, and its segments sealed. What it wrote and did not commit must be written again.
     pub(super) fn abandon(&self) {
         if !self.is_abandoned.replace(true) {
-            self.chores.start(EndWriter { writer: self.id, confirmed: false }, ());
+            self.start(EndWriter { writer: self.id, confirmed: false }, ());
         }
     }
 }
@@ -56,23 +66,26 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if !self.is_abandoned() {
-            self.chores.start(EndWriter { writer: self.id, confirmed: self.io.is_quiet() }, ());
+            self.start(EndWriter { writer: self.id, confirmed: self.io.is_quiet() }, ());
         }
     }
 }
 
 impl Writers {
-    pub(super) fn current(&self) -> Option<Rc<Writer>> {
-        self.current.borrow().clone().filter(|writer| !writer.is_abandoned())
+    pub(super) fn current(&self, shard: GroupId) -> Option<Rc<Writer>> {
+        self.current.borrow().get(&shard).filter(|writer| !writer.is_abandoned()).cloned()
     }
 
-    /// Lets the writer end, unless something other than this still uses it.
+    /// Those that it has a writer in.
+    pub(super) fn shards(&self) -> Vec<GroupId> {
+        self.current.borrow().values().filter(|it| !it.is_abandoned()).map(|it| it.shard).collect()
+    }
+
+    /// Lets each writer end, unless something other than this still uses it.
     pub(super) fn retire_if_unused(&self) {
-        drop(
-            self.current
-                .borrow_mut()
-                .take_if(|writer| Rc::strong_count(writer) == 1 || writer.is_abandoned()),
-        );
+        self.current
+            .borrow_mut()
+            .retain(|_, writer| Rc::strong_count(writer) > 1 && !writer.is_abandoned());
     }
 
     pub(super) fn retire(&self) {
@@ -99,28 +112,30 @@ impl Writers {
 }
 
 impl Engine {
-    pub(super) async fn writer(&self) -> Result<Rc<Writer>> {
+    pub(super) async fn writer(&self, shard: GroupId) -> Result<Rc<Writer>> {
         let open = async {
-            if let Some(writer) = self.writers.current() {
+            if let Some(writer) = self.writers.current(shard) {
                 return Ok(writer);
             }
             let (map, id) = futures_lite::future::try_zip(
                 self.map_with([].into_iter()),
-                self.change(OpenWriter {}),
+                self.change_in(shard, OpenWriter {}),
             )
             .await?;
             let io = Rc::new(flashweave_segment::Writer::new(
                 &self.host,
-                map.cluster.writer_nqn(GroupId::ROOT_SHARD, id),
+                map.cluster.writer_nqn(shard, id),
                 self.writers.drives_to_avoid(self.handle.now()),
             ));
             let writer = Rc::new(Writer {
                 id,
                 io,
+                shard,
+                session: self.session(shard),
                 chores: self.chores.clone(),
                 is_abandoned: Cell::new(false),
             });
-            *self.writers.current.borrow_mut() = Some(writer.clone());
+            self.writers.current.borrow_mut().insert(shard, writer.clone());
             Ok(writer)
         };
         self.writers.opening.pass(open).await

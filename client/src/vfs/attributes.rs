@@ -89,6 +89,16 @@ impl Vfs {
             }
             _ => None,
         };
+        let is_early = self.edit_early(inode.into(), |inode, now_ns| {
+            let time = |time: Option<Time>| time.map(|_| nanos(time).unwrap_or(now_ns));
+            inode.mode = mode.map_or(inode.mode, |mode| mode & 0o7777);
+            (inode.uid, inode.gid) = (uid.unwrap_or(inode.uid), gid.unwrap_or(inode.gid));
+            inode.accessed_ns = time(accessed).or(inode.accessed_ns);
+            inode.modified_ns = time(modified).unwrap_or(inode.modified_ns);
+        });
+        if is_early {
+            return Ok(());
+        }
         if modified.is_some() {
             self.open.sync(inode.into()).await?;
         }

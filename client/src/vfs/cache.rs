@@ -115,6 +115,13 @@ impl Cache {
         FileMap::decode(&*self.inodes.get(&id)?.encoded).ok()
     }
 
+    /// The same. Of a fileset's root, which is leased by itself, it may know no more than the number.
+    pub(super) fn child(&self, id: InodeId) -> Option<FileMap> {
+        self.get(id).or_else(|| {
+            id.is_root().then(|| FileMap { inode: Inode::junction(id), ..FileMap::default() })
+        })
+    }
+
     /// What a name stands for, if that is known.
     pub(super) fn name(&self, directory: InodeId, name: &[u8]) -> Option<Option<InodeId>> {
         let directory = self.directories.get(&directory)?;
@@ -138,8 +145,9 @@ impl Cache {
         if present.peek().is_none() {
             return (*through == Through::End).then(Vec::new);
         }
-        let entries =
-            present.take(limit).map_while(|(name, id)| Some((name.to_vec(), self.get(id)?.inode)));
+        let entries = present
+            .take(limit)
+            .map_while(|(name, id)| Some((name.to_vec(), self.child(id)?.inode)));
         Some(entries.collect::<Vec<_>>()).filter(|entries| !entries.is_empty())
     }
 
@@ -180,7 +188,15 @@ impl Cache {
         self.directory(directory).mark_listed(after.to_vec(), through);
         for ListedEntry { name, inode, map_end, extents, segments } in listing.entries {
             self.put_name(directory, &name, Some(inode.id));
-            self.put(&FileMap { inode, start: 0, end: map_end.unwrap_or(0), extents, segments });
+            if !inode.id.is_root() {
+                self.put(&FileMap {
+                    inode,
+                    start: 0,
+                    end: map_end.unwrap_or(0),
+                    extents,
+                    segments,
+                });
+            }
         }
     }
 
@@ -221,14 +237,16 @@ impl Cache {
             Some(News::Name(it)) if notice.own || self.name(it.directory, &it.name).is_some() => {
                 self.put_name(it.directory, &it.name, it.inode)
             }
-            Some(News::Changed(_) | News::Name(_)) => {}
-            Some(News::Destroyed(id) | News::Recalled(id)) => {
-                self.bytes -= self.inodes.remove(id).map_or(0, |node| node.bytes());
-                self.directories.remove(id);
-            }
+            Some(News::Changed(_) | News::Name(_) | News::Entrusted(_) | News::Reclaimed(_)) => {}
+            Some(News::Destroyed(id) | News::Recalled(id)) => self.forget(*id),
             // A later release's notice may concern anything.
             Some(News::AllRecalled(_)) | None => self.clear(),
         }
+    }
+
+    pub(super) fn forget(&mut self, id: InodeId) {
+        self.bytes -= self.inodes.remove(&id).map_or(0, |node| node.bytes());
+        self.directories.remove(&id);
     }
 
     pub(super) fn clear(&mut self) {

@@ -122,8 +122,21 @@ impl Handle {
         self.report(synced.await)
     }
 
+    /// The same, for a close: a file that is [written behind](Vfs::write_behind) only gets its space.
+    pub async fn close(&self) -> Result<()> {
+        if self.leave_behind().await { Ok(()) } else { self.sync().await }
+    }
+
+    async fn leave_behind(&self) -> bool {
+        let (custody, inode) = (&self.open.vfs.custody, self.open.inode);
+        custody.is_waiting(inode) && self.file.set_aside().await && custody.close(inode)
+    }
+
     /// Commits what was written since the last sync. If that fails, the file's next sync fails too.
     pub async fn finish(&self) -> Result<()> {
+        if self.leave_behind().await {
+            return Ok(());
+        }
         let Some(failure) = self.file.sync().await.err().filter(|_| !self.has_reported.get())
         else {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Keeping the cache in step with the leader: notices, renewals, and reads under a lease.
+//! Keeping the cache in step with each shard's leader: notices, renewals, and reads under a lease.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -11,13 +11,14 @@ use event_listener::Event;
 use flashweave_proto::limits::CACHE_LEASE;
 use flashweave_proto::notice::News;
 use flashweave_proto::{
-    Code, Cursor, Describe, Failure, FileMap, HolderId, InodeId, Listen, Notice, Notices,
+    Code, Cursor, Describe, Failure, FileMap, GroupId, HolderId, InodeId, Listen, Notice, Notices,
     OpenHolder, Rpc,
 };
+use futures_channel::oneshot;
 
 use super::cache::Cache;
 use super::{Change, Vfs};
-use crate::engine::{Hearer, Retries};
+use crate::engine::{Hearer, Journey, Retries};
 
 /// Counted from when it was asked for, and short of the leader's count, whose clock may be faster.
 const TRUSTED: Duration = CACHE_LEASE.saturating_sub(Duration::from_millis(500));
@@ -25,7 +26,11 @@ const PAUSE: Duration = Duration::from_millis(200);
 /// An answer that is further behind than this is asked for again.
 const RECENT_NOTICES: usize = 1024;
 
+/// Those from one shard.
 pub(super) struct Leases {
+    shard: GroupId,
+    /// Nothing has ever been heard from it, so nothing of it is cached.
+    is_new: Cell<bool>,
     /// Absent until the client is a holder.
     cursor: Cell<Option<Cursor>>,
     /// The notices up to the cursor.
@@ -39,8 +44,10 @@ pub(super) struct Leases {
 }
 
 impl Leases {
-    pub(super) fn new(now: Instant) -> Self {
+    fn new(shard: GroupId, now: Instant) -> Self {
         Self {
+            shard,
+            is_new: Cell::new(true),
             cursor: Cell::new(None),
             recent: RefCell::default(),
             trusted_until: Cell::new(now),
@@ -55,7 +62,7 @@ impl Leases {
         self.cursor.take().map(|cursor| cursor.holder)
     }
 
-    pub(super) async fn holder(&self) -> Result<HolderId, Failure> {
+    async fn holder(&self) -> Result<HolderId, Failure> {
         if self.cursor.get().is_none() {
             self.tried.listen().await;
         }
@@ -65,12 +72,24 @@ impl Leases {
 }
 
 impl Hearer for Vfs {
-    fn cursor(&self) -> Cursor {
-        self.leases.cursor.get().unwrap_or_default()
+    fn cursor(&self, shard: GroupId) -> Cursor {
+        self.leases.borrow().get(&shard).and_then(|it| it.cursor.get()).unwrap_or_default()
     }
 
-    fn hear(&self, Notices { last, notices }: Notices) {
-        let Some(cursor) = self.leases.cursor.get().filter(|it| it.holder == last.holder) else {
+    fn catch_up(self: Rc<Self>) -> Option<oneshot::Receiver<()>> {
+        let (engine, (done, finished)) = (self.engine.clone(), oneshot::channel());
+        self.custody.has_early_files().then(|| {
+            engine.handle().detach(async move {
+                self.commit_early(|_| true).await;
+                _ = done.send(());
+            });
+            finished
+        })
+    }
+
+    fn hear(&self, shard: GroupId, Notices { last, notices }: Notices) {
+        let Some(leases) = self.leases.borrow().get(&shard).cloned() else { return };
+        let Some(cursor) = leases.cursor.get().filter(|it| it.holder == last.holder) else {
             return;
         };
         if (last.term, last.number) <= (cursor.term, cursor.number) {
@@ -78,13 +97,15 @@ impl Hearer for Vfs {
         }
         let unseen = last.number - if last.term == cursor.term { cursor.number } else { 0 };
         let seen = notices.len().saturating_sub(unseen as usize);
-        self.leases.cursor.set(Some(last));
+        // A new holder's first notice recalls everything, which would cost it what it has of other shards.
+        let seen = seen.max(usize::from(leases.is_new.take()));
+        leases.cursor.set(Some(last));
         self.cache.borrow_mut().make_room();
         // Where numbers are skipped, the first notice recalls everything.
         for notice in notices.into_iter().skip(seen) {
-            self.announce(&notice);
+            self.announce(shard, &notice);
             self.cache.borrow_mut().apply(&notice);
-            let recent = &mut *self.leases.recent.borrow_mut();
+            let recent = &mut *leases.recent.borrow_mut();
             if matches!(notice.news, Some(News::AllRecalled(_))) {
                 recent.clear();
             }
@@ -97,16 +118,42 @@ impl Hearer for Vfs {
 impl Vfs {
     /// For how much longer what calls have returned may be kept.
     pub fn lease_left(&self) -> Duration {
-        self.leases.trusted_until.get().saturating_duration_since(self.engine.handle().now())
+        let (now, leases) = (self.engine.handle().now(), self.leases.borrow());
+        let used = leases.values().filter(|it| !it.is_new.get() || it.shard == GroupId::ROOT_SHARD);
+        used.map(|it| it.trusted_until.get().saturating_duration_since(now))
+            .min()
+            .unwrap_or_default()
     }
 
     /// How long ago the metadata nodes last answered. They do about once a second.
     pub fn silence(&self) -> Duration {
-        self.engine.handle().now() - self.leases.answered_at.get()
+        let now = self.engine.handle().now();
+        self.leases.borrow().values().map(|it| now - it.answered_at.get()).max().unwrap_or_default()
     }
 
-    fn announce(&self, notice: &Notice) {
+    /// Starts to be a holder in a shard, unless it is.
+    pub(super) fn leases_in(&self, shard: GroupId) -> Rc<Leases> {
+        let (handle, mut all) = (self.engine.handle(), self.leases.borrow_mut());
+        let start = || {
+            let leases = Rc::new(Leases::new(shard, handle.now()));
+            let listening = self.own.upgrade().map(|own| handle.spawn(own.listen(leases.clone())));
+            self.listening.borrow_mut().extend(listening);
+            leases
+        };
+        all.entry(shard).or_insert_with(start).clone()
+    }
+
+    /// What it is known by in the shard that has an inode.
+    pub(super) async fn holder_for(&self, inode: InodeId) -> Result<HolderId, Failure> {
+        self.leases_in(self.engine.shard_of(inode.fileset())).holder().await
+    }
+
+    fn announce(&self, shard: GroupId, notice: &Notice) {
         let change = match &notice.news {
+            Some(News::Entrusted(directory)) => {
+                return self.custody.begin(shard, *directory, self.engine.handle().now());
+            }
+            Some(News::Reclaimed(directory)) => return self.end_custody(shard, vec![*directory]),
             Some(News::Created(_)) => return,
             Some(News::Name(_)) if notice.own => return,
             Some(News::Name(it)) => {
@@ -134,6 +181,7 @@ impl Vfs {
             }
             Some(News::AllRecalled(_)) | None => {
                 self.open.all().iter().for_each(|open| open.renew_lease());
+                self.end_all_custody(shard);
                 Change::AllRecalled
             }
         };
@@ -147,47 +195,59 @@ impl Vfs {
     }
 
     /// Becomes a holder, and stays one.
-    pub(super) async fn listen(self: Rc<Self>) {
+    async fn listen(self: Rc<Self>, leases: Rc<Leases>) {
         for round in 1.. {
-            let outcome = match self.leases.cursor.get() {
-                Some(settled) => self.listen_once(settled, round).await,
-                None => self.become_holder().await,
+            let outcome = match leases.cursor.get() {
+                Some(settled) => self.listen_once(&leases, settled, round).await,
+                None => self.become_holder(&leases).await,
             };
             match outcome {
-                Ok(()) => self.leases.answered_at.set(self.engine.handle().now()),
+                Ok(()) => leases.answered_at.set(self.engine.handle().now()),
                 Err(failure) if failure.code() == Code::HolderExpired => {
                     tracing::warn!("{failure}");
-                    self.leases.end();
-                    self.leases.trusted_until.set(self.engine.handle().now());
+                    self.end_all_custody(leases.shard);
+                    leases.end();
+                    leases.trusted_until.set(self.engine.handle().now());
                     self.cache.borrow_mut().clear();
-                    self.open.lose_locks(&failure);
+                    self.open.lose_locks(&failure, |it| {
+                        self.engine.shard_of(it.fileset()) == leases.shard
+                    });
                 }
                 Err(_) => self.sleep(PAUSE).await,
             }
         }
     }
 
-    async fn become_holder(&self) -> Result<(), Failure> {
-        let opened = self.engine.change(OpenHolder {}).await;
-        self.leases.refusal.replace(opened.as_ref().err().cloned());
-        self.leases.tried.notify(usize::MAX);
-        self.leases.cursor.set(Some(Cursor { holder: opened?, term: 0, number: 0 }));
+    async fn become_holder(&self, leases: &Leases) -> Result<(), Failure> {
+        let opened = self.engine.change_in(leases.shard, OpenHolder {}).await;
+        leases.refusal.replace(opened.as_ref().err().cloned());
+        leases.tried.notify(usize::MAX);
+        leases.cursor.set(Some(Cursor { holder: opened?, term: 0, number: 0 }));
         Ok(())
     }
 
-    async fn listen_once(&self, settled: Cursor, round: u64) -> Result<(), Failure> {
+    async fn listen_once(
+        &self,
+        leases: &Leases,
+        settled: Cursor,
+        round: u64,
+    ) -> Result<(), Failure> {
+        // The observer hands what is unsettled to whoever asks first, so the shards take turns.
+        let turn = self.settling.acquire().await;
         let observer = self.observer.borrow().clone();
         if let Some(observer) = observer {
             observer.settled().await;
         }
+        drop(turn);
         let asked = self.engine.handle().now();
         let (mut open, lingering) = (self.open.inodes(), self.open.lingering(asked));
         open.retain(|&inode| !self.cache.borrow().is_named(inode));
-        let notices = self.engine.query(Listen { settled, round, open, lingering }).await?;
+        let notices =
+            self.engine.call(leases.shard, Listen { settled, round, open, lingering }).await?;
         let term = notices.last.term;
-        self.hear(notices);
-        if term == self.cursor().term {
-            self.leases.trusted_until.set(asked + TRUSTED);
+        self.hear(leases.shard, notices);
+        if term == self.cursor(leases.shard).term {
+            leases.trusted_until.set(asked + TRUSTED);
         }
         Ok(())
     }
@@ -195,6 +255,7 @@ impl Vfs {
     /// Answers from the cache, into which it first puts the leader's answer if need be.
     pub(super) async fn cached<R: Rpc, T>(
         &self,
+        inode: InodeId,
         find: impl Fn(&Cache) -> Option<T>,
         query: impl Fn() -> R,
         put: impl Fn(&mut Cache, Result<R::Reply, Failure>) -> Result<(), Failure>,
@@ -204,21 +265,29 @@ impl Vfs {
         {
             return Ok(found);
         }
-        let mut retries = Retries::default();
+        let (mut retries, mut journey) = (Retries::default(), Journey::default());
         loop {
+            let leases = self.leases_in(self.engine.shard_of(inode.fileset()));
+            let _asking = self.custody.pause();
+            self.engine.catch_up().await;
             let asked = async {
-                self.leases.holder().await?;
-                self.engine.query_held(self, query()).await
+                leases.holder().await?;
+                self.engine.query_held(self, leases.shard, query()).await
             };
             let (answer, at) = match Box::pin(asked).await {
-                Err(failure) if failure.code() == Code::HolderExpired => {
+                Err(failure) if failure.code() == Code::Moved => {
+                    Box::pin(self.engine.await_route(inode.fileset(), failure, &mut journey))
+                        .await?;
+                    continue;
+                }
+                Err(failure) if matches!(failure.code(), Code::HolderExpired | Code::InCustody) => {
                     retries.after(&self.engine, failure).await?;
                     continue;
                 }
                 outcome => outcome?,
             };
             // Notices that have overtaken the answer are applied again, on top of it.
-            let (cursor, recent) = (self.cursor(), self.leases.recent.borrow());
+            let (cursor, recent) = (self.cursor(leases.shard), leases.recent.borrow());
             if (at.holder, at.term) == (cursor.holder, cursor.term)
                 && let Some(first) = recent.len().checked_sub((cursor.number - at.number) as usize)
             {
@@ -236,7 +305,8 @@ impl Vfs {
     /// An inode with its first extents. An open file learns of it too.
     pub(super) async fn describe(&self, inode: InodeId) -> crate::Result<FileMap> {
         let put = |cache: &mut Cache, answer: Result<_, _>| answer.map(|map| cache.put(&map));
-        let map = self.cached(|cache| cache.get(inode), || Describe { inode, name: None }, put);
+        let map =
+            self.cached(inode, |cache| cache.get(inode), || Describe { inode, name: None }, put);
         let map = map.await.map_err(super::attributes::stale_if_missing)?;
         self.open.get(inode).iter().for_each(|open| open.learn(&map));
         Ok(map)

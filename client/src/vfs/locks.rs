@@ -69,11 +69,11 @@ impl Handle {
             // Counted first: if this call is cancelled, the lock may be taken all the same.
             count(1);
             let set = async {
-                let holder = open.vfs.leases.holder().await?;
+                let holder = open.vfs.holder_for(open.inode).await?;
                 let set = SetLock { inode: open.inode, lock: lock.to_wire(holder) };
                 open.vfs.engine.change(set).await?;
                 // The reply may be one that was remembered from before the holder ended.
-                let is_alive = async || open.vfs.leases.holder().await == Ok(holder);
+                let is_alive = async || open.vfs.holder_for(open.inode).await == Ok(holder);
                 while open.vfs.lease_left().is_zero() && is_alive().await {
                     open.vfs.sleep(LEASE_PAUSE).await;
                 }
@@ -118,7 +118,7 @@ impl Handle {
 
     async fn test(&self, lock: &Lock, wait: bool) -> Result<Option<Lock>> {
         let (vfs, inode) = (&self.open.vfs, self.open.inode);
-        let holder = vfs.leases.holder().await?;
+        let holder = vfs.holder_for(inode).await?;
         let found = vfs.engine.query(TestLock { inode, lock: lock.to_wire(holder), wait }).await?;
         Ok(found.locks.first().map(|found| Lock {
             owner: if found.flock { LockOwner::Flock } else { LockOwner::Posix }(found.owner),
@@ -145,7 +145,7 @@ impl Handle {
         let (is_all, attempts) =
             (range == Lock::WHOLE_FILE, open.lock_owners.borrow().get(&owner).copied());
         let lock = Lock { owner, exclusive: false, range, pid: 0 };
-        let mut lock = lock.to_wire(open.vfs.leases.holder().await?);
+        let mut lock = lock.to_wire(open.vfs.holder_for(open.inode).await?);
         lock.set_mode(LockMode::Unlocked);
         open.vfs.engine.change(SetLock { inode: open.inode, lock }).await?;
         let owners = &mut *open.lock_owners.borrow_mut();

@@ -9,6 +9,7 @@
 
 mod attributes;
 mod cache;
+mod custody;
 mod handle;
 mod leases;
 mod locks;
@@ -18,18 +19,21 @@ mod open;
 mod prefetch;
 mod runner;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use async_lock::Semaphore;
-use flashweave_proto::{EndHolder, InodeId};
+use flashweave_proto::{EndHolder, GroupId, InodeId};
 use flashweave_reactor::Task;
+use futures_util::future::join_all;
 
 pub use self::attributes::{AttributeChange, Time, Usage, XattrMode};
 use self::cache::Cache;
+use self::custody::Custody;
 pub use self::handle::{Handle, Pen};
 use self::leases::Leases;
 pub use self::locks::{Lock, LockOwner};
@@ -44,7 +48,7 @@ use crate::{Metadata, Result};
 /// The inode of the default tenant's root directory. [`Vfs::root`] gives any tenant's.
 pub const ROOT: u64 = InodeId::ROOT.value;
 
-/// Whether an inode is its tenant's root directory.
+/// Whether an inode is the root directory of a tenant, or of another fileset.
 pub fn is_root(inode: u64) -> bool {
     InodeId::from(inode).is_root()
 }
@@ -102,30 +106,37 @@ pub trait Observer {
 pub struct Vfs {
     engine: Rc<Engine>,
     cache: RefCell<Cache>,
-    leases: Leases,
+    /// For each shard that it has used.
+    leases: RefCell<BTreeMap<GroupId, Rc<Leases>>>,
+    own: Weak<Self>,
     open: OpenFiles,
+    custody: Custody,
     reading: Rc<Budget>,
     lock_waits: Semaphore,
+    settling: Semaphore,
     observer: RefCell<Option<Rc<dyn Observer>>>,
-    listening: Cell<Option<Task<()>>>,
+    listening: RefCell<Vec<Task<()>>>,
 }
 
 impl Vfs {
     /// One on an engine that has no other, which caches about `cache_bytes` of metadata.
     pub fn new(engine: &Rc<Engine>, cache_bytes: usize) -> Rc<Self> {
-        let vfs = Rc::new(Self {
+        let vfs = Rc::new_cyclic(|own| Self {
+            own: own.clone(),
             engine: engine.clone(),
             cache: RefCell::new(Cache::new(cache_bytes, engine.handle().random())),
-            leases: Leases::new(engine.handle().now()),
+            leases: RefCell::default(),
             open: OpenFiles::default(),
+            custody: Custody::default(),
             reading: Budget::new(READING_BYTES),
             lock_waits: Semaphore::new(LOCK_WAITS),
+            settling: Semaphore::new(1),
             observer: RefCell::default(),
-            listening: Cell::new(None),
+            listening: RefCell::default(),
         });
         let hearer: Weak<dyn Hearer> = Rc::<Self>::downgrade(&vfs);
         assert!(engine.hearer.set(hearer).is_ok(), "an engine has one cache");
-        vfs.listening.set(Some(engine.handle().spawn(vfs.clone().listen())));
+        vfs.leases_in(GroupId::ROOT_SHARD);
         vfs
     }
 
@@ -151,14 +162,18 @@ impl Vfs {
 
     /// Commits all that is written, and gives back its leases and locks. Nothing may use it afterwards.
     pub async fn close(&self) -> Result<()> {
-        let synced = self.open.sync_all().await;
+        let synced =
+            self.sync_early_files().await.and(self.open.sync_all().await.map_err(Into::into));
         self.listening.take();
-        if let Some(holder) = self.leases.end() {
-            let end = self.engine.change(EndHolder { holder });
-            self.engine.handle().timeout(CLOSE_TIMEOUT, end).await;
-        }
+        let holders = Vec::from_iter(
+            self.leases.borrow().iter().filter_map(|(&shard, it)| Some((shard, it.end()?))),
+        );
+        let ends = holders
+            .into_iter()
+            .map(|(shard, holder)| self.engine.change_in(shard, EndHolder { holder }));
+        self.engine.handle().timeout(CLOSE_TIMEOUT, join_all(ends)).await;
         self.observer.take();
         self.engine.close().await;
-        Ok(synced?)
+        synced
     }
 }

@@ -49,35 +49,62 @@ impl Vfs {
     pub async fn lookup(&self, directory: u64, name: &OsStr) -> Result<Option<Metadata>> {
         let Location { base: inode, path: name } = slot(directory, name)?;
         let find = |cache: &Cache| match cache.name(inode, &name)? {
-            Some(child) => cache.get(child).map(Some),
+            Some(child) => cache.child(child).map(Some),
             None => Some(None),
         };
         let put = |cache: &mut Cache, answer: std::result::Result<FileMap, Failure>| {
             let child = match answer {
                 Err(failure) if failure.code() == Code::NotFound => None,
+                Err(Failure { onward: Some(root), .. }) => {
+                    cache.put_name(inode, &name, Some(root.base));
+                    return Ok(());
+                }
                 answer => Some(answer?),
             };
             cache.put_name(inode, &name, child.as_ref().map(|map| map.inode.id));
             child.iter().for_each(|map| cache.put(map));
             Ok(())
         };
-        let found = self.cached(find, || Describe { inode, name: Some(name.clone()) }, put).await?;
+        let mut found =
+            self.cached(inode, find, || Describe { inode, name: Some(name.clone()) }, put).await?;
+        if let Some(junction) = found.take_if(|it| it.inode.id.is_root()) {
+            found = Box::pin(self.root_of(junction.inode.id)).await?;
+        }
         Ok(found.map(|map| self.with_own_writes(map.inode)))
     }
 
     /// From one to `limit` entries whose names come after `after`, or none at the directory's end.
     pub async fn list(&self, directory: u64, after: &OsStr, limit: usize) -> Result<Vec<DirEntry>> {
         let (directory, after) = (InodeId::from(directory), after.as_bytes());
-        let entries = self.cached(
-            |cache| cache.list(directory, after, limit.max(1)),
-            || List { at: directory.into(), after: after.to_vec(), with_maps: Some(true) },
-            |cache, answer| answer.map(|listing| cache.put_listing(directory, after, listing)),
-        );
+        let page = || {
+            self.cached(
+                directory,
+                |cache| cache.list(directory, after, limit.max(1)),
+                || List { at: directory.into(), after: after.to_vec(), with_maps: Some(true) },
+                |cache, answer| answer.map(|listing| cache.put_listing(directory, after, listing)),
+            )
+        };
+        let mut entries = page().await?;
+        if entries.iter().any(|(_, inode)| inode.id.is_root()) {
+            for (_, junction) in entries.iter().filter(|(_, inode)| inode.id.is_root()) {
+                Box::pin(self.root_of(junction.id)).await?;
+            }
+            // The others may have been recalled meanwhile.
+            entries = Box::pin(page()).await?;
+        }
         let entry = |(name, inode)| DirEntry {
             name: os_string(name),
             metadata: self.with_own_writes(inode),
         };
-        Ok(entries.await?.into_iter().map(entry).collect())
+        Ok(entries.into_iter().map(entry).collect())
+    }
+
+    /// A fileset's root, unless that is being removed.
+    async fn root_of(&self, root: InodeId) -> Result<Option<FileMap>> {
+        match self.describe(root).await {
+            Err(error) if error.kind() == ErrorKind::Stale => Ok(None),
+            found => found.map(Some),
+        }
     }
 
     /// The directory that holds a directory. The root holds itself.
@@ -99,7 +126,21 @@ impl Vfs {
         let NewNode { file_type, mode, uid, gid, device, symlink_target } = new;
         let (how, kind) = (how.into(), FileKind::from(file_type).into());
         let symlink_target = symlink_target.map(|target| target.as_os_str().as_bytes().to_vec());
-        let create = Create { at, how, kind, mode, uid, gid, symlink_target, device };
+        let mut create =
+            Create { at, how, kind, mode, uid, gid, symlink_target, device, ..Create::default() };
+        if create.how() == CreateMode::Exclusive {
+            match self.create_early(create).await? {
+                Ok(inode) => return Ok(inode.value),
+                Err(ordinary) => create = ordinary,
+            }
+        }
+        // If the name is free, no early file has it.
+        if self.cache.borrow().name(create.at.base, &create.at.path) != Some(None) {
+            self.engine.catch_up().await;
+        }
+        if file_type == FileType::Directory {
+            create.custodian = self.custodian_in(create.at.base).await;
+        }
         Ok(self.engine.create(create).await?.id.value)
     }
 

@@ -45,6 +45,8 @@ pub(super) struct Open {
     pub(super) is_privileged: Arc<AtomicBool>,
     /// The intake's generation when a caller first saw it, and that time.
     written: Cell<(u64, i64)>,
+    /// The same, for a time that an early file was given.
+    time_set: Cell<Option<(u64, i64)>>,
 }
 
 impl OpenFiles {
@@ -84,8 +86,8 @@ impl OpenFiles {
     }
 
     /// What was written under a lock that is lost must not land on top of its next owner's writes.
-    pub(super) fn lose_locks(&self, failure: &Failure) {
-        for open in self.all() {
+    pub(super) fn lose_locks(&self, failure: &Failure, is_hit: impl Fn(InodeId) -> bool) {
+        for open in self.all().into_iter().filter(|open| is_hit(open.inode)) {
             if !open.lock_owners.take().is_empty() && open.file().locked_by.get().is_some() {
                 open.file().fail(failure.clone());
             }
@@ -122,6 +124,7 @@ impl Open {
             announced: Cell::new(announced),
             is_privileged: Arc::new(is_privileged.into()),
             written: Cell::default(),
+            time_set: Cell::default(),
         });
         vfs.open.files.borrow_mut().insert(inode, Rc::downgrade(&open));
         Ok(open)
@@ -179,6 +182,18 @@ impl Open {
         });
     }
 
+    /// An inode with those writes.
+    pub(super) fn shown(&self, inode: &Inode, now_ns: i64) -> Inode {
+        let mut shown = inode.clone();
+        self.overlay(&mut shown, now_ns);
+        shown
+    }
+
+    /// Gives the writes so far this time.
+    pub(super) fn keep_time(&self, time_ns: i64) {
+        self.time_set.set(Some((self.file().intake().generation(), time_ns)));
+    }
+
     /// Adds the writes that are not yet committed to the inode's size and times.
     pub(super) fn overlay(&self, inode: &mut Inode, now_ns: i64) {
         let file = self.file();
@@ -192,6 +207,9 @@ impl Open {
             inode.account(size.saturating_sub(inode.size), 0);
             (inode.size, inode.modified_ns) = (size, time_ns);
             inode.changed_ns = inode.changed_ns.max(time_ns);
+            if let Some((_, set_ns)) = self.time_set.get().filter(|it| it.0 == generation) {
+                inode.modified_ns = set_ns;
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Which reply each call has, and the conversions into the unions that carry them.
 
 use crate::generated::*;
+use crate::limits::{FEATURE_LEVEL, TENANT_LEVEL};
 use crate::{Call, Command, Reply};
 
 /// A message that can be sent as a call.
@@ -15,6 +16,16 @@ pub fn expect_reply<T: TryFrom<Reply, Error = Reply>>(reply: Reply) -> Result<T,
         Reply::Failure(failure) => failure,
         _ => Failure::new(Code::Internal, "the reply is of the wrong type"),
     })
+}
+
+impl Reply {
+    /// Itself, unless it is a failure.
+    pub fn into_result(self) -> Result<Self, Failure> {
+        match self {
+            Self::Failure(failure) => Err(failure),
+            reply => Ok(reply),
+        }
+    }
 }
 
 macro_rules! variants {
@@ -118,6 +129,15 @@ calls! {
     ReportMoved -> NextReport,
     GetActivity -> Activity,
     GetClock -> Clock,
+    AddShard -> Done,
+    ShardFounded -> Done,
+    CreateFileset -> FilesetWork,
+    RemoveFileset -> FilesetWork,
+    MoveFileset -> FilesetWork,
+    FilesetStep -> Inode,
+    GetFilesets -> ShardReport,
+    ReserveInodes -> InodeId,
+    EndCustody -> Done,
 }
 
 variants!(Call: Held(Box<Held>));
@@ -127,11 +147,13 @@ impl Rpc for Box<Held> {
 }
 
 variants!(Reply: Session(SessionId), Writer(WriterId), Holder(HolderId), Held(Box<HeldReply>));
+variants!(Reply: Reserved(InodeId));
 variants!(Reply:
     Failure, Done, Inode, FileMap, Listing, Committed, Segment, Claim, Shares, ClusterMap,
     ClusterStatus, NodeReport, TargetReport, BlockNamespace, Xattrs, Stepped, Usage, Notices, Locks,
     Replica, Members, BackupPart, Settings, Scrub, Checked,
     Policies, HostSecret, Enforced, Consumption, TargetActivity, NextReport, Activity, Clock,
+    FilesetWork, ShardReport,
 );
 
 variants!(Command: RegisterTarget(TargetInfo), GrantedShares(Shares));
@@ -143,5 +165,27 @@ variants!(Command:
     Reap, OpenHolder, EndHolder, SetLock, Members, SetService, Settings, MarkDrive, ForgetDrive,
     ClaimStrips, SwapStrips, NoteFlaws, MoveBlobs, Rewrite, StartScrub, Scrub, SetRebalancing,
     InitTenants, CreateTenant, DeleteTenant, ForgetTenant, AddKey, RevokeKey, Policies, SetFileset,
-    CloseFileset,
+    CloseFileset, AddShard, ShardFounded, CreateFileset, RemoveFileset, MoveFileset, FilesetStep,
+    AdvanceWork, ReserveInodes, EndCustody,
 );
+
+impl Command {
+    /// The feature level that it is logged at. Until a second shard, a fileset or custody is asked for, the
+    /// log stays one that the release before can follow.
+    pub fn level(&self) -> u32 {
+        match self {
+            Self::AddShard(_)
+            | Self::ShardFounded(_)
+            | Self::CreateFileset(_)
+            | Self::RemoveFileset(_)
+            | Self::MoveFileset(_)
+            | Self::FilesetStep(_)
+            | Self::AdvanceWork(_) => FEATURE_LEVEL,
+            Self::ReserveInodes(_) | Self::EndCustody(_) => FEATURE_LEVEL,
+Self::Commit(commit) if commit.files.iter().any(|file| {
+matches!(&file.subject, Some(file_change::Subject::Create(it)) if it.custodian.is_some())
+}) => FEATURE_LEVEL,
+_ => TENANT_LEVEL,
+        }
+    }
+}

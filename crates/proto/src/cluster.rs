@@ -94,6 +94,18 @@ impl Drive {
         self.info.clusters.div_ceil(RESERVE_DIVISOR)
     }
 
+    /// A shard's part of those, while there are so many shards.
+    pub fn fair_reserve(&self, shards: u32) -> u64 {
+        self.reserve_clusters() / u64::from(shards)
+    }
+
+    /// What a shard could be given of them, beside what the others have.
+    pub fn reserve_left_for(&self, shard: GroupId) -> u64 {
+        let others = self.grants.iter().filter(|it| it.shard != shard);
+        let taken: u64 = others.map(|it| it.reserve.unwrap_or(self.reserve_clusters())).sum();
+        self.reserve_clusters().saturating_sub(taken)
+    }
+
     /// Clusters that are neither reserved nor set aside for a block namespace.
     pub fn file_clusters(&self) -> u64 {
         self.info.clusters.saturating_sub(self.reserve_clusters() + self.block_clusters)
@@ -104,8 +116,8 @@ impl Drive {
         self.file_clusters().saturating_sub(self.grants.iter().map(|grant| grant.clusters).sum())
     }
 
-    /// The size of a tenant's namespace on it. It is thin, and twice the drive's size, so that long
-    /// runs of addresses can still be found when the drive is nearly full.
+    /// The addresses that each shard has in a tenant's namespace on it. The namespace is thin, and this
+    /// is twice the drive's size, so that long runs can still be found when the drive is nearly full.
     pub fn address_clusters(&self) -> u64 {
         self.info.clusters * 2
     }

@@ -8,7 +8,7 @@ use crate::{Code, Failure};
 impl Failure {
     /// A failure with a message of its own.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code: code.into(), message: message.into(), leader: None }
+        Self { code: code.into(), message: message.into(), leader: None, onward: None }
     }
 }
 
@@ -26,6 +26,13 @@ impl From<Code> for Failure {
             Code::LeaseLost => "the lease on a segment has ended",
             Code::SessionExpired => "the client was silent for too long, and its session has ended",
             Code::WouldBlock => "another process has the lock",
+            Code::Elsewhere | Code::CrossFileset => {
+                "Invalid cross-device link: the names lie in different filesets"
+            }
+            Code::Moved => "the fileset is being created, moved or removed",
+            Code::InCustody => {
+                "another client has yet to commit the files that it has made in the directory"
+            }
             Code::NoAttribute => "No such attribute",
             Code::HolderExpired => "the client was silent for too long, and has lost its locks",
             Code::ReadOnly => "Read-only file system: the cluster file has a read-only key",

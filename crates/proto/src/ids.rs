@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::{
-    BlobId, DriveId, GroupId, HolderId, InodeId, Location, SegmentId, SessionId, TargetId,
-    TenantId, WriterId,
+    BlobId, DriveId, FilesetId, GroupId, HolderId, InodeId, Location, SegmentId, SessionId,
+    TargetId, TenantId, WriterId,
 };
 
 macro_rules! ids {
@@ -24,13 +24,14 @@ macro_rules! ids {
 }
 
 ids!(
-    BlobId, DriveId, GroupId, HolderId, InodeId, SegmentId, SessionId, TargetId, TenantId, WriterId
+    BlobId, DriveId, FilesetId, GroupId, HolderId, InodeId, SegmentId, SessionId, TargetId,
+    TenantId, WriterId
 );
 
 impl GroupId {
     /// The group that holds nodes, drives and the shard map.
     pub const REGISTRY: Self = Self { value: 1 };
-    /// The shard that holds the default tenant's root.
+    /// The first shard, which holds the tenants' roots.
     pub const ROOT_SHARD: Self = Self { value: 2 };
 }
 
@@ -47,23 +48,35 @@ impl InodeId {
 
     /// A tenant's root directory.
     pub fn root_of(tenant: TenantId) -> Self {
-        Self { value: tenant.value << Self::NUMBER_BITS | 1 }
+        FilesetId::from(tenant).root()
     }
 
-    /// Whose it is.
-    pub fn tenant(self) -> TenantId {
+    /// The fileset that it lies in.
+    pub fn fileset(self) -> FilesetId {
         (self.value >> Self::NUMBER_BITS).into()
     }
 
-    /// Whether it is a tenant's root.
+    /// Whether it is a fileset's root.
     pub fn is_root(self) -> bool {
-        self == Self::root_of(self.tenant())
+        self == self.fileset().root()
     }
 
     /// The inode of this number in the same fileset, if the number is not too large.
     pub fn sibling(self, number: u64) -> Option<Self> {
         let fileset = self.value >> Self::NUMBER_BITS << Self::NUMBER_BITS;
         (number >> Self::NUMBER_BITS == 0).then_some(Self { value: fileset | number })
+    }
+}
+
+impl FilesetId {
+    /// Its root directory.
+    pub fn root(self) -> InodeId {
+        (self.value << InodeId::NUMBER_BITS | 1).into()
+    }
+
+    /// The numbers that its inodes have.
+    pub fn inodes(self) -> std::ops::Range<u64> {
+        self.root().value..self.root().value.saturating_add(InodeId::PER_FILESET)
     }
 }
 

@@ -9,6 +9,7 @@ mod calls;
 mod cluster;
 mod engine;
 mod failure;
+mod fileset;
 mod geometry;
 mod ids;
 mod inode;
@@ -18,6 +19,7 @@ mod members;
 mod policy;
 mod qos;
 mod settings;
+mod status;
 mod tenant;
 
 #[allow(clippy::large_enum_variant, reason = "messages are built once and then encoded")]
@@ -26,6 +28,7 @@ mod generated {
 }
 
 pub use calls::{Rpc, expect_reply};
+pub use fileset::Place;
 pub use generated::log_entry::Command;
 pub use generated::request::Call;
 pub use generated::response::Reply;

@@ -32,6 +32,8 @@ pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
 pub const MAX_LINKS: u32 = 65_000;
 /// The most bytes in the names and values of one file's extended attributes.
 pub const MAX_XATTRS_BYTES: usize = 128 << 10;
+/// How many inodes' numbers a client sets aside at once.
+pub const RESERVED_INODES: u64 = 8192;
 /// The most locks on one file.
 pub const MAX_LOCKS: usize = 16_384;
 
@@ -53,6 +55,17 @@ pub const MAX_NSID: u32 = 1024;
 
 /// The most metadata nodes.
 pub const MAX_MEMBERS: usize = 7;
+/// The most shards.
+pub const MAX_SHARDS: u32 = 16;
+/// The most filesets, beside the tenants' roots. With their paths, they must fit one message.
+pub const MAX_FILESETS: usize = 2048;
+/// The most of those that one tenant has.
+pub const MAX_TENANT_FILESETS: usize = 512;
+/// The longest path of a fileset.
+pub const MAX_FILESET_PATH_BYTES: usize = 512;
+/// Each shard numbers its blobs, segments, writers and holders in a range of so many bits. So a
+/// number means the same in every shard.
+pub const SHARD_ID_BITS: u32 = 56;
 /// The most tenants, with the default one. With their keys, they must fit a drive's catalog.
 pub const MAX_TENANTS: usize = 64;
 /// The most keys of one tenant.
@@ -75,7 +88,9 @@ pub const CACHE_LEASE: Duration = Duration::from_secs(5);
 pub const HOLDER_LIFETIME: Duration = Duration::from_secs(30);
 
 /// The newest log entries that this build understands.
-pub const FEATURE_LEVEL: u32 = 4;
+pub const FEATURE_LEVEL: u32 = 5;
+/// The last level without further shards, filesets and custody.
+pub const TENANT_LEVEL: u32 = 4;
 /// From this level on, inodes are counted, have all of their fields, and inherit their group.
 pub const POSIX_LEVEL: u32 = 2;
 /// From this level on, a new target's version starts at the log's index.

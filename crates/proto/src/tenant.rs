@@ -118,7 +118,7 @@ impl ClusterMap {
     pub fn quota(&self, tenant: &Tenant) -> Quota {
         let bytes =
             tenant.policy.capacity_bytes.map(|all| all.saturating_sub(self.block_bytes(tenant.id)));
-        Quota { bytes, files: tenant.policy.max_files }
+        Quota { bytes, files: tenant.policy.max_files, ..Quota::default() }
     }
 }
 

@@ -70,6 +70,11 @@ impl Quorum {
         expect_reply(self.exchange(group, None, &call.into()).await?)
     }
 
+    /// The same, for a call of any type.
+    pub async fn call_any(&self, group: GroupId, call: &Call) -> Result<Reply, Failure> {
+        self.exchange(group, None, call).await?.into_result()
+    }
+
     pub(crate) async fn exchange(
         &self,
         group: GroupId,

@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use flashweave_proto::limits::SESSION_LIFETIME;
 use flashweave_proto::{
-    CloseSession, Code, Failure, GroupId, OpenSession, Origin, Renew, Rpc, SessionId, WriterId,
-    expect_reply,
+    Call, CloseSession, Code, Failure, GroupId, OpenSession, Origin, Renew, Reply, Rpc, SessionId,
+    WriterId, expect_reply,
 };
 
 use flashweave_reactor::Turnstile;
@@ -37,6 +37,11 @@ impl Session {
     /// Makes a change. After [`Code::Unavailable`] or [`Code::SessionExpired`] it may have been made
     /// or not. Changes that are awaited one after the other never take effect out of order.
     pub async fn change<R: Rpc>(&self, change: R) -> Result<R::Reply, Failure> {
+        expect_reply(self.change_any(&change.into()).await?)
+    }
+
+    /// The same, for a change of any type.
+    pub async fn change_any(&self, change: &Call) -> Result<Reply, Failure> {
         let session = self.opening.pass(self.open()).await?;
         let sequence = self.last_sequence.get() + 1;
         self.last_sequence.set(sequence);
@@ -45,8 +50,7 @@ impl Session {
         let answered_below = self.unanswered.borrow().first().copied().unwrap_or(sequence);
         let started = self.quorum.handle().now();
         let origin = Origin { session, sequence, answered_below, owner: None };
-        let outcome =
-            expect_reply(self.quorum.exchange(self.group, Some(origin), &change.into()).await?);
+        let outcome = self.quorum.exchange(self.group, Some(origin), change).await?.into_result();
         self.note(session, started, outcome.as_ref().err());
         outcome
     }

@@ -81,6 +81,10 @@ enum Command {
     #[command(subcommand)]
     Layout(layout::LayoutCommand),
     #[command(subcommand)]
+    Fileset(admin::FilesetCommand),
+    #[command(subcommand)]
+    Shard(admin::ShardCommand),
+    #[command(subcommand)]
     Namespace(namespace::NamespaceCommand),
     #[command(subcommand)]
     Tenant(tenants::TenantCommand),
@@ -161,6 +165,8 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Unmount(unmount) => unmount.run(),
         Command::Layout(layout) => layout.run(connection),
         Command::Namespace(namespace) => namespace.run(&connection.client()?),
+        Command::Fileset(fileset) => fileset.run(&connection.client()?),
+        Command::Shard(shard) => shard.run(&connection.client()?),
         Command::Tenant(tenant) => tenant.run(connection),
         Command::Key(key) => key.run(connection),
         Command::Qos(qos) => qos.run(connection),

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant, SystemTime};
 
-use flashweave_client::vfs::{Time, is_root};
+use flashweave_client::vfs::Time;
 use flashweave_client::{Error, ErrorKind, FileType, Metadata};
 use fuser::{Errno, FileAttr, INodeNo, TimeOrNow};
 
@@ -67,10 +67,10 @@ impl Root {
     pub(crate) fn inode(self, node: INodeNo) -> u64 {
         if node == INodeNo::ROOT { self.0 } else { node.0 }
     }
-}
 
-pub(crate) fn node(inode: u64) -> INodeNo {
-    if is_root(inode) { INodeNo::ROOT } else { INodeNo(inode) }
+    pub(crate) fn node(self, inode: u64) -> INodeNo {
+        if inode == self.0 { INodeNo::ROOT } else { INodeNo(inode) }
+    }
 }
 
 pub(crate) fn time(time: TimeOrNow) -> Time {
@@ -92,7 +92,7 @@ pub(crate) fn file_type(mode: u32) -> Result<FileType> {
     })
 }
 
-pub(crate) fn attributes(metadata: &Metadata) -> FileAttr {
+pub(crate) fn attributes(root: Root, metadata: &Metadata) -> FileAttr {
     let kind = match metadata.file_type {
         FileType::Directory => fuser::FileType::Directory,
         FileType::Symlink => fuser::FileType::Symlink,
@@ -114,7 +114,7 @@ pub(crate) fn attributes(metadata: &Metadata) -> FileAttr {
         uid: metadata.uid,
         gid: metadata.gid,
         rdev: metadata.device,
-        ..blank(node(metadata.inode))
+        ..blank(root.node(metadata.inode))
     }
 }
 

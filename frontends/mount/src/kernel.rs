@@ -25,7 +25,7 @@ use fuser::{FileAttr, Notifier};
 use futures_channel::oneshot;
 use futures_lite::future;
 
-use crate::convert;
+use crate::convert::{self, Root};
 
 const LONGEST_LOAN: Duration = Duration::from_secs(1);
 /// The kernel counts in ticks, and from when the caller wakes.
@@ -38,6 +38,7 @@ const FUSE_NOTIFY_INVAL_INODE: u32 = 2;
 pub(crate) const ALL_PAGES: Range<u64> = 0..i64::MAX as u64;
 
 pub(crate) struct Kernel {
+    pub(crate) root: Root,
     vfs: Weak<Vfs>,
     link: OnceCell<Link>,
     /// The inodes that it has.
@@ -100,6 +101,7 @@ impl Entry {
 impl Kernel {
     pub(crate) fn new(vfs: &Rc<Vfs>) -> Rc<Self> {
         Rc::new(Self {
+            root: Root(vfs.root()),
             vfs: Rc::downgrade(vfs),
             link: OnceCell::new(),
             nodes: RefCell::new(HashMap::from([(
@@ -118,13 +120,11 @@ impl Kernel {
 
     pub(crate) fn connect(&self, device: File, notifier: Notifier) {
         let (stale_names, queue) = mpsc::channel();
-        let own = notifier.clone();
+        let (own, root) = (notifier.clone(), self.root);
         self.link.get_or_init(|| Link { device, notifier, stale_names });
         std::thread::spawn(move || {
             for (directory, name, until, done) in queue {
-                if Instant::now() > until
-                    || own.inval_entry(convert::node(directory), &name).is_ok()
-                {
+                if Instant::now() > until || own.inval_entry(root.node(directory), &name).is_ok() {
                     _ = done.send(());
                 }
             }
@@ -147,7 +147,8 @@ impl Kernel {
         if !name_for.is_zero() {
             self.names.borrow_mut().insert((directory, name.to_owned()), now + name_for + GRACE);
         }
-        let attributes = found.map_or(convert::blank(fuser::INodeNo(0)), convert::attributes);
+        let attributes = found
+            .map_or(convert::blank(fuser::INodeNo(0)), |it| convert::attributes(self.root, it));
         Entry { attributes, attributes_for: loan, name_for }
     }
 
@@ -239,13 +240,14 @@ impl Kernel {
     /// Starts to have it write a range's dirty pages to us, and drop them all. That waits for pages
     /// that are being read, so it is done on another thread.
     pub(crate) fn drop_pages(&self, inode: u64, range: Range<u64>) -> blocking::Task<()> {
-        let notifier = self.link.get().map(|link| link.notifier.clone());
+        let (notifier, node) =
+            (self.link.get().map(|link| link.notifier.clone()), self.root.node(inode));
         // No length means to the end.
         let len = if range.end == ALL_PAGES.end { 0 } else { range.end - range.start };
         blocking::unblock(move || {
-            notifier.iter().for_each(|it| {
-                drop(it.inval_inode(convert::node(inode), range.start as i64, len as i64))
-            });
+            notifier
+                .iter()
+                .for_each(|it| drop(it.inval_inode(node, range.start as i64, len as i64)));
         })
     }
 
@@ -257,7 +259,7 @@ impl Kernel {
         };
         // `fuse_out_header` with no request, and `fuse_notify_inval_inode_out` with no pages.
         let head = [40, FUSE_NOTIFY_INVAL_INODE].map(u32::to_ne_bytes);
-        let rest = [0, convert::node(inode).0, u64::MAX, 0].map(u64::to_ne_bytes);
+        let rest = [0, self.root.node(inode).0, u64::MAX, 0].map(u64::to_ne_bytes);
         let written = (&link.device).write(&[head.as_flattened(), rest.as_flattened()].concat());
         !written.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
@@ -336,7 +338,7 @@ impl Observer for Kernel {
             Change::Contents(inode) => self.recall_pages(inode),
             Change::Destroyed { inode, last } => {
                 if let Some(last) = last.filter(|_| self.nodes.borrow().contains_key(&inode)) {
-                    let attributes = FileAttr { nlink: 0, ..convert::attributes(&last) };
+                    let attributes = FileAttr { nlink: 0, ..convert::attributes(self.root, &last) };
                     self.destroyed.borrow_mut().insert(inode, attributes);
                 }
                 self.recall_attributes(inode, false);

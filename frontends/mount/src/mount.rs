@@ -55,6 +55,8 @@ pub enum Flag {
     NoExec,
     /// Every write is followed by a sync.
     Sync,
+    /// In directories that it has just made, creating and closing a file wait for no commit.
+    WriteBehind,
 }
 
 /// Why there is no mount, or why it ended badly.
@@ -123,7 +125,7 @@ impl Options {
             Flag::Suid => Some(MountOption::Suid),
             Flag::NoExec => Some(MountOption::NoExec),
             Flag::Sync => Some(MountOption::Sync),
-            Flag::AllowOther => None,
+            Flag::AllowOther | Flag::WriteBehind => None,
         }));
         if rustix::process::geteuid().is_root() || self.flags.contains(&Flag::AllowOther) {
             config.acl = SessionACL::All;
@@ -152,8 +154,13 @@ impl Mount {
         };
         let shortcuts = Arc::new(Shortcuts::default());
         let (shared, cluster) = (shortcuts.clone(), config.cluster().to_owned());
-        let runner =
-            Arc::new(Runner::start(config, options.cache_bytes, |vfs| Server::new(vfs, shared))?);
+        let writes_behind = options.flags.contains(&Flag::WriteBehind);
+        let runner = Arc::new(Runner::start(config, options.cache_bytes, move |vfs| {
+            if writes_behind {
+                vfs.write_behind();
+            }
+            Server::new(vfs, shared)
+        })?);
         let mut stopper = Stopper { runner: runner.clone(), mounted: None };
         let mount = || {
             let root = runner.run(async |server| server.greet().await)?;

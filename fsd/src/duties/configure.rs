@@ -96,7 +96,7 @@ fn configuration(map: &ClusterMap, target: &Target) -> Configure {
                 drive: uuid.clone(),
                 subsystem_nqn: cluster.files_nqn(target.id, tenant.id),
                 nsid: drive.nsid,
-                clusters: drive.address_clusters(),
+                clusters: drive.address_clusters() * u64::from(cluster.shards()),
                 access: Access {
                     admits_writers: true,
                     tenant: tenant.id.stored(),

@@ -3,7 +3,9 @@
 
 mod configure;
 mod expire;
+mod filesets;
 mod reclaim;
+mod shards;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -12,8 +14,9 @@ use std::time::Duration;
 use flashweave_proto::{
     Code, Done, Failure, InitRegistry, InitShard, InitTenants, Layout, Reap, Sweep, TargetId,
 };
-use futures_util::future::{join, join3, join5};
+use futures_util::future::{join, join3, join5, try_join_all};
 
+pub(crate) use self::filesets::are_in_step;
 use crate::node::{Node, propose};
 
 /// How often each target is looked after.
@@ -23,21 +26,12 @@ const ROUND: Duration = Duration::from_millis(500);
 const REAP_ORPHANS: usize = 256;
 
 pub(crate) async fn of_registry(node: Rc<Node>) {
-    // It may have led when an export began, and no longer.
-    let own = node.clone();
-    let _tidying = node.handle.spawn(async move {
-        loop {
-            own.handle.sleep(20 * ROUND).await;
-            own.exports.tidy(own.handle.now());
-            own.healing.rest();
-            own.clients.tidy(own.handle.now());
-        }
-    });
     loop {
         let duties = async {
             report("founding the registry", found_registry(&node).await);
-            join(
+            join3(
                 node.expire_leases(&node.registry),
+                node.keep_working(),
                 for_each_target(&node, "configuring a target", async |node, id| {
                     node.keep_configured(id).await
                 }),
@@ -64,13 +58,15 @@ async fn found_registry(node: &Node) -> Result<(), Failure> {
 pub(crate) async fn of_shard(node: Rc<Node>) {
     loop {
         let duties = async {
-            if !node.shard.view().and_then(|view| view.has_root()).unwrap_or(false) {
+            if !node.shard.view().and_then(|view| view.is_initialized()).unwrap_or(false) {
+                let further = (!node.is_first()).then(|| node.shard.id());
                 let root_layout = Layout::standard(node.config.default_copies);
                 report(
                     "founding the shard",
-                    propose::<Done>(&node.shard, InitShard { root_layout }).await,
+                    propose::<Done>(&node.shard, InitShard { root_layout, further }).await,
                 );
             }
+            node.await_founding().await;
             report("ending the last leader's workers", node.end_workers().await);
             node.served_at.take();
             let watches = for_each_target(&node, "watching a target", async |node, id| {
@@ -93,7 +89,9 @@ pub(crate) async fn of_shard(node: Rc<Node>) {
                 }
                 repeat(&node, "looking after tenants", async || node.keep_tenants().await).await
             };
-            let allotments = node.keep_allotted();
+            let allotments = async {
+                if node.is_first() { node.keep_allotted().await } else { node.keep_spread().await }
+            };
             join5(
                 node.expire_leases(&node.shard),
                 join(watches, targets),
@@ -129,9 +127,14 @@ async fn heal(node: &Rc<Node>) {
 
 async fn sweep(node: &Node) -> Result<(), Failure> {
     node.holders.tidy(node.handle.now());
+    let under_quota = node.shard.view()?.custodies_under_quota()?;
+    try_join_all(under_quota.into_iter().map(|directory| node.reclaim_custody(directory))).await?;
     loop {
-        let is_kept = node.holders.kept_orphans();
-        let orphans = node.shard.view()?.orphans(REAP_ORPHANS, |id| !is_kept(id))?;
+        let orphans = {
+            let view = node.shard.view()?;
+            let is_kept = node.holders.kept_orphans(&view);
+            view.orphans(REAP_ORPHANS, |id| !is_kept(id))?
+        };
         let is_all = orphans.len() < REAP_ORPHANS;
         if !orphans.is_empty() {
             propose::<Done>(&node.shard, Reap { orphans }).await?;
@@ -180,7 +183,7 @@ async fn repeat(node: &Node, what: &str, duty: impl AsyncFn() -> Result<(), Fail
     }
 }
 
-fn report<T>(what: &str, outcome: Result<T, Failure>) {
+pub(super) fn report<T>(what: &str, outcome: Result<T, Failure>) {
     if let Err(failure) = outcome
         && failure.code() != Code::NotLeader
     {

@@ -98,7 +98,11 @@ impl Node {
         let mut blobs = Vec::new();
         for source in &sources {
             let view = self.shard.view()?;
-            let own = view.blobs_in(source.id)?.rev().take(STEP_BLOBS - blobs.len());
+            let Ok(own) = view.blobs_in(source.id) else {
+                sparse.shun(source.id, now + SHUN);
+                return Ok(true);
+            };
+            let own = own.rev().take(STEP_BLOBS - blobs.len());
             let (own, Flaws { bad, lost }) =
                 (own.collect::<Result<Vec<_>, _>>()?, view.flaws(source.id)?);
             // What was lost of files that have been deleted since is in nobody's way.
@@ -117,7 +121,7 @@ impl Node {
             .sum::<u64>()
             .min(step_bytes);
         let moved = self.with_destination(
-            sources[0].tenant(),
+            sources[0].owner(),
             &layout,
             sources[0].copies(),
             bytes,

@@ -107,7 +107,7 @@ impl Node {
                 continue;
             }
             if windows.iter().any(|(other, it)| {
-                *other == id || it.layout != window.layout || it.inode.tenant() != id.0.tenant()
+                *other == id || it.layout != window.layout || it.inode.fileset() != id.0.fileset()
             }) {
                 changes.add_window(now, id);
                 break;
@@ -123,7 +123,7 @@ impl Node {
             async |to: &Destination<'_>| self.rewrite(to, &windows, &mut sweep.unreadable).await;
         let outcome = self
             .with_destination(
-                inode.tenant(),
+                inode.fileset(),
                 layout,
                 layout.copies(),
                 bytes,

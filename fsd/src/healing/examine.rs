@@ -157,7 +157,7 @@ impl Node {
     pub(crate) async fn check_segments(&self, check: CheckSegments) -> Result<Checked, Failure> {
         let (survey, started) = (self.survey().await?, self.handle.now());
         let mut checked = Checked { next_after: Some(check.after), ..Checked::default() };
-        if check.after == SegmentId::default() {
+        if check.after == SegmentId::default() && self.is_first() {
             checked.problems = self.check_mapped(&survey).await?;
         }
         while let Some(after) = checked
@@ -208,7 +208,11 @@ impl Node {
             let target = survey.map.target(it.drive.target).ok_or(Code::Internal)?;
             let used = || {
                 let (space, map) = (self.shard.view()?.space(it.drive.id)?.space, self.map()?);
-                let blocks = map.drive(it.drive.id).map_or(0, |drive| drive.block_clusters);
+                // Other shards use no more than they are granted.
+                let blocks = map.drive(it.drive.id).map_or(0, |drive| {
+                    let others = drive.grants.iter().filter(|it| it.shard != self.shard.id());
+                    drive.block_clusters + others.map(|it| it.clusters + it.reserve()).sum::<u64>()
+                });
                 Ok::<_, Failure>(if space.unswept() { u64::MAX } else { space.used + blocks })
             };
             let mut excess = u64::MAX;

@@ -55,6 +55,14 @@ impl Node {
         let is_certain = flaws.values().any(|flaws| !flaws.lost.is_empty());
         (health.lost_files, health.more_lost) =
             losses.found.borrow().clone().unwrap_or((Vec::new(), is_certain));
+        for file in &mut health.lost_files {
+            let nested = survey.map.cluster.fileset(file.inode.fileset());
+            file.tenant =
+                nested.and_then(|it| it.tenant).or(Some(file.inode.fileset().as_tenant()));
+            if let Some((path, nested)) = file.path.as_mut().zip(nested) {
+                path.splice(..0, [b"/", nested.path()].concat());
+            }
+        }
         Ok(health)
     }
 }

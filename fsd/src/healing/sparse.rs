@@ -81,7 +81,7 @@ impl Sparse {
                     present,
                     segment.copies(),
                     geometry.chunk_bytes,
-                    strip.tenant,
+                    segment.owner(),
                 );
                 kinds.entry(kind).or_default().push(segment);
             }

@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use flashweave_proto::{
-    Allowance, BlobPlace, ClusterMap, Code, Done, EndWriter, Failure, Layout, NewBlob, OpenWriter,
-    PlaceSegment, Seal, Segment, TenantId, WriterId,
+    Allowance, BlobPlace, ClusterMap, Code, Done, EndWriter, Failure, FilesetId, Layout, NewBlob,
+    OpenWriter, PlaceSegment, Seal, Segment, WriterId,
 };
 use flashweave_segment::{Appender, Blob, PooledBuffer, Writer};
 
@@ -64,14 +64,14 @@ impl Node {
     /// Runs work that fills a new segment of about this size, or as large as there is room for.
     pub(super) async fn with_destination<T>(
         &self,
-        tenant: TenantId,
+        fileset: FilesetId,
         layout: &Layout,
         wanted_copies: u32,
         bytes: u64,
         allowance: Allowance,
         work: impl AsyncFnOnce(&Destination<'_>) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let survey = self.survey().await?;
+        let (survey, tenant) = (self.survey().await?, self.shard.view()?.tenant_of(fileset)?);
         let candidates =
             survey.candidates(&layout.pool, || self.handle.random(), |it| it.room(allowance));
         let Some(placement) = place(&candidates, layout, bytes) else {
@@ -88,6 +88,7 @@ impl Node {
                 wanted_copies: Some(wanted_copies).filter(|&wanted| wanted > layout.copies()),
                 allowance: Some(allowance.into()),
                 tenant: tenant.stored(),
+                fileset: fileset.stored(tenant),
             };
             let segment: Segment = propose(&self.shard, place).await?;
             self.admit_on(segment.strips()).await?;
@@ -110,9 +111,13 @@ impl Node {
 
     /// Waits for the budget.
     pub(super) async fn pace(&self, bytes: u64) {
+        // The shards share the bandwidth evenly.
+        let shards = self.map().map_or(1, |map| map.cluster.shards());
         self.healing
             .pace
-            .wait(bytes, || self.map().map(|map| map.settings).unwrap_or_default())
+            .wait(bytes * u64::from(shards), || {
+                self.map().map(|map| map.settings).unwrap_or_default()
+            })
             .await;
     }
 

@@ -7,6 +7,7 @@ use flashweave_proto::{
     Call, Code, Failure, Held, HeldReply, HolderId, InodeId, Listen, Locks, Notices, Origin, Owner,
     Reply, Response, TestLock,
 };
+use flashweave_raft_meta::View;
 use futures_lite::future;
 
 use super::Table;
@@ -14,6 +15,11 @@ use crate::node::{Lease, Node};
 
 /// How long a call waits for something to happen. The client must not give up first.
 const LONG_POLL: Duration = Duration::from_secs(1);
+
+/// A lease on what has moved away would have the holder told that it is deleted, as its records go.
+fn is_here<T>(answer: &Result<T, Failure>) -> bool {
+    !answer.as_ref().is_err_and(|failure| failure.code() == Code::Moved)
+}
 
 impl Node {
     /// Waits until no other client's cache can still show what was there before a change.
@@ -57,19 +63,16 @@ impl Node {
         let id = seen.holder;
         let outcome = match request.and_then(|request| request.call).ok_or(Code::Invalid)? {
             Call::Describe(describe) => {
-                let view = self.shard.read().await?;
+                let view = self.read_for(owner, id).await?;
                 let found = view.describe(&describe).map_err(Failure::from);
-                self.grant(
-                    owner,
-                    id,
-                    found.iter().map(|map| map.inode.id).chain([describe.inode]),
-                )?;
+                let asked = is_here(&found).then_some(describe.inode);
+                self.grant(owner, id, found.iter().map(|map| map.inode.id).chain(asked))?;
                 found.map(Reply::from)
             }
             Call::List(list) if list.at.path.is_empty() => {
-                let listing = self.shard.read().await?.list(&list).map_err(Failure::from);
+                let listing = self.read_for(owner, id).await?.list(&list).map_err(Failure::from);
                 let children = listing.iter().flat_map(|it| &it.entries).map(|it| it.inode.id);
-                self.grant(owner, id, children.chain([list.at.base]))?;
+                self.grant(owner, id, children.chain(is_here(&listing).then_some(list.at.base)))?;
                 listing.map(Reply::from)
             }
             call => self.change_shard(origin, call).await,
@@ -91,6 +94,17 @@ impl Node {
         })
     }
 
+    async fn read_for(&self, owner: Owner, id: HolderId) -> Result<View, Failure> {
+        let view = self.shard.read().await?;
+        let holder = self
+            .table()?
+            .holders
+            .get(&id)
+            .filter(|it| owner.stands_for(it.owner))
+            .map(|it| it.session);
+        Ok(view.read_by(holder.ok_or(Code::HolderExpired)?))
+    }
+
     pub(crate) async fn test_lock(&self, test: TestLock) -> Result<Locks, Failure> {
         if test.wait {
             let is_free = || {
@@ -100,7 +114,9 @@ impl Node {
             };
             self.handle.timeout(LONG_POLL, self.shard.wait_until(is_free)).await;
         }
-        let conflict = self.shard.read().await?.conflicting_lock(test.inode, &test.lock)?;
+        let view = self.shard.read().await?;
+        view.check_serves(test.inode.fileset())?;
+        let conflict = view.conflicting_lock(test.inode, &test.lock)?;
         Ok(Locks { locks: Vec::from_iter(conflict) })
     }
 
@@ -137,7 +153,7 @@ impl Node {
         ))
     }
 
-    fn table(&self) -> Result<RefMut<'_, Table>, Failure> {
+    pub(super) fn table(&self) -> Result<RefMut<'_, Table>, Failure> {
         let table = self.holders.table.borrow_mut();
         if self.shard.leading_term() == Some(table.term) {
             Ok(table)

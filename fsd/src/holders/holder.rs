@@ -1,7 +1,7 @@
 //! One holder's notices.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use event_listener::Event;
 use flashweave_proto::limits::CACHE_LEASE;
@@ -15,6 +15,8 @@ use prost::Message;
 const MAX_QUEUE_BYTES: usize = 2 << 20;
 /// Its own changes' notices come with their replies, and are worth a call only when they pile up.
 const NUDGE_BYTES: usize = MAX_QUEUE_BYTES / 8;
+/// Enough to commit a directory's files, through a target's failure.
+const CUSTODY_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct Holder {
     id: HolderId,
@@ -34,6 +36,8 @@ pub(super) struct Holder {
     pub(super) is_ending: bool,
     pub(super) open: BTreeSet<InodeId>,
     lingering: Vec<InodeId>,
+    /// The directories whose custody it has been asked to end, and since when.
+    reclaimed: BTreeMap<InodeId, Instant>,
     pub(super) nudged: Event,
 }
 
@@ -71,6 +75,7 @@ impl Holder {
             is_ending: false,
             open: BTreeSet::new(),
             lingering: Vec::new(),
+            reclaimed: BTreeMap::new(),
             nudged: Event::new(),
         }
     }
@@ -94,6 +99,14 @@ impl Holder {
         self.push(false, News::AllRecalled(Done {}))
     }
 
+    /// Asks it to end a custody, and tells whether that is still worth waiting for.
+    pub(super) fn reclaim(&mut self, directory: InodeId, now: Instant) -> bool {
+        self.push(false, News::Reclaimed(directory));
+        self.reclaimed.retain(|_, since| now - *since < 2 * CUSTODY_PATIENCE);
+        let since = *self.reclaimed.entry(directory).or_insert(now);
+        self.is_leased(now) && now - since < CUSTODY_PATIENCE
+    }
+
     pub(super) fn is_swamped(&self) -> bool {
         self.queue_bytes > MAX_QUEUE_BYTES
     }
@@ -112,6 +125,10 @@ impl Holder {
         self.settled = listen.settled.number.clamp(self.settled, self.last);
         let done = self.queue.len().saturating_sub((self.last - self.settled) as usize);
         self.queue_bytes -= self.queue.drain(..done).map(|it| it.encoded_len()).sum::<usize>();
+    }
+
+    pub(super) fn is_leased(&self, now: Instant) -> bool {
+        now < self.leased_until
     }
 
     pub(super) fn renew(&mut self, now: Instant) {

@@ -8,6 +8,7 @@
 //! The recall follows the entry, because only applying it tells which inodes its paths lead to.
 
 mod calls;
+mod custody;
 mod grants;
 mod holder;
 
@@ -18,7 +19,7 @@ use std::time::Instant;
 use event_listener::Event;
 use flashweave_proto::limits::CACHE_LEASE;
 use flashweave_proto::notice::News;
-use flashweave_proto::{HolderId, InodeId, NameNotice, Origin, SessionId, TenantId};
+use flashweave_proto::{HolderId, InodeId, NameNotice, Origin, Owner, SessionId, TenantId};
 use flashweave_raft_meta::{Effects, Error, Touched, View};
 
 use self::grants::Grants;
@@ -73,6 +74,13 @@ impl Holders {
                         }
                     },
                     Touched::Extent(..) | Touched::Segment(_) => {}
+                    Touched::Custody(directory) => {
+                        if let Some(holder) =
+                            view.custodian(directory)?.and_then(|id| table.holders.get_mut(&id))
+                        {
+                            holder.push(true, News::Entrusted(directory));
+                        }
+                    }
                     Touched::Created(id) => table.tell(origin, id, || {
                         Ok(view.described(id)?.map_or(News::Destroyed(id), News::Created))
                     })?,
@@ -89,8 +97,16 @@ impl Holders {
         Ok(())
     }
 
+    /// Ends every lease, since a fileset has left.
+    pub(crate) fn recall_everything(&self) {
+        let table = &mut *self.table.borrow_mut();
+        Vec::from_iter(table.holders.keys().copied())
+            .into_iter()
+            .for_each(|id| table.recall_all(id));
+    }
+
     /// Tells of an orphan whether a holder has it open, or may have.
-    pub(crate) fn kept_orphans(&self) -> impl Fn(InodeId) -> bool + use<> {
+    pub(crate) fn kept_orphans<'a>(&self, view: &'a View) -> impl Fn(InodeId) -> bool + use<'a> {
         let (mut kept, mut unsure) = (BTreeSet::new(), BTreeSet::new());
         for holder in self.table.borrow().holders.values() {
             match holder.may_have_open() {
@@ -100,7 +116,11 @@ impl Holders {
                 }
             }
         }
-        move |inode| kept.contains(&inode) || unsure.contains(&inode.tenant())
+        move |inode| {
+            kept.contains(&inode)
+                || !unsure.is_empty()
+                    && view.tenant_of(inode.fileset()).map_or(true, |it| unsure.contains(&it))
+        }
     }
 
     /// Whether a holder has said that it has this file open.
@@ -201,7 +221,9 @@ impl Table {
         // Another tenant's holder has nothing of this one's, and must not be able to hold it up.
         let tenant_of = |debt: &Debt| Some(self.holders.get(&debt.holder)?.owner?.tenant);
         let concerns = |debt: &&Debt| {
-            tenant_of(debt).zip(origin.owner).is_none_or(|(tenant, owner)| tenant == owner.tenant)
+            tenant_of(debt)
+                .zip(origin.owner.filter(|&it| it != Owner::NODES))
+                .is_none_or(|(tenant, owner)| tenant == owner.tenant)
         };
         let mut common =
             self.common_debts.iter().filter(|debt| Some(&debt.holder) != maker).filter(concerns);

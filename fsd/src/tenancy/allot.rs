@@ -23,7 +23,7 @@ const FLOOR_MARGIN: f64 = 1.03;
 
 /// In the leader's memory alone. A new leader starts from even shares.
 #[derive(Default)]
-pub(super) struct Allotter(RefCell<State>);
+pub(crate) struct Allotter(RefCell<State>);
 
 #[derive(Default)]
 struct State {
@@ -174,7 +174,7 @@ impl Node {
     pub(crate) async fn keep_allotted(self: &Rc<Self>) {
         let (mut calls, mut settled_at) =
             (BTreeMap::<TargetId, Task<()>>::new(), self.handle.now());
-        self.tenancy.allotter.0.take();
+        self.allotter.0.take();
         loop {
             let is_in_use = self.allot(&mut calls, &mut settled_at).await.unwrap_or(false);
             self.handle
@@ -192,7 +192,7 @@ impl Node {
         calls: &mut BTreeMap<TargetId, Task<()>>,
         settled_at: &mut Instant,
     ) -> Result<bool, Failure> {
-        let (map, allotter) = (self.map()?, &self.tenancy.allotter);
+        let (map, allotter) = (self.map()?, &self.allotter);
         allotter.0.borrow_mut().follow(&map);
         let has_rates =
             allotter.0.borrow().tenants.values().any(|it| it.rates.iter().any(Option::is_some));
@@ -232,10 +232,10 @@ impl Node {
                 it.configured > 0 && (all || it.allotted < Some(map.tenancy.version))
             });
             if is_due && !calls.contains_key(&id) {
-                let allot = self.tenancy.allotter.of(map, target);
+                let allot = self.allotter.of(map, target);
                 let call = async move {
                     if let Ok(report) = watch.call(allot).await {
-                        node.tenancy.allotter.0.borrow_mut().hear(id, &report);
+                        node.allotter.0.borrow_mut().hear(id, &report);
                     }
                 };
                 calls.insert(id, self.handle.spawn(call));

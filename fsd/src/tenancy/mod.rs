@@ -1,5 +1,6 @@
 //! Putting the registry's tenants in force: their roots and quotas in the shard, their rates at the
-//! targets, and their caps on requests here. The shard's leader does it.
+//! targets, and their caps on requests here. Each shard's leader does its part, and that of the
+//! first what concerns the targets.
 
 mod allot;
 mod requests;
@@ -7,38 +8,49 @@ mod requests;
 use std::time::Duration;
 
 use flashweave_proto::{
-    CloseFileset, Code, Consumption, Done, Enforce, Enforced, Failure, ForgetTenant, GroupId,
-    Layout, SetFileset, TargetService, TenantConsumption, TenantState,
+    Account, CloseFileset, Code, Consumption, Done, Enforce, Enforced, Failure, ForgetTenant,
+    GroupId, Layout, SetFileset, TargetService, TenantConsumption, TenantId, TenantState,
 };
-use flashweave_reactor::Handle;
+use flashweave_raft_meta::View;
 use futures_util::future::{join_all, try_join_all};
 
-use self::allot::Allotter;
-use self::requests::Requests;
+pub(crate) use self::allot::Allotter;
+pub(crate) use self::requests::Requests;
 use crate::callers::Caller;
 use crate::node::{Node, propose};
 
 /// How long a call waits for this node's replica of the registry. The client must not give up first.
 const CATCH_UP: Duration = Duration::from_secs(1);
 
-pub(crate) struct Tenancy {
-    allotter: Allotter,
-    pub(crate) requests: Requests,
-}
-
-impl Tenancy {
-    pub(crate) fn new(handle: &Handle) -> Self {
-        Self { allotter: Allotter::default(), requests: Requests::new(handle) }
-    }
-}
-
 impl Node {
+    /// What a tenant has in this shard, and lately had in the others.
+    pub(crate) fn whole_account(&self, view: &View, tenant: TenantId) -> Result<Account, Failure> {
+        let mut whole = view.account(tenant)?.unwrap_or_default();
+        for other in self.other_views()? {
+            let Account { files, bytes, clusters, .. } = other.account(tenant)?.unwrap_or_default();
+            whole = Account {
+                files: whole.files + files,
+                bytes: whole.bytes + bytes,
+                clusters: whole.clusters + clusters,
+                ..whole
+            };
+        }
+        Ok(whole)
+    }
     /// Gives new tenants their roots, keeps quotas current, and sees deleted tenants out.
     pub(crate) async fn keep_tenants(&self) -> Result<(), Failure> {
         self.keep_filesets().await?;
         for tenant in self.map()?.tenants.iter().filter(|it| it.state() == TenantState::Closing) {
-            if self.shard.view()?.account(tenant.id)?.is_none_or(|it| it.files + it.clusters == 0) {
+            let account = self.shard.view()?.account(tenant.id)?;
+            if account.is_some_and(|it| it.files + it.clusters == 0) {
                 propose::<Done>(&self.shard, CloseFileset { tenant: tenant.id }).await?;
+            }
+            // A replica that is current has had a tenant's account, if the shard has ever had one.
+            let (report, mut views) = (self.report(), self.other_views()?);
+            views.push(self.shard.view()?);
+            let is_gone =
+                views.drain(..).all(|it| it.account(tenant.id).is_ok_and(|it| it.is_none()));
+            if self.is_first() && is_gone && !report.lagging() {
                 let forget = ForgetTenant { tenant: tenant.id, key_serial: tenant.key_serial };
                 self.quorum.call(GroupId::REGISTRY, forget).await?;
             }
@@ -52,10 +64,17 @@ impl Node {
         for tenant in
             map.tenants.iter().filter(|it| it.has_files() && it.state() == TenantState::Active)
         {
-            let (quota, root_layout) =
+            let (mut quota, root_layout) =
                 (map.quota(tenant), Layout::standard(self.config.default_copies));
-            if view.account(tenant.id)?.is_none_or(|account| account.quota != quota) {
-                changes.push(SetFileset { tenant: tenant.id, root_layout, quota });
+            let (own, whole) = (view.account(tenant.id)?, self.whole_account(&view, tenant.id)?);
+            let elsewhere = |limit: Option<u64>, of: fn(Account) -> u64| {
+                limit.map(|_| of(whole) - own.map_or(0, of)).filter(|&it| it > 0)
+            };
+            quota.bytes_elsewhere = elsewhere(quota.bytes, |it| it.bytes);
+            quota.files_elsewhere = elsewhere(quota.files, |it| it.files);
+            if own.is_none_or(|account| account.quota != quota) {
+                let rootless = (!self.is_first()).then_some(true);
+                changes.push(SetFileset { tenant: tenant.id, root_layout, quota, rootless });
             }
         }
         drop(view);
@@ -79,7 +98,17 @@ impl Node {
             return Err(pending(format!("{} has not heard of it", self.config.name)));
         }
         self.keep_filesets().await?;
+        if !self.is_first() {
+            return Ok(Enforced::default());
+        }
         let map = self.map()?;
+        try_join_all(
+            map.cluster
+                .shard_ids()
+                .skip(1)
+                .map(|it| self.quorum.call(it, Enforce { version, hosts })),
+        )
+        .await?;
         let targets = map.working_targets().map(async |target| {
             let name = &target.info.name;
             let report = self.report_of(target, Duration::MAX).await;
@@ -91,7 +120,7 @@ impl Node {
                 if hosts {
                     self.configure(&map, target).await?;
                 }
-                self.watch(target)?.call(self.tenancy.allotter.of(&map, target)).await
+                self.watch(target)?.call(self.allotter.of(&map, target)).await
             };
             tell.await.map(|_| None).map_err(|failure| pending(format!("target {name}: {failure}")))
         });
@@ -108,12 +137,12 @@ impl Node {
         });
         let (reports, view) = (join_all(reports).await, self.shard.read().await?);
         let tenants = map.living_tenants().filter(|it| caller.sees(it.id)).map(|tenant| {
-            let (metadata_ops, metadata_held_ns) = self.tenancy.requests.totals(tenant.id);
+            let (metadata_ops, metadata_held_ns) = self.requests.totals(tenant.id);
             let targets = reports.iter().flatten().map(|(target, report)| {
                 let served = report.served.iter().find(|it| it.tenant == tenant.id);
                 TargetService { target: *target, served: served.copied().unwrap_or_default() }
             });
-            let account = view.account(tenant.id)?.unwrap_or_default();
+            let account = self.whole_account(&view, tenant.id)?;
             Ok(TenantConsumption {
                 tenant: tenant.id,
                 account,

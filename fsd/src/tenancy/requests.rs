@@ -1,11 +1,11 @@
 //! Counting and timing each tenant's metadata requests, and holding them to its cap.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use flashweave_metrics::{Histogram, Page};
-use flashweave_proto::{Call, ClusterMap, Code, Failure, Owner, Policy, TenantId};
+use flashweave_proto::{Call, ClusterMap, Code, Failure, GroupId, Owner, Policy, TenantId};
 use flashweave_qos::Bucket;
 use flashweave_reactor::Handle;
 
@@ -48,7 +48,7 @@ impl Drop for Timing<'_> {
 }
 
 impl Requests {
-    pub(super) fn new(handle: &Handle) -> Self {
+    pub(crate) fn new(handle: &Handle) -> Self {
         Self { handle: handle.clone(), origin: handle.now(), tenants: RefCell::default() }
     }
 
@@ -129,21 +129,34 @@ fn operations(call: &Call) -> u64 {
         | Rename(_) => 1,
         SetAttributes(_) | SetLayout(_) | SetXattr(_) | Rewrite(_) => 1,
         OpenSession(_) | OpenWriter(_) | OpenHolder(_) | LeaseSegment(_) => 1,
+        CreateFileset(_) | RemoveFileset(_) => 1,
         _ => 0,
     }
 }
 
 impl Node {
+    /// A tenant's cap is divided evenly among the shards that it has filesets in. This node gets the
+    /// parts of those that it leads.
+    fn own_policy(&self, map: &ClusterMap, tenant: TenantId) -> Option<Policy> {
+        let mut policy = map.tenant(tenant)?.policy;
+        if let Some(cap) = &mut policy.max_metadata_ops {
+            let own = map.cluster.nested().filter(|it| it.tenant == Some(tenant));
+            let used = BTreeSet::from_iter(own.map(|it| it.shard).chain([GroupId::ROOT_SHARD]));
+            let led = used
+                .iter()
+                .filter(|it| self.shards.borrow().get(it).is_some_and(|it| it.is_leading()));
+            *cap = (*cap * led.count().max(1) as u64 / used.len() as u64).max(1);
+        }
+        Some(policy)
+    }
+
     /// Waits for a call's turn under its tenant's cap.
     pub(crate) async fn meter_request(&self, owner: Owner, call: &Call) -> Result<(), Failure> {
         let operations @ 1.. = operations(call) else { return Ok(()) };
-        let policy = self
-            .map()
-            .ok()
-            .and_then(|map| Some(map.tenant(owner.tenant)?.policy))
-            .unwrap_or_default();
+        let policy =
+            self.map().ok().and_then(|map| self.own_policy(&map, owner.tenant)).unwrap_or_default();
         let (wait, has_turn) =
-            self.tenancy.requests.book(self.handle.now(), owner.tenant, policy, operations);
+            self.requests.book(self.handle.now(), owner.tenant, policy, operations);
         if !wait.is_zero() {
             self.handle.sleep(wait).await;
         }

@@ -17,6 +17,8 @@ const BATCH_BYTES: usize = 256 << 10;
 /// Nobody waits for a shard's follower to apply, so it lets entries gather, and spares the cores.
 const FOLLOWER_PAUSE: Duration = Duration::from_millis(20);
 
+const PATROL_PAUSE: Duration = Duration::from_millis(100);
+
 impl Group {
     pub(super) async fn apply(self: Rc<Self>) -> Result<Infallible, Error> {
         loop {
@@ -39,6 +41,17 @@ impl Group {
             drop(turn);
             future::yield_now().await;
         }
+    }
+
+    /// Reads slowly through a store that was opened unchecked, so that rot is found while the other
+    /// replicas are good.
+    pub(super) async fn patrol(self: Rc<Self>) -> Result<Infallible, Error> {
+        let mut next = self.store.is_unchecked().then(Vec::new);
+        while let Some(after) = next {
+            self.handle.sleep(PATROL_PAUSE).await;
+            next = self.view()?.export(&after, BATCH_BYTES)?.pop().map(|last| last.key);
+        }
+        future::pending().await
     }
 
     fn next_to_apply(&self) -> Vec<RaftEntry> {

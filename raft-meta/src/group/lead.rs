@@ -33,6 +33,12 @@ impl Group {
         }
     }
 
+    /// The node that leads, as far as this replica knows.
+    pub fn leading_node(&self) -> Option<u64> {
+        let raft = &self.raft.borrow().raft;
+        raft.store().members.get(raft.leader_id).map(|it| it.node)
+    }
+
     /// If this replica leads, has one of `candidates` lead in its place, and waits until that one does.
     /// Proposals are refused meanwhile. It goes on trying, so the caller must set a limit.
     pub async fn hand_over(&self, candidates: &[u64]) {

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use async_lock::Semaphore;
 use event_listener::Event;
-use flashweave_proto::limits::{FEATURE_LEVEL, MAX_CHANGE_BYTES};
+use flashweave_proto::limits::MAX_CHANGE_BYTES;
 use flashweave_proto::{
     Code, Command, Failure, GroupId, LogEntry, LogPosition, Origin, RaftEntry, RaftMessage, Reply,
     SnapshotChunk, StoreIdentity,
@@ -162,7 +162,9 @@ impl Group {
     pub async fn run(self: Rc<Self>) -> Error {
         let persist = self.handle.spawn(self.clone().persist());
         let apply = self.handle.spawn(self.clone().apply());
-        let Err(error) = future::or(future::or(persist, apply), self.drive()).await;
+        let patrol = self.handle.spawn(self.clone().patrol());
+        let Err(error) =
+            future::or(future::or(persist, apply), future::or(self.drive(), patrol)).await;
         self.store.check().err().unwrap_or(error)
     }
 
@@ -246,7 +248,7 @@ impl Group {
         self.check_leading().await?;
         let changes_members = matches!(command, Command::Members(_));
         let entry = LogEntry {
-            feature_level: FEATURE_LEVEL,
+            feature_level: command.level(),
             time_ns: self.handle.unix_nanos(),
             origin,
             command: Some(command),

@@ -8,7 +8,7 @@ mod shard;
 #[cfg(test)]
 mod tests;
 
-use flashweave_proto::limits::FEATURE_LEVEL;
+use flashweave_proto::limits::{FEATURE_LEVEL, SHARD_ID_BITS};
 use flashweave_proto::{Code, Command, Counter, Done, GroupId, LogEntry, Owner, Reply, SessionId};
 
 pub use self::shard::{AllowList, OpenSpace, Window};
@@ -33,6 +33,7 @@ pub(crate) fn apply(
     change.begin_entry(index, entry.time_ns, entry.feature_level);
     change.owner = entry.origin.and_then(|origin| origin.owner);
     let session = entry.origin.map(|origin| origin.session);
+    change.session = session;
     session::once(change, entry.origin, |change| {
         Ok(change
             .atomically(|change| execute(change, group, session, command))?
@@ -72,12 +73,14 @@ pub(crate) fn refound(
     /// Inodes' numbers have too few bits for the clock, so they leap by chance.
     const INODE_LEAP: u64 = 1 << 33;
     change.begin_entry(index, now_ns, FEATURE_LEVEL);
+    change.delete(&keys::version_lead())?;
     if let Some(Counter { value }) = change.get(&keys::counter(Sequence::Inode))? {
         let value = value + INODE_LEAP + random % INODE_LEAP;
         change.put(&keys::counter(Sequence::Inode), &Counter { value })?;
     }
     for sequence in Sequence::UNBOUNDED {
-        let value = change.get(&keys::counter(sequence))?.map_or(0, |last| last.value).max(index);
+        let last = change.get(&keys::counter(sequence))?.map_or(0, |last| last.value);
+        let value = last.max(last >> SHARD_ID_BITS << SHARD_ID_BITS | index);
         change.put(&keys::counter(sequence), &Counter { value })?;
     }
     for record in change.scan(keys::sessions().all(), usize::MAX)? {
@@ -86,6 +89,11 @@ pub(crate) fn refound(
         session::close(change, session)?;
     }
     if group == GroupId::REGISTRY { registry::refound(change) } else { shard::refound(change) }
+}
+
+/// A number that no count which began earlier has reached: none rises by a million a second.
+pub(crate) fn beyond_all_counts(now_ns: i64) -> u64 {
+    now_ns.max(0) as u64 / 1000
 }
 
 /// A number that this sequence has not given before. The first is 1.

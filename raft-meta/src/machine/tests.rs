@@ -9,7 +9,7 @@ use crate::store::{Change, Records, Store, keys};
 use crate::{GroupFiles, machine};
 
 fn open(folder: &tempfile::TempDir) -> Store {
-    Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store).unwrap()
+    Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store, None).unwrap()
 }
 
 fn run(change: &mut Change<'_>, feature_level: u32, command: impl Into<Command>) -> Reply {
@@ -27,14 +27,14 @@ fn write(path: &str, bytes: &[u8]) -> Commit {
 /// Founds a shard with three drives, and leases one cluster of the first.
 fn lease(change: &mut Change<'_>) -> (WriterId, Segment) {
     let mut run = |command: Command| run(change, FEATURE_LEVEL, command);
-    run(InitShard { root_layout: Layout::standard(1) }.into());
+    run(InitShard { root_layout: Layout::standard(1), further: None }.into());
     let share = |n: u64| Share {
         drive: n.into(),
         target: n.into(),
         serial: 1,
         clusters: 8,
         addresses: 8,
-        reserve: None,
+        ..Share::default()
     };
     run(WantShares { shares: (1..=3).map(share).collect() }.into());
     run(Shares { shares: (1..=3).map(share).collect() }.into());
@@ -60,7 +60,7 @@ fn entries_of_the_first_level_store_what_they_always_did_and_later_ones_build_on
     let folder = tempfile::tempdir().unwrap();
     let (store, layout) = (open(&folder), Layout::standard(1));
     let work = |change: &mut Change<'_>| {
-        run(change, 1, InitShard { root_layout: layout.clone() });
+        run(change, 1, InitShard { root_layout: layout.clone(), further: None });
         let at = InodeId::ROOT.into();
         run(
             change,
@@ -94,7 +94,7 @@ fn a_file_takes_names_up_to_its_limit() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(&folder);
     let work = |change: &mut Change<'_>| {
-        run(change, FEATURE_LEVEL, InitShard { root_layout: Layout::standard(1) });
+        run(change, FEATURE_LEVEL, InitShard { root_layout: Layout::standard(1), further: None });
         run(change, FEATURE_LEVEL, write("0", b"x"));
         let mut link = |number: u32| {
             let link = Link { inode: first_file(), to: Location::from_root(number.to_string()) };

@@ -3,10 +3,11 @@
 use std::marker::PhantomData;
 
 use flashweave_proto::{
-    Account, Admission, Blob, BlobId, BlockNamespace, Cluster, Counter, DirectoryEntry, Done,
-    Drive, DriveId, DriveSpace, Extent, Flaws, Garbage, Holder, HolderId, Inode, InodeId, Locks,
-    Members, Response, Scrub, Segment, SegmentId, Session, SessionId, Settings, Strip, Target,
-    TargetId, Tenancy, Tenant, TenantId, Writer, WriterId, Xattrs,
+    Account, Admission, Blob, BlobId, BlockNamespace, Cluster, Counter, Custody, DirectoryEntry,
+    Done, Drive, DriveId, DriveSpace, Extent, FilesetAccount, FilesetId, Flaws, Garbage, Holder,
+    HolderId, Inode, InodeId, LastStep, Locks, Members, Response, Scrub, Segment, SegmentId,
+    Session, SessionId, Settings, Strip, Target, TargetId, Tenancy, Tenant, TenantId, Writer,
+    WriterId, Xattrs,
 };
 
 /// The snapshot epoch that ends the keys of inodes, directory entries, extents and extended
@@ -33,6 +34,8 @@ pub enum Touched {
     Extent(InodeId, u64),
     /// A segment.
     Segment(SegmentId),
+    /// A directory is new, and in a holder's custody.
+    Custody(InodeId),
 }
 
 pub(super) fn touched(key: &[u8], existed: bool) -> Option<Touched> {
@@ -46,6 +49,7 @@ pub(super) fn touched(key: &[u8], existed: bool) -> Option<Touched> {
             (existed || offset > 0).then(|| Touched::Extent(id.into(), offset))
         }
         kind if kind == segments().0[0] => Some(Touched::Segment(id.into())),
+        kind if kind == custodies().0[0] && !existed => Some(Touched::Custody(id.into())),
         kind if kind == holders().0[0] => Some(Touched::Holder(id.into())),
         _ => None,
     }
@@ -67,12 +71,17 @@ impl<V> Key<V> {
         Self(bytes, PhantomData)
     }
 
-    pub(super) fn from_bytes(bytes: &[u8]) -> Self {
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
         Self(bytes.to_vec(), PhantomData)
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &self.0
+    }
+
+    /// A key that starts with this one, and so is of the same type.
+    pub(crate) fn recognise(&self, bytes: &[u8]) -> Option<Self> {
+        bytes.starts_with(&self.0).then(|| Self::from_bytes(bytes))
     }
 
     fn and(self, number: u64) -> Self {
@@ -146,7 +155,10 @@ macro_rules! numbers {
     )*};
 }
 
-numbers!(BlobId, DriveId, HolderId, InodeId, SegmentId, SessionId, TargetId, TenantId, WriterId);
+numbers!(
+    BlobId, DriveId, FilesetId, HolderId, InodeId, SegmentId, SessionId, TargetId, TenantId,
+    WriterId
+);
 
 kinds! {
     0x02: sessions(), session(id: SessionId) -> Session;
@@ -185,6 +197,8 @@ kinds! {
     /// Segments with fewer copies than they should have.
     0x38: short_segments(), short_segment(id: SegmentId) -> SegmentId;
     0x3b: accounts(), account(tenant: TenantId) -> Account;
+    0x3f: custodies(), custody(directory: InodeId) -> Custody;
+    0x3c: filesets(), fileset(id: FilesetId) -> FilesetAccount;
 }
 
 /// What identifiers are counted out for.
@@ -230,6 +244,19 @@ pub(crate) fn scrub() -> Key<Scrub> {
 /// Present while data is being moved to even the drives out.
 pub(crate) fn rebalancing() -> Key<Done> {
     Key::new(0x3a)
+}
+
+pub(crate) fn last_step() -> Key<LastStep> {
+    Key::new(0x3d)
+}
+
+/// How far the versions of files and of allow-lists are ahead of the log's index.
+pub(crate) fn version_lead() -> Key<Counter> {
+    Key::new(0x3e)
+}
+
+pub(crate) fn all_admissions() -> Key<Admission> {
+    Key::new(admissions(TargetId::default()).0[0])
 }
 
 pub(crate) fn cluster() -> Key<Cluster> {

@@ -8,23 +8,23 @@ mod guard;
 pub(crate) mod keys;
 mod records;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use flashweave_proto::{KeyValue, LogPosition, StoreIdentity};
+use flashweave_proto::{KeyValue, LogPosition, SessionId, StoreIdentity};
 use prost::Message;
 use redb::{
     Database, Durability, ReadableDatabase, ReadableTable, TableDefinition, TableError,
     WriteTransaction,
 };
 
-use self::backend::Backend;
+use self::backend::{Backend, Guard};
 pub(crate) use self::records::{Change, Record, Records};
 use crate::{DurableFile, Error};
 
 type Bytes = &'static [u8];
 
 /// Each version has only added kinds of records and fields, so an older store is just relabelled.
-pub const STORE_VERSION: u32 = 4;
+pub const STORE_VERSION: u32 = 5;
 const CACHE_BYTES: usize = 24 << 20;
 const RECORDS: TableDefinition<Bytes, Bytes> = TableDefinition::new("records");
 /// A snapshot, while it arrives.
@@ -35,26 +35,39 @@ const APPLIED: &str = "applied";
 
 pub(crate) struct Store {
     database: Database,
-    rot: Arc<OnceLock<String>>,
+    guard: Arc<Guard>,
+    is_unchecked: bool,
 }
 
 /// The records as they stood at one moment.
 pub struct View {
     table: redb::ReadOnlyTable<Bytes, Bytes>,
+    reader: Option<SessionId>,
 }
 
 impl Store {
-    /// Opens or creates a store, and checks all of it.
-    pub(crate) fn open(file: Arc<dyn DurableFile>) -> Result<Self, Error> {
-        let rot = Arc::<OnceLock<_>>::default();
-        let backend = Backend::new(file, rot.clone());
+    /// Opens or creates a store. It checks all of it, unless `sums` lets each read be checked instead.
+    pub(crate) fn open(
+        file: Arc<dyn DurableFile>,
+        sums: Option<Arc<dyn DurableFile>>,
+    ) -> Result<Self, Error> {
+        let guard = Arc::new(Guard::new(file, sums));
+        let is_unchecked = guard.load().map_err(io_failed)?;
         guard::guarded(move || {
-            let mut database =
-                Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(backend)?;
-            // If this goes back to an earlier checkpoint, the log either makes that good or shows the gap.
-            database.check_integrity()?;
-            Ok(Self { database, rot })
+            let mut database = Database::builder()
+                .set_cache_size(CACHE_BYTES)
+                .create_with_backend(Backend(guard.clone()))?;
+            if !is_unchecked {
+                // If this goes back to an earlier checkpoint, the log either makes that good or shows the gap.
+                database.check_integrity()?;
+            }
+            Ok(Self { database, guard, is_unchecked })
         })
+    }
+
+    /// Whether it was opened without being read.
+    pub(crate) fn is_unchecked(&self) -> bool {
+        self.is_unchecked
     }
 
     /// Whose it is, unless it is blank.
@@ -85,7 +98,7 @@ impl Store {
 
     /// Fails once a read has met a block that has rotted.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        self.rot.get().map_or(Ok(()), |rot| Err(Error::Damaged(rot.clone())))
+        self.guard.rot.get().map_or(Ok(()), |rot| Err(Error::Damaged(rot.clone())))
     }
 
     fn local<M: Message + Default>(&self, key: &str) -> Result<Option<M>, Error> {
@@ -96,7 +109,7 @@ impl Store {
     }
 
     pub(crate) fn view(&self) -> Result<View, Error> {
-        Ok(View { table: self.database.begin_read()?.open_table(RECORDS)? })
+        Ok(View { table: self.database.begin_read()?.open_table(RECORDS)?, reader: None })
     }
 
     /// Changes the records, all or nothing, and notes that they now stand at `applied`.
@@ -107,7 +120,9 @@ impl Store {
     ) -> Result<T, Error> {
         self.write(false, |transaction| {
             set_applied(transaction, applied)?;
-            change(&mut Change::new(transaction.open_table(RECORDS)?))
+            let mut records = Change::new(transaction.open_table(RECORDS)?);
+            let output = change(&mut records)?;
+            records.finish().map(|()| output)
         })
     }
 
@@ -152,11 +167,25 @@ impl Store {
         }
         let output = work(&transaction)?;
         transaction.commit()?;
+        if durable {
+            self.guard.save().map_err(io_failed)?;
+        }
         Ok(output)
     }
 }
 
 impl View {
+    /// Reads every record, which finds any rot.
+    #[cfg(test)]
+    fn read_through(&self) -> Result<(), Error> {
+        self.export(&[], usize::MAX).map(drop)
+    }
+    /// The same, with the directories that are in this session's custody open to it.
+    #[must_use]
+    pub fn read_by(self, session: SessionId) -> Self {
+        Self { reader: Some(session), ..self }
+    }
+
     /// About `max_bytes` of records whose keys are above `after`. None are left if it is empty.
     pub fn export(&self, after: &[u8], max_bytes: usize) -> Result<Vec<KeyValue>, Error> {
         let (mut records, mut bytes) = (Vec::new(), 0);
@@ -173,9 +202,16 @@ impl View {
 }
 
 impl Records for View {
+    fn reader(&self) -> Option<SessionId> {
+        self.reader
+    }
     fn table(&self) -> &impl ReadableTable<Bytes, Bytes> {
         &self.table
     }
+}
+
+fn io_failed(error: std::io::Error) -> Error {
+    Error::Store(redb::Error::Io(error))
 }
 
 fn set_applied(transaction: &WriteTransaction, applied: LogPosition) -> Result<(), Error> {
@@ -183,6 +219,6 @@ fn set_applied(transaction: &WriteTransaction, applied: LogPosition) -> Result<(
     Ok(())
 }
 
-fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Error> {
+pub(crate) fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Error> {
     M::decode(bytes).map_err(|error| Error::Damaged(error.to_string()))
 }

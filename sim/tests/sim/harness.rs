@@ -254,7 +254,13 @@ impl Sim {
         (
             writer,
             self.engine
-                .change(LeaseSegment { writer, layout, wanted_bytes: 4 << 20, avoid: Vec::new() })
+                .change(LeaseSegment {
+                    writer,
+                    layout,
+                    wanted_bytes: 4 << 20,
+                    avoid: Vec::new(),
+                    fileset: None,
+                })
                 .await
                 .unwrap(),
         )

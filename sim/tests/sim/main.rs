@@ -3,7 +3,9 @@
 mod block;
 mod chaos;
 mod compaction;
+mod custody;
 mod drive_rules;
+mod filesets;
 mod harness;
 mod healing;
 mod leases;

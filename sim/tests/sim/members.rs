@@ -28,14 +28,16 @@ async fn check_without_another(sim: &Sim, fsd: Machine, files: &[Vec<u8>]) {
     sim.cluster.check_invariants(fsd);
 }
 
-fn occasion(sim: &Sim) -> Occasion {
+pub(crate) fn occasion(sim: &Sim) -> Occasion {
     Occasion { now_ns: sim.handle.unix_nanos(), random: sim.handle.random() }
 }
 
-async fn take_backup(sim: &Sim) -> Vec<u8> {
+pub(crate) async fn take_backup(sim: &Sim) -> Vec<u8> {
     let mut bytes = Vec::new();
     let mut writer = backup::Writer::new(&mut bytes).unwrap();
-    for group in [GroupId::ROOT_SHARD, GroupId::REGISTRY] {
+    for group in
+        sim.engine.fresh_map().await.unwrap().cluster.shard_ids().chain([GroupId::REGISTRY])
+    {
         let mut next = Some(Vec::new());
         while let Some(after) = next {
             let part =

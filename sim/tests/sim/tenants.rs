@@ -103,6 +103,7 @@ fn another_tenants_writer_and_segment_cannot_be_used() {
         }
         drop(ours.change(EndWriter { writer, confirmed: true }).await);
         let lease = LeaseSegment {
+            fileset: None,
             writer,
             layout: Layout::standard(1),
             wanted_bytes: 1,

@@ -47,11 +47,8 @@ impl Drive {
             return Err(DriveError::TooSmall { actual: Size(bytes), needed: Size(needed) });
         }
         let (generation, catalog) = records.catalog().await?;
-        let volumes: Vec<_> = catalog
-            .namespaces
-            .iter()
-            .map(|entry| Arc::new(Volume::new(entry, clusters.into())))
-            .collect();
+        let volumes: Vec<_> =
+            catalog.namespaces.iter().map(|entry| Arc::new(Volume::new(entry))).collect();
         let mut entries = read_map(&mut records, clusters).await?;
         for block in restore(&mut entries, &volumes, &catalog)? {
             let mut bytes = [0; BLOCK_BYTES];

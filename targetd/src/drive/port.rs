@@ -254,7 +254,7 @@ impl Port {
         let volumes = catalog.namespaces.iter().map(|entry| {
             let volume = match deleted.iter().position(|volume| volume.owner == entry.owner) {
                 Some(at) => deleted.swap_remove(at),
-                None => Arc::new(Volume::new(entry, self.drive.info.clusters)),
+                None => Arc::new(Volume::new(entry)),
             };
             volume.grow(entry.spec.clusters);
             volume

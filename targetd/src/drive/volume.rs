@@ -13,7 +13,21 @@ use super::tally::Tally;
 use crate::caps::Caps;
 use crate::{lock, reservation};
 
-const LEAF_ENTRIES: usize = 4096;
+/// The map is a tree of three levels, which cover an address's 32 bits, and are made when first needed.
+const LEAF_ENTRIES: usize = 1 << 12;
+const BRANCHES: usize = 1 << 10;
+
+type Level<T> = Box<[OnceLock<T>]>;
+
+fn level<T>() -> Level<T> {
+    (0..BRANCHES).map(|_| OnceLock::new()).collect()
+}
+
+/// An address's place on each level.
+fn places(address: u32) -> [usize; 3] {
+    let leaf = address as usize / LEAF_ENTRIES;
+    [leaf / BRANCHES, leaf % BRANCHES, address as usize % LEAF_ENTRIES]
+}
 
 /// One namespace on one drive. Any reactor may look up; changes are made under the drive's map lock.
 pub(crate) struct Volume {
@@ -25,7 +39,7 @@ pub(crate) struct Volume {
     pub(super) owner: u32,
     clusters: AtomicU64,
     /// Each entry is one more than the cluster's number, or zero.
-    leaves: Box<[OnceLock<Box<[AtomicU32]>>]>,
+    map: Level<Level<Box<[AtomicU32]>>>,
     mapped: AtomicU64,
     pub(super) deleted: AtomicBool,
     /// New mappings that must be on the drive before any write is answered, and are not yet.
@@ -37,9 +51,7 @@ pub(crate) struct Volume {
 }
 
 impl Volume {
-    /// A volume that can grow to the size of its drive.
-    pub(super) fn new(entry: &CatalogEntry, drive_clusters: u64) -> Self {
-        let leaves = (entry.spec.clusters.max(drive_clusters) as usize).div_ceil(LEAF_ENTRIES);
+    pub(super) fn new(entry: &CatalogEntry) -> Self {
         let (tally, mapped, deleted, settling, is_reserved, reservations, gate) =
             Default::default();
         let volume = Self {
@@ -49,7 +61,7 @@ impl Volume {
             caps: Arc::default(),
             owner: entry.owner,
             clusters: entry.spec.clusters.into(),
-            leaves: (0..leaves).map(|_| OnceLock::new()).collect(),
+            map: level(),
             mapped,
             deleted,
             settling,
@@ -70,7 +82,7 @@ impl Volume {
     }
 
     pub(super) fn grow(&self, clusters: u64) {
-        self.clusters.fetch_max(clusters.min((self.leaves.len() * LEAF_ENTRIES) as u64), Relaxed);
+        self.clusters.fetch_max(clusters, Relaxed);
     }
 
     pub(crate) fn reservations(&self) -> Reservations {
@@ -112,9 +124,10 @@ impl Volume {
     }
 
     pub(super) fn map(&self, address: u32, cluster: u32) {
-        let leaf = self.leaves[address as usize / LEAF_ENTRIES]
+        let [top, middle, last] = places(address);
+        let leaf = self.map[top].get_or_init(level)[middle]
             .get_or_init(|| (0..LEAF_ENTRIES).map(|_| AtomicU32::new(0)).collect());
-        leaf[address as usize % LEAF_ENTRIES].store(cluster + 1, SeqCst);
+        leaf[last].store(cluster + 1, SeqCst);
         self.mapped.fetch_add(1, Relaxed);
     }
 
@@ -125,6 +138,7 @@ impl Volume {
     }
 
     fn entry(&self, address: u32) -> Option<&AtomicU32> {
-        Some(&self.leaves[address as usize / LEAF_ENTRIES].get()?[address as usize % LEAF_ENTRIES])
+        let [top, middle, last] = places(address);
+        Some(&self.map[top].get()?[middle].get()?[last])
     }
 }

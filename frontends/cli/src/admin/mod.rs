@@ -1,5 +1,6 @@
 //! The commands that look after the cluster's data and change its nodes.
 
+mod fileset;
 mod fsck;
 mod meta;
 mod progress;
@@ -7,6 +8,7 @@ mod repair;
 mod scrub;
 mod target;
 
+pub(crate) use self::fileset::{FilesetCommand, ShardCommand};
 pub(crate) use self::fsck::Fsck;
 pub(crate) use self::meta::MetaCommand;
 pub(crate) use self::progress::{describe_work, show_lost_files};

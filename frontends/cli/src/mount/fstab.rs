@@ -11,13 +11,14 @@ use flashweave_mount::Flag;
 const OWN: [&str; 7] =
     ["log", "log-format", "metadata-cache", "metrics", "timeout", "transport", "wait"];
 /// Each flag, by the word that sets it and the one that clears it.
-const FLAGS: [(Flag, &str, &str); 6] = [
+const FLAGS: [(Flag, &str, &str); 7] = [
     (Flag::ReadOnly, "ro", "rw"),
     (Flag::AllowOther, "allow_other", ""),
     (Flag::Dev, "dev", "nodev"),
     (Flag::Suid, "suid", "nosuid"),
     (Flag::NoExec, "noexec", "exec"),
     (Flag::Sync, "sync", "async"),
+    (Flag::WriteBehind, "write_behind", "nowrite_behind"),
 ];
 /// These are for mount(8) itself, or say what holds anyway.
 const IGNORED: [&str; 16] = [

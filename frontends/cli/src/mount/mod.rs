@@ -36,7 +36,8 @@ pub(crate) struct Mount {
     /// How much memory names, attributes and extents may take: about 500 bytes a file
     #[arg(long, value_name = "SIZE", default_value_t = Size(Options::DEFAULT_CACHE_BYTES as u64))]
     metadata_cache: Size,
-    /// Flags as mount(8) takes them: ro, allow_other, dev, suid, noexec, sync
+    /// Flags as mount(8) takes them: ro, allow_other, dev, suid, noexec, sync. With write_behind, small
+    /// files are made much faster, and those that were closed in its last second are lost if the mount dies
     #[arg(short, long, value_name = "FLAGS", value_delimiter = ',')]
     options: Vec<String>,
     /// Serve Prometheus's metrics on this address, such as 0.0.0.0:9422

@@ -430,8 +430,8 @@ impl Filesystem for Dispatcher {
     }
 
     /// A change to a directory is durable when it returns.
-    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        reply.ok();
+    fn fsyncdir(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        answer!(self, request, reply, |server| server.sync_directory(), done);
     }
 
     fn statfs(&self, request: &Request, node: INodeNo, reply: ReplyStatfs) {

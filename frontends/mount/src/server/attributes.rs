@@ -29,7 +29,7 @@ impl Server {
             Err(error) if error.kind() == ErrorKind::Stale => return Ok(gone().ok_or(error)?),
             found => found?,
         };
-        Ok((self.kernel.lend(), convert::attributes(&found)))
+        Ok((self.kernel.lend(), convert::attributes(self.kernel.root, &found)))
     }
 
     pub(crate) async fn set_attributes(

@@ -301,11 +301,15 @@ impl Server {
         Ok(self.file(handle)?.handle.sync().await?)
     }
 
+    pub(crate) async fn sync_directory(&self) -> Result<()> {
+        Ok(self.vfs.sync_early_files().await?)
+    }
+
     /// A descriptor is closed.
     pub(crate) async fn flush(&self, handle: u64, owner: u64) -> Result<()> {
         let file = self.file(handle)?;
         let unlocked = self.unlock_all(&file, LockOwner::Posix(owner));
-        let synced = if file.access.writes { file.handle.sync().await } else { Ok(()) };
+        let synced = if file.access.writes { file.handle.close().await } else { Ok(()) };
         unlocked.await;
         Ok(synced?)
     }

@@ -52,14 +52,18 @@ impl Server {
 
         for (next, name, inode) in [(1, ".", directory), (2, "..", parent)] {
             if position < next {
-                add(name.as_ref(), &Entry::unlent(convert::blank(convert::node(inode))), next);
+                add(
+                    name.as_ref(),
+                    &Entry::unlent(convert::blank(self.kernel.root.node(inode))),
+                    next,
+                );
             }
         }
         let mut names = vec![after];
         for (next, found) in (DOTS + first + 1..).zip(entries) {
             let entry = match plus {
                 true => self.kernel.entry(directory, &found.name, Some(&found.metadata)),
-                false => Entry::unlent(convert::attributes(&found.metadata)),
+                false => Entry::unlent(convert::attributes(self.kernel.root, &found.metadata)),
             };
             if add(&found.name, &entry, next) {
                 break;

@@ -74,7 +74,7 @@ impl Server {
     }
 
     pub(crate) fn inode(&self, node: fuser::INodeNo) -> u64 {
-        Root(self.vfs.root()).inode(node)
+        self.kernel.root.inode(node)
     }
 
     pub(crate) async fn close(&self) -> flashweave_client::Result<()> {

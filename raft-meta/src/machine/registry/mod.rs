@@ -3,6 +3,7 @@
 //! Every cluster of a drive is reserved, granted, set aside for a block namespace, or spare. That
 //! is why thin namespaces never run out of physical space.
 
+mod filesets;
 mod namespaces;
 mod tenants;
 
@@ -34,6 +35,12 @@ pub(super) fn execute(change: &mut Change<'_>, command: Command) -> Result<Reply
         Command::RevokeKey(revoke) => tenants::revoke_key(change, revoke.key).map(done),
         Command::Policies(policies) => tenants::set_policies(change, &policies).map(Reply::from),
         Command::RequestShares(request) => grant(change, &request).map(Reply::from),
+        Command::AddShard(add) => filesets::add_shard(change, add).map(done),
+        Command::ShardFounded(it) => Ok(done(filesets::shard_founded(change, it.shard)?)),
+        Command::CreateFileset(create) => filesets::create(change, create).map(Reply::from),
+        Command::RemoveFileset(it) => filesets::remove(change, it.root).map(Reply::from),
+        Command::MoveFileset(request) => filesets::relocate(change, request).map(Reply::from),
+        Command::AdvanceWork(advance) => filesets::advance(change, advance).map(done),
         Command::SetService(set) => set_service(change, &set).map(done),
         Command::Settings(wanted) => {
             let settings = change.get(&keys::settings())?.unwrap_or_default().changed(&wanted)?;
@@ -49,6 +56,10 @@ pub(super) fn refound(change: &mut Change<'_>) -> Result<(), Error> {
     for target in change.values(keys::targets().all())? {
         let version = change.index.max(target.version + 1);
         change.put(&keys::target(target.id), &Target { version, ..target })?;
+    }
+    // A shard that was being added has nothing, and is left behind.
+    if let Some(cluster) = change.get(&keys::cluster())? {
+        change.put(&keys::cluster(), &Cluster { founder: None, ..cluster })?;
     }
     tenants::raise_version(change)
 }
@@ -78,6 +89,10 @@ fn set_service(change: &mut Change<'_>, set: &SetService) -> Result<(), Fault> {
 }
 
 impl View {
+    /// The shard map, which is empty before the cluster is founded.
+    pub fn cluster(&self) -> Result<Cluster, Error> {
+        Ok(self.get(&keys::cluster())?.unwrap_or_default())
+    }
     /// All of the registry, or `None` before the cluster is founded.
     pub fn cluster_map(&self) -> Result<Option<ClusterMap>, Error> {
         cluster_map(self)
@@ -106,7 +121,12 @@ fn initialize(change: &mut Change<'_>, id: u64) -> Result<(), Error> {
         &keys::cluster(),
         &Cluster {
             id,
-            filesets: vec![Fileset { root: InodeId::ROOT, shard: GroupId::ROOT_SHARD }],
+            filesets: vec![Fileset {
+                root: InodeId::ROOT,
+                shard: GroupId::ROOT_SHARD,
+                ..Fileset::default()
+            }],
+            ..Cluster::default()
         },
     )
 }
@@ -184,9 +204,9 @@ fn register(change: &mut Change<'_>, info: TargetInfo) -> Result<(), Fault> {
 }
 
 fn grant(change: &mut Change<'_>, request: &RequestShares) -> Result<Shares, Fault> {
-    // A second shard would need addresses of its own in each namespace.
-    if request.shard != GroupId::ROOT_SHARD {
-        return refuse(Code::NotFound, format!("there is no shard {}", request.shard));
+    let cluster = change.require(&keys::cluster())?;
+    if cluster.shard_ids().all(|it| it != request.shard) {
+        return refuse(Code::NotFound, format!("there is no shard {}", request.shard.number()));
     }
     let mut shares = Vec::new();
     for wanted in &request.shares {
@@ -196,9 +216,12 @@ fn grant(change: &mut Change<'_>, request: &RequestShares) -> Result<Shares, Fau
             .extract_if(.., |grant| grant.shard == request.shard)
             .last()
             .unwrap_or_default();
-        let clusters = wanted.clusters.min(drive.spare_clusters());
+        // The strips of a fileset that is moving are held by two shards, which may then have more than there is.
+        let clusters = wanted.clusters.min(drive.spare_clusters()).max(wanted.held());
+        let fair = drive.fair_reserve(cluster.shards()).min(drive.reserve_left_for(request.shard));
+        let reserve = wanted.reserve.map(|held| held.max(fair));
         let grant = if wanted.serial > old.serial {
-            Grant { shard: request.shard, serial: wanted.serial, clusters }
+            Grant { shard: request.shard, serial: wanted.serial, clusters, reserve }
         } else {
             old
         };
@@ -210,7 +233,10 @@ fn grant(change: &mut Change<'_>, request: &RequestShares) -> Result<Shares, Fau
             serial: grant.serial,
             clusters: grant.clusters,
             addresses: drive.address_clusters(),
-            reserve: Some(drive.reserve_clusters()),
+            reserve: Some(grant.reserve.unwrap_or(drive.reserve_clusters())),
+            first_address: Some((request.shard.number() - 1) * drive.address_clusters())
+                .filter(|&it| it > 0),
+            held: None,
         });
     }
     Ok(Shares { shares })

@@ -63,7 +63,8 @@ pub(super) fn create(
     if living.iter().filter(|it| it.has_files()).count() == MAX_TENANTS {
         return refuse(Code::TooLarge, format!("a cluster has at most {MAX_TENANTS} tenants"));
     }
-    if id.value >= InodeId::FILESETS || change.get(&keys::tenant(id))?.is_some() {
+    let is_a_fileset = change.require(&keys::cluster())?.fileset(id.into()).is_some();
+    if id.value >= InodeId::FILESETS || is_a_fileset || change.get(&keys::tenant(id))?.is_some() {
         return refuse(Code::Busy, "the tenant's number is taken");
     }
     change.put(
@@ -84,6 +85,12 @@ pub(super) fn delete(change: &mut Change<'_>, id: TenantId) -> Result<(), Fault>
             Code::NotEmpty,
             format!("it still has block namespace {}; delete that first", namespace.name),
         );
+    }
+    if let Some(fileset) =
+        change.require(&keys::cluster())?.nested().find(|it| it.tenant == Some(id))
+    {
+        let path = String::from_utf8_lossy(fileset.path());
+        return refuse(Code::NotEmpty, format!("it still has fileset {path:?}; remove that first"));
     }
     let (state, key_serial) = (TenantState::Closing.into(), change.index);
     Ok(store_hosts(change, &Tenant { state, keys: Vec::new(), key_serial, ..tenant })?)

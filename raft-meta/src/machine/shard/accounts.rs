@@ -1,7 +1,7 @@
 //! What each tenant has, and its quota. Nothing is counted for a tenant that has no account yet.
 
 use flashweave_config::Size;
-use flashweave_proto::{Account, Code, FileKind, Inode, InodeId, TenantId};
+use flashweave_proto::{Account, Code, FileKind, FilesetId, Inode, InodeId, TenantId};
 
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
@@ -28,10 +28,26 @@ pub(super) fn book(change: &mut Change<'_>, id: InodeId, new: Option<&Inode>) ->
     if old == new {
         return Ok(());
     }
-    edit(change, id.tenant(), |account| {
-        account.files = (account.files + new.0).saturating_sub(old.0);
-        account.bytes = account.bytes.saturating_add(new.1).saturating_sub(old.1);
-    })
+    let book = |files: &mut u64, bytes: &mut u64| {
+        *files = (*files + new.0).saturating_sub(old.0);
+        *bytes = bytes.saturating_add(new.1).saturating_sub(old.1);
+    };
+    let (key, mut tenant) = (keys::fileset(id.fileset()), id.fileset().as_tenant());
+    if let Some(mut nested) = change.get(&key)? {
+        book(&mut nested.files, &mut nested.bytes);
+        change.put(&key, &nested)?;
+        tenant = nested.tenant;
+    }
+    edit(change, tenant, |account| book(&mut account.files, &mut account.bytes))
+}
+
+/// Gives a tenant an account, unless it has one.
+pub(super) fn open(change: &mut Change<'_>, tenant: TenantId) -> Result<Account, Error> {
+    let account = match change.get(&keys::account(tenant))? {
+        Some(account) => account,
+        None => count(change, tenant.into())?,
+    };
+    change.put(&keys::account(tenant), &account).map(|()| account)
 }
 
 /// Refuses space to a tenant, as strips name it, that has been deleted since the space was planned.
@@ -65,12 +81,17 @@ pub(super) fn within_quota<T>(
         return step(change);
     };
     let (output, after) = (step(change)?, change.require(&key)?);
-    let excess = |quota: Option<u64>, before: u64, after: u64| {
-        quota.filter(|&quota| after > before.max(quota))
+    let excess = |quota: Option<u64>, elsewhere: u64, before: u64, after: u64| {
+        quota.filter(|&quota| after > before.max(quota.saturating_sub(elsewhere)))
     };
-    let limit = if let Some(bytes) = excess(after.quota.bytes, before.bytes, after.bytes) {
+    let quota = after.quota;
+    let limit = if let Some(bytes) =
+        excess(quota.bytes, quota.bytes_elsewhere(), before.bytes, after.bytes)
+    {
         format!("the tenant's files may hold {}", Size(bytes))
-    } else if let Some(files) = excess(after.quota.files, before.files, after.files) {
+    } else if let Some(files) =
+        excess(quota.files, quota.files_elsewhere(), before.files, after.files)
+    {
         format!("the tenant may have {files} files and directories")
     } else {
         return Ok(output);
@@ -81,10 +102,9 @@ pub(super) fn within_quota<T>(
     )
 }
 
-/// What a tenant's inodes add up to, by reading all of them.
-pub(super) fn count(records: &impl Records, tenant: TenantId) -> Result<Account, Error> {
-    let range =
-        InodeId::root_of(tenant).value + 1..InodeId::root_of(tenant).value + InodeId::PER_FILESET;
+/// What a fileset's inodes add up to, by reading all of them.
+pub(super) fn count(records: &impl Records, fileset: FilesetId) -> Result<Account, Error> {
+    let range = fileset.inodes().start + 1..fileset.inodes().end;
     records.iter(keys::inodes().within(range))?.try_fold(Account::default(), |sum, inode| {
         Ok(Account {
             files: sum.files + 1,

@@ -63,7 +63,7 @@ pub(super) fn set_xattr(change: &mut Change<'_>, set: SetXattr) -> Result<Inode,
     }
     let all = Some(&all).filter(|all| !all.xattrs.is_empty());
     change.set(&keys::xattrs(inode.id), all)?;
-    inode.xattr_version = all.map(|_| change.index);
+    inode.xattr_version = all.and(Some(inodes::version(change)?));
     inodes::save(change, &mut inode)?;
     Ok(inode)
 }

@@ -1,15 +1,17 @@
 //! Changing what files hold. Size and extents always change together.
 
+use std::collections::BTreeMap;
+
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::file_outcome::Outcome;
 use flashweave_proto::limits::{MAX_FILE_BYTES, MAX_INLINE_BYTES, POSIX_LEVEL};
 use flashweave_proto::piece::Content;
 use flashweave_proto::{
-    Code, Commit, Committed, Extent, FileChange, FileKind, FileOutcome, Inode, InodeId, Piece,
-    SessionId, Truncate,
+    Code, Commit, Committed, Extent, FileChange, FileKind, FileOutcome, FilesetId, Inode, InodeId,
+    Piece, SegmentId, SessionId, Truncate,
 };
 
-use super::{accounts, extents, inodes, locks, path, segments, tree};
+use super::{accounts, custody, extents, inodes, locks, path, segments, tree};
 use crate::Fault;
 use crate::error::refuse;
 use crate::store::{Change, keys};
@@ -27,13 +29,21 @@ pub(super) fn commit(
         })
         .collect();
     leases.dedup();
+    let mut owners = BTreeMap::new();
     for (segment, epoch) in leases {
-        segments::held(change, commit.writer.ok_or(Code::LeaseLost)?, segment, epoch)?;
+        let held = segments::held(change, commit.writer.ok_or(Code::LeaseLost)?, segment, epoch)?;
+        owners.insert(segment, held.owner());
     }
     let mut files = Vec::with_capacity(commit.files.len());
     for file in commit.files {
+        // What was closed before a quota came must not be lost to it.
+        let is_promised = match &file.subject {
+            Some(Subject::Create(it)) if it.early.is_some() => custody::is_own(change, it.at.base)?,
+            _ => false,
+        };
+        let apply = |change: &mut Change<'_>| change_file(change, session, file, &owners);
         let outcome = change.atomically(|change| {
-            accounts::within_quota(change, |change| change_file(change, session, file))
+            if is_promised { apply(change) } else { accounts::within_quota(change, apply) }
         })?;
         files.push(FileOutcome {
             outcome: Some(outcome.map_or_else(Outcome::Failure, Outcome::Inode)),
@@ -46,16 +56,25 @@ fn change_file(
     change: &mut Change<'_>,
     session: Option<SessionId>,
     file: FileChange,
+    owners: &BTreeMap<SegmentId, FilesetId>,
 ) -> Result<Inode, Fault> {
     locks::check_holder(change, file.locked_by)?;
-    let mut inode = match file.subject.ok_or(Code::Invalid)? {
-        Subject::Inode(id) => path::inode(change, id)?,
-        Subject::Create(create) => tree::create(change, session, create)?,
+    let (early, mut inode) = match file.subject.ok_or(Code::Invalid)? {
+        Subject::Inode(id) => (None, path::inode(change, id)?),
+        Subject::Create(create) => (create.early, tree::create(change, session, create)?),
     };
     if !file.pieces.is_empty() {
         check_is_file(&inode)?;
         let base = if file.append { inode.size } else { 0 };
         for piece in file.pieces {
+            if let Some(Content::Blob(new)) = &piece.content
+                && owners.get(&new.place.segment) != Some(&inode.id.fileset())
+            {
+                return refuse(
+                    Code::Invalid,
+                    "a file's data must lie in its own fileset's segments",
+                );
+            }
             write(change, &mut inode, base, piece)?;
         }
         inode.appended = (file.append && change.level >= POSIX_LEVEL).then_some(true);
@@ -63,6 +82,11 @@ fn change_file(
     }
     if let Some(at) = file.publish {
         tree::publish(change, &mut inode, &at)?;
+    }
+    if let Some(early) = early.filter(|it| it.inode == inode.id) {
+        (inode.modified_ns, inode.changed_ns) = (early.modified_ns, early.changed_ns);
+        inode.accessed_ns = Some(early.accessed_ns);
+        change.put(&keys::inode(inode.id), &inode)?;
     }
     Ok(inode)
 }

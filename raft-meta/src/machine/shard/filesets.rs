@@ -12,12 +12,9 @@ use crate::store::{Change, Records, keys};
 use crate::{Error, Fault};
 
 pub(super) fn set(change: &mut Change<'_>, set: SetFileset) -> Result<(), Error> {
-    let account = match change.get(&keys::account(set.tenant))? {
-        Some(account) => account,
-        None => accounts::count(change, set.tenant)?,
-    };
+    let account = accounts::open(change, set.tenant)?;
     let root = InodeId::root_of(set.tenant);
-    if change.get(&keys::inode(root))?.is_none() {
+    if !set.rootless() && change.get(&keys::inode(root))?.is_none() {
         inodes::count(change, 1)?;
         tree::make_root(change, root, set.root_layout)?;
     }
@@ -29,7 +26,9 @@ pub(super) fn close(change: &mut Change<'_>, tenant: TenantId) -> Result<(), Fau
     if account.files + account.clusters > 0 || tenant == TenantId::DEFAULT {
         return refuse(Code::NotEmpty, "the tenant still has files or space");
     }
-    inodes::destroy(change, &change.require(&keys::inode(InodeId::root_of(tenant)))?)?;
+    if let Some(root) = change.get(&keys::inode(InodeId::root_of(tenant)))? {
+        inodes::destroy(change, &root)?;
+    }
     Ok(change.delete(&keys::account(tenant))?)
 }
 

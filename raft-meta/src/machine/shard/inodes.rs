@@ -17,9 +17,14 @@ pub(super) const MODE_BITS: u32 = 0o7777;
 pub(super) fn touch(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
     inode.modified_ns = change.time_ns;
     if change.level >= POSIX_LEVEL && inode.kind() == FileKind::File {
-        inode.data_version = Some(change.index);
+        inode.data_version = Some(version(change)?);
     }
     save(change, inode)
+}
+
+/// The version of what this entry changes. It is above all earlier ones, those from other shards too.
+pub(super) fn version(change: &Change<'_>) -> Result<u64, Error> {
+    Ok(change.index + change.get(&keys::version_lead())?.unwrap_or_default().value)
 }
 
 /// Stores an inode whose attributes have changed.
@@ -89,6 +94,9 @@ pub(super) fn destroy(change: &mut Change<'_>, inode: &Inode) -> Result<(), Erro
     accounts::book(change, inode.id, None)?;
     count(change, -1)?;
     change.delete(&keys::inode(inode.id))?;
+    if inode.kind() == FileKind::Directory {
+        change.delete(&keys::custody(inode.id))?;
+    }
     if inode.xattr_version.is_some() {
         change.delete(&keys::xattrs(inode.id))?;
     }

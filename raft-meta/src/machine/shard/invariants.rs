@@ -3,9 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flashweave_proto::{Account, BlobId, FileKind, InodeId, SegmentId, Strip};
+use flashweave_proto::{
+    Account, BlobId, FileKind, FilesetId, GroupId, Inode, InodeId, SegmentId, Strip, TenantId,
+    Transit,
+};
 
-use super::accounts;
+use super::{accounts, presence};
 use crate::store::{Record, Records, keys};
 use crate::{Error, View};
 
@@ -20,11 +23,29 @@ macro_rules! ensure {
 impl View {
     /// Checks that the records agree with each other, and that no cluster is lost or used twice.
     pub fn check_invariants(&self) -> Result<(), Error> {
-        self.check_tree()?;
-        self.check_attachments()?;
+        // Of a fileset that is moving, only a part of the records may be here.
+        if presence::in_transit(self)?.is_none_or(|(_, transit)| transit == Transit::Frozen) {
+            self.check_tree()?;
+            self.check_attachments()?;
+            self.check_blobs(self.count_references()?)?;
+        }
         self.check_accounts()?;
-        self.check_blobs(self.count_references()?)?;
         self.check_space()
+    }
+
+    /// Checks that a shard has just the filesets that the shard map gives it, but for one that is changing.
+    pub fn check_filesets(&self, shard: GroupId, registry: &Self) -> Result<(), Error> {
+        let cluster = registry.cluster_map()?.unwrap_or_default().cluster;
+        let changing = cluster.pending_work().map(|it| it.fileset.root.fileset());
+        let given = cluster.nested().filter(|it| it.shard == shard).map(|it| it.root.fileset());
+        let present = self.filesets()?.into_iter().map(|it| it.fileset);
+        let is_settled = |it: &FilesetId| Some(*it) != changing;
+        ensure!(
+            given.filter(is_settled).eq(present.filter(is_settled)),
+            "shard {} and the registry disagree on its filesets",
+            shard.number()
+        );
+        Ok(())
     }
 
     /// Checks a shard against a state of the registry that is no older.
@@ -37,7 +58,7 @@ impl View {
         for drive in map.drives.iter().filter(|drive| !drive.is_removed()) {
             let granted: u64 = drive.grants.iter().map(|grant| grant.clusters).sum();
             ensure!(
-                granted <= drive.file_clusters(),
+                granted <= drive.file_clusters() || map.cluster.pending_work().is_some(),
                 "more of {} is granted than it has",
                 map.drive_name(drive.id)
             );
@@ -65,11 +86,15 @@ impl View {
         let mut directories: Vec<_> =
             unreached.extract_if(.., |id, _| id.is_root()).map(|(_, root)| root).collect();
         while let Some(directory) = directories.pop() {
-            let before = directories.len();
+            let (before, mut junctions) = (directories.len(), 0);
             for entry in self.values(keys::entries(directory.id).all())? {
+                if entry.inode.is_root() {
+                    junctions += 1;
+                    continue;
+                }
                 ensure!(
-                    entry.inode.tenant() == directory.id.tenant(),
-                    "directory {} has another tenant's file",
+                    entry.inode.fileset() == directory.id.fileset(),
+                    "directory {} has another fileset's file",
                     directory.id
                 );
                 let child = unreached.get_mut(&entry.inode).filter(|child| child.links > 0);
@@ -90,8 +115,10 @@ impl View {
                 directory.id
             );
             ensure!(
-                directory.links as usize == 2 + children.len(),
-                "directory {} has a wrong count of links",
+                directory.links as usize == 2 + children.len() + junctions
+                    && directory.pins()
+                        == junctions as u32 + children.iter().map(Inode::pins).sum::<u32>(),
+                "directory {} has a wrong count of links or filesets",
                 directory.id
             );
         }
@@ -131,12 +158,21 @@ impl View {
         }
         for record in self.iter(keys::accounts().all())? {
             let Record { key, value: account } = record?;
-            let tenant = key.number(0).into();
-            let counted = Account {
+            let tenant = TenantId::from(key.number(0));
+            let mut counted = Account {
                 clusters: clusters.remove(&tenant).unwrap_or(0),
                 quota: account.quota,
-                ..accounts::count(self, tenant)?
+                ..accounts::count(self, FilesetId::from(tenant))?
             };
+            for nested in self.filesets()?.iter().filter(|it| it.tenant == tenant) {
+                let Account { files, bytes, .. } = accounts::count(self, nested.fileset)?;
+                ensure!(
+                    (files, bytes) == (nested.files, nested.bytes),
+                    "the account of fileset {} is wrong",
+                    nested.fileset
+                );
+                (counted.files, counted.bytes) = (counted.files + files, counted.bytes + bytes);
+            }
             ensure!(account == counted, "the account of tenant {tenant} is wrong");
         }
         ensure!(clusters.is_empty(), "a tenant that is gone has strips");
@@ -191,8 +227,12 @@ impl View {
                 extent.blob_offset + extent.length <= blob.place.length,
                 "inode {id} has an extent beyond its blob"
             );
-            let tenant = self.require(&keys::segment(blob.place.segment))?.tenant();
-            ensure!(tenant == id.tenant(), "inode {id} has an extent in another tenant's segment");
+            let segment = self.require(&keys::segment(blob.place.segment))?;
+            ensure!(
+                segment.owner() == id.fileset()
+                    && segment.tenant() == self.tenant_of(id.fileset())?,
+                "inode {id} has an extent in another fileset's segment"
+            );
             *references.entry(extent.blob).or_default() += 1;
         }
         Ok(references)
@@ -280,10 +320,11 @@ impl View {
             let mut all = [live, garbage, self.values(keys::free_runs(drive).all())?].concat();
             all.sort_by_key(|strip| strip.first_cluster);
             let end = all.iter().try_fold(0, |end, strip| {
-                (strip.first_cluster == end).then_some(end + strip.clusters)
+                (strip.first_cluster >= end).then_some(strip.first_cluster + strip.clusters)
             });
             ensure!(
-                end == Some(space.addresses),
+                end.is_some()
+                    && total(&all) == space.addresses.saturating_add_signed(space.adopted()),
                 "an address of drive {drive} is lost or used twice"
             );
         }

@@ -33,6 +33,7 @@ pub(super) fn end_holder(change: &mut Change<'_>, holder: HolderId) -> Result<()
         locks.retain(|lock| lock.holder != holder);
         store(change, inode, holder, locks)?;
     }
+    super::custody::end_all(change, holder)?;
     change.delete(&keys::holder(holder))
 }
 

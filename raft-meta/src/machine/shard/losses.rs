@@ -46,6 +46,7 @@ impl View {
         let files = files.into_iter().map(|(inode, ranges)| LostFile {
             inode,
             path: paths.remove(&inode),
+            tenant: None,
             ranges: ByteRange::joined(ranges, MAX_RANGES),
         });
         Ok((files.collect(), more))
@@ -70,7 +71,7 @@ impl View {
             let (dead, Ok(geometry)) = (dead_columns(&segment), segment.mirrored()) else {
                 continue;
             };
-            for blob in self.blobs_in(id)? {
+            for blob in self.present_blobs(id)? {
                 let (blob, place) = blob?;
                 let spans = geometry.spans(place.offset, place.footprint() as usize);
                 let away = spans.filter(|span| dead[span.column]);
@@ -91,7 +92,7 @@ impl View {
         Ok(hits)
     }
 
-    /// One path for each of these inodes that has a name.
+    /// One path from its fileset's root, for each of these inodes that has a name.
     fn paths(&self, mut wanted: BTreeSet<InodeId>) -> Result<BTreeMap<InodeId, Vec<u8>>, Error> {
         let (mut paths, mut directories) = (BTreeMap::new(), BTreeMap::new());
         for record in self.iter(keys::all_entries().all())? {
@@ -113,7 +114,7 @@ impl View {
         known: &mut BTreeMap<InodeId, Vec<u8>>,
     ) -> Result<Vec<u8>, Error> {
         let (mut path, mut at) = (Vec::new(), directory);
-        while let Some(parent) = self.require(&keys::inode(at))?.parent {
+        while let Some(parent) = self.require(&keys::inode(at))?.parent.filter(|_| !at.is_root()) {
             if let Some(above) = known.get(&at) {
                 path.splice(..0, above.iter().copied());
                 break;

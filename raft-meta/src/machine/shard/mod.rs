@@ -1,25 +1,31 @@
 //! A shard: the tree of files, and the segments and space that hold their data.
 //!
-//! Each module uses only those after it: `filesets`, `losses`, `rounds`, `mending`, `moving`, `ranges`, `commit`,
-//! `locks`, `attributes`, `tree`, `path`, `inodes`, `extents`, `writers`, `segments`, `space`, `accounts`.
+//! Each module uses only those after it: `steps`, `transfer`, `junctions`, `filesets`, `losses`, `rounds`,
+//! `mending`, `moving`, `ranges`, `commit`, `locks`, `attributes`, `tree`, `path`, `inodes`, `extents`,
+//! `writers`, `segments`, `space`, `accounts`, `custody`, `presence`.
 
 mod accounts;
 mod attributes;
 mod commit;
+mod custody;
 mod extents;
 mod filesets;
 mod inodes;
 mod invariants;
+mod junctions;
 mod locks;
 mod losses;
 mod mending;
 mod moving;
 mod path;
+mod presence;
 mod query;
 mod ranges;
 mod rounds;
 mod segments;
 mod space;
+mod steps;
+mod transfer;
 mod tree;
 mod writers;
 
@@ -56,11 +62,13 @@ pub(super) fn execute(
     session: Option<SessionId>,
     command: Command,
 ) -> Result<Reply, Fault> {
+    presence::check_command(change, &command)?;
     filesets::check_owner(change, &command)?;
     Ok(match command {
         Command::SetFileset(set) => done(filesets::set(change, set)?),
         Command::CloseFileset(close) => done(filesets::close(change, close.tenant)?),
-        Command::InitShard(init) => done(tree::initialize(change, init.root_layout)?),
+        Command::InitShard(init) => done(tree::initialize(change, init)?),
+        Command::FilesetStep(step) => steps::take(change, step)?,
         Command::Commit(commit) => commit::commit(change, session, commit)?.into(),
         Command::Truncate(truncate) => commit::truncate(change, truncate)?.into(),
         Command::Discard(discard) => done(inodes::discard(change, discard.inode)?),
@@ -77,6 +85,8 @@ pub(super) fn execute(
         Command::OpenHolder(_) => locks::open_holder(change, session)?.into(),
         Command::EndHolder(end) => done(locks::end_holder(change, end.holder)?),
         Command::SetLock(set) => done(locks::set(change, set)?),
+        Command::ReserveInodes(reserve) => custody::reserve(change, reserve.beside)?.into(),
+        Command::EndCustody(end) => done(custody::end(change, &end)?),
         Command::Reap(reap) => done(inodes::reap(change, &reap)?),
         Command::Sweep(_) => done(extents::sweep(change)?),
         Command::OpenWriter(_) => writers::open(change, session)?.into(),

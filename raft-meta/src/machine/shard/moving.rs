@@ -35,10 +35,9 @@ impl Window {
 pub(super) fn move_blobs(change: &mut Change<'_>, request: &MoveBlobs) -> Result<(), Fault> {
     let mut sources = BTreeSet::new();
     for &Move { blob: id, from, to } in &request.moves {
-        let tenant = segments::held(change, request.writer, to.place.segment, to.epoch)?.tenant();
+        let owner = segments::held(change, request.writer, to.place.segment, to.epoch)?.owner();
         let source = change.get(&keys::segment(from.segment))?;
-        if to.place.length != from.length || source.is_some_and(|source| source.tenant() != tenant)
-        {
+        if to.place.length != from.length || source.is_some_and(|source| source.owner() != owner) {
             return Err(Code::Invalid.into());
         }
         if let Some(blob) = change.get(&keys::blob(id))?.filter(|blob| blob.place == from) {
@@ -54,7 +53,7 @@ pub(super) fn rewrite(change: &mut Change<'_>, rewrite: Rewrite) -> Result<(), F
     let Rewrite { writer, inode, old, pieces } = rewrite;
     for piece in pieces {
         let Some(Content::Blob(new)) = piece.content else { return Err(Code::Invalid.into()) };
-        if segments::held(change, writer, new.place.segment, new.epoch)?.tenant() != inode.tenant()
+        if segments::held(change, writer, new.place.segment, new.epoch)?.owner() != inode.fileset()
         {
             return Err(Code::Invalid.into());
         }

@@ -1,7 +1,11 @@
 //! From a path to an inode, as POSIX resolves it. A symlink's absolute target starts at the tenant's root.
+//!
+//! A walk ends where it leaves its fileset, and the client goes on from there.
 
 use flashweave_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES, MAX_PATH_BYTES, MAX_SYMLINK_HOPS};
-use flashweave_proto::{Code, FileKind, Inode, InodeId, Location};
+use flashweave_proto::{Code, Failure, FileKind, Inode, InodeId, Location};
+
+use super::{custody, presence};
 
 use crate::error::refuse;
 use crate::store::{Records, keys};
@@ -23,7 +27,15 @@ pub(super) struct Slot {
 }
 
 pub(super) fn inode(records: &impl Records, id: InodeId) -> Result<Inode, Fault> {
-    Ok(records.get(&keys::inode(id))?.ok_or(Code::NotFound)?)
+    presence::check_whole(records, id.fileset())?;
+    match records.get(&keys::inode(id))? {
+        Some(inode) => Ok(inode),
+        None => presence::check_here(records, id.fileset()).and(Err(Code::NotFound.into())),
+    }
+}
+
+pub(super) fn check_together(one: InodeId, other: InodeId) -> Result<(), Fault> {
+    if one.fileset() == other.fileset() { Ok(()) } else { Err(Code::CrossFileset.into()) }
 }
 
 /// The inode at the end of a path, which must exist.
@@ -53,7 +65,17 @@ pub(super) fn resolve(
         if name.len() > MAX_NAME_BYTES {
             return Err(Code::NameTooLong.into());
         }
-        let child = |id| records.require(&keys::inode(id));
+        custody::check_open(records, directory.id)?;
+        let wants_directory = resolved.wants_directory;
+        let enter = |id: InodeId, names: &[Vec<u8>], wants_directory: bool| {
+            if id.fileset() == at.base.fileset() {
+                return Ok(records.require(&keys::inode(id))?);
+            }
+            let mut path = Vec::from_iter(names.iter().rev().map(Vec::as_slice)).join(&b'/');
+            path.extend(wants_directory.then_some(b'/'));
+            Err(Fault::from(Failure::elsewhere(Location { base: id, path })))
+        };
+        let child = |id| enter(id, &names, wants_directory);
         (resolved.inode, resolved.slot) = match name.as_slice() {
             b"." => (Some(directory), None),
             b".." => (Some(child(directory.parent.unwrap_or(directory.id))?), None),
@@ -76,7 +98,8 @@ pub(super) fn resolve(
                     names.extend(names_reversed(&link.inline));
                     (
                         Some(if link.inline.starts_with(b"/") {
-                            child(InodeId::root_of(directory.id.tenant()))?
+                            let tenant = presence::tenant_of(records, directory.id.fileset())?;
+                            enter(InodeId::root_of(tenant), &names, resolved.wants_directory)?
                         } else {
                             directory
                         }),
@@ -108,10 +131,10 @@ pub(super) fn check_path(path: &[u8]) -> Result<(), Fault> {
     Ok(())
 }
 
-/// A directory and those above it, up to but without the root.
+/// A directory and those above it, up to but without its fileset's root.
 pub(super) fn ancestry(records: &impl Records, directory: &Inode) -> Result<Vec<InodeId>, Error> {
     let (mut chain, mut at, mut parent) = (Vec::new(), directory.id, directory.parent);
-    while let Some(above) = parent {
+    while let Some(above) = parent.filter(|_| !at.is_root()) {
         chain.push(at);
         (at, parent) = (above, records.require(&keys::inode(above))?.parent);
     }

@@ -22,9 +22,9 @@ const LISTING_PAGE_ENTRIES: usize = 1024;
 const LISTING_PAGE_BYTES: usize = 1 << 20;
 
 impl View {
-    /// Whether the shard has its root directory.
-    pub fn has_root(&self) -> Result<bool, Error> {
-        Ok(self.get(&keys::inode(InodeId::ROOT))?.is_some())
+    /// Whether the shard has been given its first records.
+    pub fn is_initialized(&self) -> Result<bool, Error> {
+        Ok(self.get(&keys::counter(keys::Sequence::Inode))?.is_some())
     }
 
     /// An inode, and a page of its extents if that is asked for.
@@ -86,6 +86,7 @@ impl View {
         if directory.kind() != FileKind::Directory {
             return Err(Code::NotDirectory.into());
         }
+        super::custody::check_open(self, directory.id)?;
         let (mut entries, mut bytes) = (Vec::new(), 0);
         for record in self.iter(keys::entries_after(directory.id, &list.after))? {
             if entries.len() == LISTING_PAGE_ENTRIES
@@ -95,7 +96,9 @@ impl View {
             }
             let record = record?;
             let name = record.key.name().to_vec();
-            let inode = self.require(&keys::inode(record.value.inode))?;
+            let id = record.value.inode;
+            let inode =
+                if id.is_root() { Inode::junction(id) } else { self.require(&keys::inode(id))? };
             let entry = if list.with_maps() {
                 let FileMap { inode, end, extents, segments, .. } =
                     self.map(inode, 0, FIRST_EXTENTS)?;

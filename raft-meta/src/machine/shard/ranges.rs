@@ -8,7 +8,7 @@ use flashweave_proto::{Allocate, CloneRange, Code, Extent, Inode, InodeId, Stepp
 
 use super::commit::{self, file};
 use super::extents::{self, STEP_EXTENTS};
-use super::{inodes, locks, segments};
+use super::{inodes, locks, path, segments};
 use crate::error::refuse;
 use crate::store::{Change, keys};
 use crate::{Error, Fault};
@@ -34,6 +34,7 @@ pub(super) fn allocate(change: &mut Change<'_>, allocate: Allocate) -> Result<St
 pub(super) fn clone(change: &mut Change<'_>, clone: CloneRange) -> Result<Stepped, Fault> {
     let CloneRange { from, from_offset, to, to_offset, length, locked_by } = clone;
     locks::check_holder(change, locked_by)?;
+    path::check_together(from, to)?;
     let (source, mut inode) = (file(change, from)?, file(change, to)?);
     let length = length.min(source.size.saturating_sub(from_offset));
     if length == 0 {

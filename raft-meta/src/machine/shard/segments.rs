@@ -6,7 +6,7 @@ use flashweave_proto::{
     Blob, BlobId, BlobPlace, Code, DriveId, Seal, Segment, SegmentId, Strip, WriterId,
 };
 
-use super::space;
+use super::{presence, space};
 use crate::error::refuse;
 use crate::machine::next;
 use crate::store::keys::{self, Sequence};
@@ -212,8 +212,16 @@ impl View {
         Ok(ids.map(|record| self.require(&keys::segment(record?.value))))
     }
 
-    /// A segment's blobs, in the order that they lie in.
+    /// A segment's blobs, in the order that they lie in. It is refused while only some may be here.
     pub fn blobs_in(
+        &self,
+        segment: SegmentId,
+    ) -> Result<impl DoubleEndedIterator<Item = Result<(BlobId, BlobPlace), Error>>, Fault> {
+        presence::check_segment(self, segment)?;
+        Ok(self.present_blobs(segment)?)
+    }
+
+    pub(super) fn present_blobs(
         &self,
         segment: SegmentId,
     ) -> Result<impl DoubleEndedIterator<Item = Result<(BlobId, BlobPlace), Error>>, Error> {

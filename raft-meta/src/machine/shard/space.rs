@@ -38,10 +38,16 @@ pub(super) fn want(change: &mut Change<'_>, wishes: &[Share]) -> Result<Shares, 
         });
         space.wanted = wish.clusters.max(space.used);
         space.quota = space.quota.min(space.wanted);
+        let overdrawn = space.used.saturating_sub(space.quota);
+        if let Some(fair) = wish.reserve {
+            space.reserve = Some(space.reserve().min(fair.max(overdrawn)));
+        }
         space.serial += 1;
         space.asking = true;
         change.put(&keys::space(space.drive), &space)?;
-        shares.push(Share { serial: space.serial, clusters: space.wanted, ..*wish });
+        let (reserve, held) =
+            (wish.reserve.and(space.reserve), wish.reserve.and(Some(space.quota)));
+        shares.push(Share { serial: space.serial, clusters: space.wanted, reserve, held, ..*wish });
     }
     Ok(Shares { shares })
 }
@@ -58,7 +64,7 @@ pub(super) fn granted(change: &mut Change<'_>, shares: &[Share]) -> Result<(), E
             change,
             Strip {
                 drive: space.drive,
-                first_cluster: space.addresses,
+                first_cluster: share.first_address() + space.addresses,
                 clusters: addresses - space.addresses,
                 tenant: None,
             },
@@ -100,6 +106,31 @@ pub(super) fn allocate(
     change.put(&keys::space(drive), &DriveSpace { used: space.used + clusters, ..space })?;
     accounts::book_clusters(change, tenant, clusters as i64)?;
     Ok((Strip { clusters, tenant, ..run }, space.target))
+}
+
+/// Takes a strip over from another shard, or with a `sign` of -1 gives it up. The room that is left
+/// stays the same, and any answer that the registry still owes is void.
+pub(super) fn transfer(
+    change: &mut Change<'_>,
+    strip: Strip,
+    target: TargetId,
+    sign: i64,
+) -> Result<(), Error> {
+    let (key, more) = (keys::space(strip.drive), sign * strip.clusters as i64);
+    if more == 0 {
+        return Ok(());
+    }
+    let mut space = change.get(&key)?.unwrap_or(DriveSpace {
+        drive: strip.drive,
+        target,
+        ..DriveSpace::default()
+    });
+    space.used = space.used.saturating_add_signed(more);
+    space.quota = space.quota.saturating_add_signed(more);
+    (space.adopted, space.serial, space.asking) =
+        (Some(space.adopted() + more), space.serial + 1, true);
+    change.put(&key, &space)?;
+    accounts::book_clusters(change, strip.tenant, more)
 }
 
 /// Makes a strip garbage, which still counts as used.

@@ -1,25 +1,35 @@
 //! Names: creating, linking, removing and renaming.
 
-use flashweave_proto::limits::{MAX_LINKS, POSIX_LEVEL};
+use flashweave_proto::limits::{MAX_LINKS, POSIX_LEVEL, SHARD_ID_BITS};
 use flashweave_proto::{
-    Code, Counter, Create, CreateMode, DirectoryEntry, Done, FileKind, Inode, InodeId, Layout,
-    Link, Location, Remove, Rename, SessionId,
+    Code, Counter, Create, CreateMode, DirectoryEntry, Done, FileKind, InitShard, Inode, InodeId,
+    Layout, Link, Location, Remove, Rename, SessionId,
 };
 
+use super::custody;
 use super::inodes::{self, MODE_BITS, save, touch};
 use super::path::{self, Resolved, Slot};
 use crate::error::refuse;
-use crate::machine::next;
+use crate::machine::{beyond_all_counts, next};
 use crate::store::keys::{self, Sequence};
 use crate::store::{Change, Records};
 use crate::{Error, Fault};
 
-pub(super) fn initialize(change: &mut Change<'_>, layout: Layout) -> Result<(), Error> {
-    if change.get(&keys::inode(InodeId::ROOT))?.is_some() {
+pub(super) fn initialize(change: &mut Change<'_>, init: InitShard) -> Result<(), Error> {
+    if change.get(&keys::counter(Sequence::Inode))?.is_some() {
         return Ok(());
     }
     change.put(&keys::counter(Sequence::Inode), &Counter { value: 1 })?;
-    make_root(change, InodeId::ROOT, layout)
+    let Some(shard) = init.further else {
+        return make_root(change, InodeId::ROOT, init.root_layout);
+    };
+    // A restore may have dropped an earlier shard of this number, which the targets still remember.
+    let lead = beyond_all_counts(change.time_ns);
+    change.put(&keys::version_lead(), &Counter { value: lead })?;
+    let first = Counter { value: (shard.number() - 1) << SHARD_ID_BITS | lead };
+    [Sequence::Blob, Sequence::Segment, Sequence::Writer, Sequence::Holder]
+        .into_iter()
+        .try_for_each(|it| change.put(&keys::counter(it), &first))
 }
 
 pub(super) fn make_root(change: &mut Change<'_>, id: InodeId, layout: Layout) -> Result<(), Error> {
@@ -57,7 +67,12 @@ pub(super) fn create(
         }
         (slot, old) => (slot.ok_or(Code::Exists)?, old),
     };
-    let id = slot.directory.id.sibling(next(change, Sequence::Inode)?).ok_or(Code::NoSpace)?;
+    let id = match create.early {
+        Some(early) => {
+            custody::check_reserved(change, slot.directory.id, early.inode).map(|()| early.inode)?
+        }
+        None => slot.directory.id.sibling(next(change, Sequence::Inode)?).ok_or(Code::NoSpace)?,
+    };
     let kept = old.as_ref().filter(|old| old.kind() == kind);
     let (mode, uid, gid) = kept.map_or((create.mode & MODE_BITS, create.uid, create.gid), |old| {
         (old.mode, old.uid, old.gid)
@@ -77,8 +92,8 @@ pub(super) fn create(
     };
     if change.level >= POSIX_LEVEL {
         inode.accessed_ns = Some(change.time_ns);
-        (inode.extent_bytes, inode.data_version) = (Some(0), Some(change.index));
-        if kept.is_none() {
+        (inode.extent_bytes, inode.data_version) = (Some(0), Some(inodes::version(change)?));
+        if kept.is_none() && create.early.is_none() {
             inode.inherit_group(&slot.directory);
         }
     }
@@ -86,6 +101,7 @@ pub(super) fn create(
     if kind == FileKind::Directory {
         path::check_depth(&path::ancestry(change, &slot.directory)?)?;
         inode.links = 2;
+        create.custodian.into_iter().try_for_each(|holder| custody::grant(change, id, holder))?;
     }
     if let Some(target) = create.symlink_target {
         path::check_path(&target)?;
@@ -114,6 +130,7 @@ pub(super) fn publish(
     let Some(session) = inode.staged_by.take() else {
         return refuse(Code::Invalid, "the file already has a name");
     };
+    path::check_together(inode.id, at.base)?;
     let Resolved { slot, inode: old, .. } = path::resolve(change, at, true)?;
     let slot = slot
         .filter(|_| old.as_ref().is_none_or(|old| old.kind() != FileKind::Directory))
@@ -124,6 +141,7 @@ pub(super) fn publish(
 }
 
 pub(super) fn add_link(change: &mut Change<'_>, request: &Link) -> Result<Inode, Fault> {
+    path::check_together(request.inode, request.to.base)?;
     let mut inode = path::inode(change, request.inode)?;
     let slot = match path::resolve(change, &request.to, false)? {
         Resolved { slot: Some(slot), inode: None, wants_directory: false } => slot,
@@ -147,6 +165,13 @@ pub(super) fn add_link(change: &mut Change<'_>, request: &Link) -> Result<Inode,
 }
 
 pub(super) fn remove(change: &mut Change<'_>, remove: &Remove) -> Result<(), Fault> {
+    // So that whoever removes a tree empties a fileset, before it learns that it must stay.
+    if let Resolved { slot: None, inode: Some(root), .. } =
+        path::resolve(change, &remove.at, false)?
+        && is_nested_root(&root)
+    {
+        check_replaceable(change, &root, remove.directory)?;
+    }
     let (slot, inode) = named(change, &remove.at)?;
     check_replaceable(change, &inode, remove.directory)?;
     unlink(change, &slot, &inode)?;
@@ -154,6 +179,7 @@ pub(super) fn remove(change: &mut Change<'_>, remove: &Remove) -> Result<(), Fau
 }
 
 pub(super) fn rename(change: &mut Change<'_>, rename: &Rename) -> Result<(), Fault> {
+    path::check_together(rename.from.base, rename.to.base)?;
     let (from, mut inode) = named(change, &rename.from)?;
     if rename.exchange() {
         return exchange(change, (from, inode), named(change, &rename.to)?);
@@ -193,6 +219,12 @@ fn check_move(change: &Change<'_>, inode: &Inode, to: &Slot) -> Result<(), Fault
     if inode.kind() != FileKind::Directory {
         return Ok(());
     }
+    if inode.pins() > 0 {
+        return refuse(
+            Code::Pinned,
+            "Device or resource busy: a directory with a fileset below it cannot be renamed",
+        );
+    }
     let ancestry = path::ancestry(change, &to.directory)?;
     if ancestry.contains(&inode.id) {
         return refuse(Code::Invalid, "a directory cannot be moved into itself");
@@ -204,6 +236,10 @@ fn check_move(change: &Change<'_>, inode: &Inode, to: &Slot) -> Result<(), Fault
 fn named(change: &Change<'_>, at: &Location) -> Result<(Slot, Inode), Fault> {
     match path::resolve(change, at, false)? {
         Resolved { inode: None, .. } => Err(Code::NotFound.into()),
+        Resolved { slot: None, inode: Some(root), .. } if is_nested_root(&root) => refuse(
+            Code::Pinned,
+            "Device or resource busy: a fileset cannot be renamed, and only `flashweave fileset remove` removes it",
+        ),
         Resolved { slot: None, .. } => {
             refuse(Code::Invalid, "the root, \".\" and \"..\" cannot be removed or renamed")
         }
@@ -211,7 +247,12 @@ fn named(change: &Change<'_>, at: &Location) -> Result<(Slot, Inode), Fault> {
     }
 }
 
+fn is_nested_root(inode: &Inode) -> bool {
+    inode.id.is_root() && inode.parent.is_some()
+}
+
 fn check_replaceable(change: &Change<'_>, inode: &Inode, as_directory: bool) -> Result<(), Fault> {
+    custody::check_open(change, inode.id)?;
     match (inode.kind() == FileKind::Directory, as_directory) {
         (true, false) => Err(Code::IsDirectory.into()),
         (false, true) => Err(Code::NotDirectory.into()),

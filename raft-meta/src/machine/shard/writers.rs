@@ -12,7 +12,7 @@ use flashweave_proto::{
 };
 
 use super::segments::{self, Sent};
-use super::space;
+use super::{inodes, space};
 use crate::error::refuse;
 use crate::machine::{may_use, next};
 use crate::store::keys::{self, Sequence};
@@ -59,18 +59,31 @@ pub(super) fn end(change: &mut Change<'_>, id: WriterId, confirmed: bool) -> Res
 /// Ends the writers that hold a segment on a lost drive. Sealing those segments alone would leave
 /// their tails on the other drives waiting for as long as the writers live.
 pub(super) fn end_on_drive(change: &mut Change<'_>, drive: DriveId) -> Result<(), Error> {
-    holders_on(change, drive)?.into_iter().try_for_each(|writer| end(change, writer, false))
+    end_holding(change, |segment| lies_on(segment, drive))
+}
+
+/// Ends the writers that hold such a segment, and has them fenced.
+pub(super) fn end_holding(
+    change: &mut Change<'_>,
+    is_meant: impl Fn(&Segment) -> bool,
+) -> Result<(), Error> {
+    holders_of(change, is_meant)?.into_iter().try_for_each(|writer| end(change, writer, false))
+}
+
+fn lies_on(segment: &Segment, drive: DriveId) -> bool {
+    segment.strips().any(|strip| strip.drive == drive)
 }
 
 /// Found through the writers, who are few beside a drive's segments.
-fn holders_on(records: &impl Records, drive: DriveId) -> Result<Vec<WriterId>, Error> {
+fn holders_of(
+    records: &impl Records,
+    is_meant: impl Fn(&Segment) -> bool,
+) -> Result<Vec<WriterId>, Error> {
     let mut holders = Vec::new();
     for writer in records.scan(keys::writers().all(), usize::MAX)? {
         for id in records.values(keys::segments_held(writer.key.number(0).into()).all())? {
             let segment = records.require(&keys::segment(id))?;
-            holders.extend(
-                segment.holder.filter(|_| segment.strips().any(|strip| strip.drive == drive)),
-            );
+            holders.extend(segment.holder.filter(|_| is_meant(&segment)));
         }
     }
     Ok(holders)
@@ -97,6 +110,11 @@ pub(super) fn lease(change: &mut Change<'_>, place: &PlaceSegment) -> Result<Seg
         return refuse(Code::Invalid, "a segment needs columns, and strips of whole chunks");
     }
     super::accounts::check_exists(change, place.tenant)?;
+    if let Some(fileset) = place.fileset
+        && super::presence::tenant_of(change, fileset)?.stored() != place.tenant
+    {
+        return Err(Code::NotFound.into());
+    }
     let mut columns = Vec::new();
     for column in &place.columns {
         let mut copies = Vec::new();
@@ -119,6 +137,7 @@ pub(super) fn lease(change: &mut Change<'_>, place: &PlaceSegment) -> Result<Seg
         version: 1,
         holder: Some(place.writer),
         wanted_copies: place.wanted_copies,
+        fileset: place.fileset,
         capacity_bytes: strip_bytes * columns.len() as u64,
         geometry: Some(Geometry::Mirrored(Mirrored { chunk_bytes: place.chunk_bytes, columns })),
         ..Segment::default()
@@ -170,7 +189,7 @@ fn set_admission(
         Some(admission) => change.put(&keys::admission(target, writer), &admission)?,
         None => change.delete(&keys::admission(target, writer))?,
     }
-    change.put(&keys::allow_list_version(target), &Counter { value: change.index })
+    change.put(&keys::allow_list_version(target), &Counter { value: inodes::version(change)? })
 }
 
 /// Garbage on these drives of one target, to which nothing can still arrive.
@@ -201,7 +220,7 @@ fn reclaimable(
 }
 
 impl View {
-    /// The log index at which a target's allow-list last changed.
+    /// It rises whenever a target's allow-list changes.
     pub fn allow_list_version(&self, target: TargetId) -> Result<u64, Error> {
         Ok(self.get(&keys::allow_list_version(target))?.map_or(0, |version| version.value))
     }
@@ -223,7 +242,7 @@ impl View {
 
     /// Whether a writer holds a segment that lies on this drive.
     pub fn has_open_segments(&self, drive: DriveId) -> Result<bool, Error> {
-        Ok(!holders_on(self, drive)?.is_empty())
+        Ok(!holders_of(self, |segment| lies_on(segment, drive))?.is_empty())
     }
 
     /// Whether a writer has not ended, and this caller may use it.

@@ -1,0 +1,162 @@
+//! `fileset` and `shard`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use flashweave_client::Client;
+use flashweave_config::{Name, Size};
+use serde_json::json;
+
+use crate::output::{self, say, table};
+use crate::place::{cluster_path, in_cluster};
+
+/// Manage filesets: subtrees whose metadata each lies in one shard
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  flashweave fileset create fw:/imagenet")]
+pub(crate) enum FilesetCommand {
+    /// Create an empty directory that is a fileset. Renames and hard links cannot cross its border
+    #[command(after_help = "Example:\n  flashweave fileset create fw:/datasets/imagenet")]
+    Create {
+        /// Its parent must exist. From then on, the directories above it cannot be renamed
+        #[arg(value_parser = cluster_path())]
+        path: PathBuf,
+        /// The shard's number [default: the one with the fewest filesets]
+        #[arg(long, value_name = "NUMBER")]
+        shard: Option<u32>,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the filesets, and what each holds. An administrator sees all tenants'
+    #[command(alias = "ls", after_help = "Example:\n  flashweave fileset list --json")]
+    List {
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove a fileset that is empty. `flashweave rm -r` empties one
+    #[command(alias = "rm", after_help = "Example:\n  flashweave fileset remove fw:/scratch")]
+    Remove {
+        /// As `flashweave fileset list` shows it
+        #[arg(value_parser = cluster_path())]
+        path: PathBuf,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Move a fileset's metadata to another shard. Its data stays where it is
+    ///
+    /// Reads go on meanwhile, and changes wait. It does not begin while a file in the fileset is locked,
+    /// or is open and has no name. Once begun, it goes on even if this command is stopped.
+    #[command(
+        alias = "mv",
+        after_help = "Example:\n  flashweave fileset move fw:/imagenet --shard 2"
+    )]
+    Move {
+        /// As `flashweave fileset list` shows it
+        #[arg(value_parser = cluster_path())]
+        path: PathBuf,
+        /// The shard's number
+        #[arg(long, value_name = "NUMBER")]
+        shard: u32,
+        /// Whose it is [default: your own]
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<Name>,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+/// Manage shards: the Raft groups that hold filesets, each led by another metadata node
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  flashweave shard add")]
+pub(crate) enum ShardCommand {
+    /// Add a shard, while the cluster runs. New filesets are spread over all. None can be removed
+    #[command(after_help = "Example:\n  flashweave shard add --total 3")]
+    Add {
+        /// Add as many as it takes to have this many
+        #[arg(long, value_name = "COUNT")]
+        total: Option<u32>,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the shards, and their leaders
+    #[command(alias = "ls", after_help = "Example:\n  flashweave shard list --json")]
+    List {
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+impl FilesetCommand {
+    pub(crate) fn run(self, client: &Client) -> Result<()> {
+        let (path, shard, json) = match self {
+            Self::List { json: true } => return output::json(&client.filesets()?),
+            Self::List { json: false } => return list(client),
+            Self::Create { path, shard, json } => {
+                let shard = client.create_fileset(&path, 0o755, shard)?;
+                (path, Some(shard), json)
+            }
+            Self::Remove { path, json } => {
+                client.remove_fileset(&path)?;
+                (path, None, json)
+            }
+            Self::Move { path, shard, tenant, json } => {
+                let bar = output::progress(None);
+                bar.set_style(indicatif::ProgressStyle::with_template(
+                    "{spinner} moving, for {elapsed}",
+                )?);
+                bar.enable_steady_tick(std::time::Duration::from_millis(200));
+                client.move_fileset(tenant.as_deref(), &path, shard)?;
+                (path, Some(shard), json)
+            }
+        };
+        match shard {
+            _ if json => output::json(&json!({ "path": path.to_string_lossy(), "shard": shard })),
+            Some(shard) => say(format!("Fileset {} is in shard {shard}.", in_cluster(&path))),
+            None => say(format!("Fileset {} is removed.", in_cluster(&path))),
+        }
+    }
+}
+
+fn list(client: &Client) -> Result<()> {
+    let rows = client.filesets()?.into_iter().map(|it| {
+        let moving = it.moving_to.map_or(String::new(), |to| format!(", moving to {to}"));
+        [
+            it.tenant,
+            in_cluster(&it.path),
+            format!("{}{moving}", it.shard),
+            it.files.to_string(),
+            Size(it.bytes).to_string(),
+        ]
+    });
+    table(["TENANT", "PATH", "SHARD", "FILES", "SIZE"], rows)
+}
+
+impl ShardCommand {
+    pub(crate) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Add { total, json: true } => {
+                output::json(&json!({ "shards": client.add_shards(total)? }))
+            }
+            Self::Add { total, json: false } => {
+                say(format!("Shards: {}.", client.add_shards(total)?))
+            }
+            Self::List { json: true } => output::json(&client.shards()?),
+            Self::List { json: false } => {
+                let rows = client.shards()?.into_iter().map(|it| {
+                    [
+                        it.number.to_string(),
+                        it.leader,
+                        it.filesets.to_string(),
+                        it.inodes.to_string(),
+                    ]
+                });
+                table(["SHARD", "LEADER", "FILESETS", "FILES"], rows)
+            }
+        }
+    }
+}

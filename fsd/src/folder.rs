@@ -1,0 +1,73 @@
+//! What a node stores: the files of each of its replicas, in one folder.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use flashweave_proto::GroupId;
+use flashweave_raft_meta::GroupFiles;
+use flashweave_reactor::outwait_predecessor;
+
+use crate::Error;
+
+/// What a node stores.
+#[derive(Clone)]
+pub struct Files {
+    open: Rc<dyn Fn(GroupId) -> Result<GroupFiles, Error>>,
+    opened: Rc<RefCell<BTreeMap<GroupId, GroupFiles>>>,
+}
+
+impl Files {
+    /// Those that `open` opens, or creates, for each group.
+    pub fn new(open: impl Fn(GroupId) -> Result<GroupFiles, Error> + 'static) -> Self {
+        Self { open: Rc::new(open), opened: Rc::default() }
+    }
+
+    pub(crate) fn of(&self, group: GroupId) -> Result<GroupFiles, Error> {
+        let mut opened = self.opened.borrow_mut();
+        let files = opened.remove(&group).map_or_else(|| (self.open)(group), Ok)?;
+        Ok(opened.entry(group).or_insert(files).clone())
+    }
+
+    pub(crate) fn groups(&self) -> Vec<GroupId> {
+        self.opened.borrow().keys().copied().collect()
+    }
+
+    /// Whether nothing that was given these files can still write to them.
+    pub(crate) fn are_let_go(&self) -> bool {
+        let opened = self.opened.borrow();
+        let mut files = opened.values().flat_map(|it| it.logs.iter().chain([&it.store]));
+        files.all(|it| Arc::strong_count(it) == 1)
+    }
+}
+
+/// Whether a node has stored its replicas in this folder.
+pub fn has_state(data_dir: &Path) -> bool {
+    [GroupId::REGISTRY, GroupId::ROOT_SHARD]
+        .iter()
+        .all(|it| GroupFiles::exist(data_dir, &it.name()))
+}
+
+/// Locks a node's folder.
+pub(crate) fn open_folder(folder: &Path) -> Result<(File, Files), Error> {
+    let path = folder.to_owned();
+    let unusable = move |reason| Error::Folder { path: path.clone(), reason };
+    let (lock, folder) = (lock(folder).map_err(&unusable)?, folder.to_owned());
+    Ok((lock, Files::new(move |group| GroupFiles::open(&folder, &group.name()).map_err(&unusable))))
+}
+
+fn lock(folder: &Path) -> io::Result<File> {
+    fs::create_dir_all(folder)?;
+    File::open(folder.parent().unwrap_or(folder))?.sync_all()?;
+    let lock = File::open(folder)?;
+    outwait_predecessor(|| lock.try_lock(), |error| matches!(error, TryLockError::WouldBlock))
+        .map_err(|error| match error {
+            TryLockError::WouldBlock => io::Error::other("it is in use by another fsd"),
+            TryLockError::Error(error) => error,
+        })?;
+    Ok(lock)
+}

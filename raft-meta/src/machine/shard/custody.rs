@@ -1,0 +1,106 @@
+//! Directories in a holder's custody, and the files that it has shown before their commit.
+//!
+//! Custody is given only with a new directory, so no other cache knows anything of its names. From
+//! then on, whoever else comes to them is refused until it has ended.
+
+use flashweave_proto::limits::RESERVED_INODES;
+use flashweave_proto::{Code, Counter, Custody, EndCustody, Failure, HolderId, InodeId, Quota};
+
+use super::presence;
+use crate::error::refuse;
+use crate::machine::may_use;
+use crate::store::keys::{self, Sequence};
+use crate::store::{Change, Records};
+use crate::{Error, Fault, View};
+
+/// Refuses a directory's names to all but its custodian.
+pub(super) fn check_open(records: &impl Records, directory: InodeId) -> Result<(), Fault> {
+    match records.get(&keys::custody(directory))? {
+        Some(custody) if Some(custody.session) != records.reader() => {
+            Err(Failure { onward: Some(directory.into()), ..Code::InCustody.into() }.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A tenant with a quota gets none: its files could be refused after they were closed.
+pub(super) fn grant(
+    change: &mut Change<'_>,
+    directory: InodeId,
+    id: HolderId,
+) -> Result<(), Error> {
+    let holder = change.get(&keys::holder(id))?.filter(|it| Some(it.session) == change.session);
+    match holder {
+        Some(holder) if !has_quota(change, directory)? => {
+            change.put(&keys::custody(directory), &Custody { holder: id, session: holder.session })
+        }
+        _ => Ok(()),
+    }
+}
+
+fn has_quota(records: &impl Records, directory: InodeId) -> Result<bool, Error> {
+    let tenant = presence::tenant_of(records, directory.fileset())?;
+    Ok(records.get(&keys::account(tenant))?.is_some_and(|it| it.quota != Quota::default()))
+}
+
+pub(super) fn is_own(change: &Change<'_>, directory: InodeId) -> Result<bool, Error> {
+    Ok(change.get(&keys::custody(directory))?.is_some_and(|it| Some(it.session) == change.session))
+}
+
+pub(super) fn end(change: &mut Change<'_>, end: &EndCustody) -> Result<(), Error> {
+    if change.get(&keys::holder(end.holder))?.is_some_and(|it| may_use(change.owner, it.owner)) {
+        for &directory in &end.directories {
+            if change.get(&keys::custody(directory))?.is_some_and(|it| it.holder == end.holder) {
+                change.delete(&keys::custody(directory))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn end_all(change: &mut Change<'_>, holder: HolderId) -> Result<(), Error> {
+    let all = change.scan(keys::custodies().all(), usize::MAX)?;
+    all.iter().filter(|it| it.value.holder == holder).try_for_each(|it| change.delete(&it.key))
+}
+
+/// Returns the first number.
+pub(super) fn reserve(change: &mut Change<'_>, beside: InodeId) -> Result<InodeId, Fault> {
+    let last = change.require(&keys::counter(Sequence::Inode))?.value;
+    change.put(&keys::counter(Sequence::Inode), &Counter { value: last + RESERVED_INODES })?;
+    beside.sibling(last + RESERVED_INODES).ok_or(Code::NoSpace)?;
+    Ok(beside.sibling(last + 1).ok_or(Code::NoSpace)?)
+}
+
+/// Refuses a number that a file has, or that the shard may yet give to one.
+pub(super) fn check_reserved(
+    change: &Change<'_>,
+    directory: InodeId,
+    id: InodeId,
+) -> Result<(), Fault> {
+    let last = directory.sibling(change.require(&keys::counter(Sequence::Inode))?.value);
+    let is_given = id > directory.fileset().root() && Some(id) <= last;
+    if !is_given
+        || change.get(&keys::inode(id))?.is_some()
+        || change.get(&keys::doomed_file(id))?.is_some()
+    {
+        return refuse(Code::Invalid, "that inode's number was not set aside");
+    }
+    Ok(())
+}
+
+impl View {
+    /// Who has a directory in custody.
+    pub fn custodian(&self, directory: InodeId) -> Result<Option<HolderId>, Error> {
+        Ok(self.get(&keys::custody(directory))?.map(|it| it.holder))
+    }
+
+    /// The directories in custody whose tenants have got a quota since.
+    pub fn custodies_under_quota(&self) -> Result<Vec<InodeId>, Error> {
+        let mut found = Vec::new();
+        for record in self.iter(keys::custodies().all())? {
+            let directory = record?.key.number(0).into();
+            found.extend(has_quota(self, directory)?.then_some(directory));
+        }
+        Ok(found)
+    }
+}

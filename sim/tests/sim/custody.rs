@@ -1,0 +1,170 @@
+//! Clients that write behind, in directories that they have in custody.
+
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use flashweave_client::vfs::{AttributeChange, NewNode, ROOT, Time, Vfs};
+use flashweave_client::{ErrorKind, FileType, Result};
+use flashweave_proto::{Code, List, Policy, Remove};
+
+use crate::harness::*;
+
+const MACHINE: flashweave_sim::Machine = 100;
+
+fn node(file_type: FileType) -> NewNode {
+    NewNode { file_type, mode: 0o640, uid: 0, gid: 0, device: None, symlink_target: None }
+}
+
+/// A client on a machine of its own, and its new directory `/d`.
+async fn start(sim: &Sim) -> (Rc<Vfs>, u64) {
+    let vfs = Vfs::new(&sim.cluster.client(&sim.world.boot(MACHINE)), MIB);
+    vfs.write_behind();
+    let directory = vfs.create(ROOT, "d".as_ref(), node(FileType::Directory)).await.unwrap();
+    sim.sleep(0.1).await;
+    (vfs, directory)
+}
+
+async fn write(vfs: &Rc<Vfs>, directory: u64, name: &str, data: &[u8]) -> Result<u64> {
+    let inode = vfs.create(directory, name.as_ref(), node(FileType::File)).await?;
+    let file = vfs.open(inode).await?;
+    file.write(Some(0), data).await?;
+    file.close().await.map(|()| inode)
+}
+
+#[test]
+fn files_are_closed_without_a_commit_and_keep_all_that_was_shown_of_them() {
+    simulate(2, TWO_TARGETS, async |sim| {
+        let (vfs, directory) = start(sim).await;
+        write(&vfs, directory, "first", &[1; 9000]).await.unwrap();
+        let (began, mut shown) = (sim.world.elapsed(), Vec::new());
+        for number in 0..50 {
+            let inode = write(
+                &vfs,
+                directory,
+                &number.to_string(),
+                &vec![number; 100 * usize::from(number)],
+            )
+            .await
+            .unwrap();
+            let modified = (number % 2 == 0)
+                .then_some(Time::At(SystemTime::UNIX_EPOCH + Duration::from_secs(7)));
+            let change =
+                AttributeChange { mode: Some(0o600), gid: Some(5), modified, ..Default::default() };
+            vfs.set_attributes(inode, change).await.unwrap();
+            shown.push(vfs.attributes(inode).await.unwrap());
+        }
+        assert_eq!(sim.world.elapsed(), began, "something has waited for the network");
+        let again = vfs.create(directory, "7".as_ref(), node(FileType::File)).await;
+        assert_eq!(again.unwrap_err().kind(), ErrorKind::AlreadyExists);
+        for (number, shown) in shown.into_iter().enumerate() {
+            assert_eq!(
+                sim.get(&format!("/d/{number}")).await.unwrap(),
+                vec![number as u8; 100 * number]
+            );
+            let it = sim.map_of(&format!("/d/{number}")).await.inode;
+            let stored = flashweave_client::Metadata::from(it.clone());
+            assert_eq!(
+                (it.id.value, it.mode, it.gid, it.modified_ns == 7_000_000_000),
+                (shown.inode, 0o600, 5, number % 2 == 0)
+            );
+            assert_eq!(
+                (stored.size, stored.modified, stored.changed),
+                (shown.size, shown.modified, shown.changed)
+            );
+        }
+        sim.cycle_power(&sim.cluster.fsds()).await;
+        sim.cluster.check_invariants(sim.leader().await);
+    });
+}
+
+#[test]
+fn whatever_another_client_does_next_finds_every_closed_file_even_in_a_failover() {
+    simulate(24, TWO_TARGETS, async |sim| {
+        let (vfs, directory) = start(sim).await;
+        let leader = sim.leader().await;
+        write(&vfs, directory, "x", &[1; 9000]).await.unwrap();
+        if sim.world.one_in(2) {
+            sim.cluster.kill(leader);
+        }
+        match sim.world.pick(0..4) {
+            0 => assert_eq!(
+                sim.engine
+                    .query(List { at: at("/d"), ..List::default() })
+                    .await
+                    .unwrap()
+                    .entries
+                    .len(),
+                1
+            ),
+            1 => assert_eq!(
+                code(sim.engine.change(Remove { at: at("/d"), directory: true }).await),
+                Some(Code::NotEmpty)
+            ),
+            2 => {
+                let create = flashweave_proto::Create { at: at("/d/x"), ..Default::default() };
+                assert_eq!(code(sim.engine.create(create).await), Some(Code::Exists));
+            }
+            _ => {
+                let other = Vfs::new(&sim.cluster.client(&sim.handle), MIB);
+                assert_eq!(
+                    other.lookup(directory, "x".as_ref()).await.unwrap().unwrap().size,
+                    9000
+                );
+            }
+        }
+        assert_eq!(sim.get("/d/x").await.unwrap(), [1; 9000]);
+        // The custody is over, and its holder knows that.
+        sim.put("/d/y", b"theirs").await.unwrap();
+        assert_eq!(
+            write(&vfs, directory, "y", b"ours").await.unwrap_err().kind(),
+            ErrorKind::AlreadyExists
+        );
+        write(&vfs, directory, "z", b"ours").await.unwrap();
+        sim.world.kill(MACHINE);
+        assert_eq!(sim.get("/d/z").await.unwrap(), b"ours");
+    });
+}
+
+#[test]
+fn a_dead_holder_has_lost_only_what_was_not_synced_and_holds_others_up_for_one_lease() {
+    simulate(4, TWO_TARGETS, async |sim| {
+        let (vfs, directory) = start(sim).await;
+        write(&vfs, directory, "old", &[1; 9000]).await.unwrap();
+        sim.sleep(1.0).await;
+        let synced = write(&vfs, directory, "synced", &[2; 9000]).await.unwrap();
+        vfs.open(synced).await.unwrap().sync().await.unwrap();
+        write(&vfs, directory, "last", &[3; 9000]).await.unwrap();
+        sim.world.kill(MACHINE);
+        let died = sim.world.elapsed();
+        assert_eq!(sim.get("/d/old").await.unwrap(), [1; 9000]);
+        assert!(sim.world.elapsed() - died < Duration::from_secs(7));
+        assert_eq!(sim.get("/d/synced").await.unwrap(), [2; 9000]);
+        assert_eq!(code(sim.get("/d/last").await), Some(Code::NotFound));
+    });
+}
+
+#[test]
+fn a_full_pool_and_a_quota_fail_the_close_and_no_file_that_was_closed() {
+    simulate(4, TWO_TARGETS, async |sim| {
+        let (vfs, directory) = start(sim).await;
+        let (has_quota, mut closed) = (sim.world.one_in(2), 0);
+        let refusal = loop {
+            if has_quota && closed == 5 {
+                sim.apply(&[(
+                    "default",
+                    Policy { capacity_bytes: Some(MIB as u64), ..Policy::default() },
+                )])
+                .await;
+            }
+            match write(&vfs, directory, &closed.to_string(), &[closed; 500_000]).await {
+                Ok(_) => closed += 1,
+                Err(error) => break error.kind(),
+            }
+            sim.sleep(0.02).await;
+        };
+        assert_eq!(refusal, if has_quota { ErrorKind::QuotaExceeded } else { ErrorKind::NoSpace });
+        for number in 0..closed {
+            assert!(sim.get(&format!("/d/{number}")).await.unwrap() == [number; 500_000]);
+        }
+    });
+}
