@@ -2,9 +2,11 @@
 """Measure a directory under the I/O patterns of model training.
 
     bench/ai_workloads.py DIR [--json FILE] [--scale N] [--only PHASE ...] [--drop all|client]
+                              [--tree DIR]
 
 Phases: shards (large sequential reads), checkpoint (write, fsync, rename, restore),
-epoch (shuffled 110 KiB files), random (O_DIRECT reads, needs fio), metadata.
+epoch (shuffled 110 KiB files), random (O_DIRECT reads, needs fio), metadata,
+untar (tar x of the first 2,000 files of a source tree).
 Every byte read is verified. Everything written goes in a temporary folder under DIR.
 
 Caches are dropped before each read phase. "--drop all" (needs root) empties this machine's
@@ -39,6 +41,8 @@ WORKERS = 8
 SHARDS = 4
 RANDOM_SECONDS = 2
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
+# Go's source, which scripts/test fetches.
+TREE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "flashweave-tests/tree"
 NOISE = random.Random(0).randbytes(MIB)
 
 T = TypeVar("T")
@@ -93,6 +97,7 @@ class Run:
     folder: Path
     scale: float
     drop: str
+    tree: Path
 
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))
@@ -137,6 +142,14 @@ def shards(run: Run) -> Iterator[Metric]:
     yield Metric(f"shard read, {SHARDS} streams", SHARDS * size_mib / elapsed, "MiB/s")
 
 
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
 def checkpoint(run: Run) -> Iterator[Metric]:
     size_mib = run.scaled(512)
     draft = DataFile(run.folder / "model.tmp", 1, size_mib * MIB)
@@ -145,11 +158,7 @@ def checkpoint(run: Run) -> Iterator[Metric]:
     start = time.monotonic()
     draft.write(fsync=True)
     draft.path.replace(final.path)
-    folder = os.open(run.folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync_folder(run.folder)
     yield Metric("checkpoint write+fsync+rename", size_mib / (time.monotonic() - start), "MiB/s")
     run.drop_caches([final.path])
     start = time.monotonic()
@@ -222,12 +231,41 @@ def metadata(run: Run) -> Iterator[Metric]:
     yield Metric("unlink", len(paths) / in_parallel(os.unlink, paths)[0], "ops/s")
 
 
+def tar(folder: Path, *options: str, names: bytes = b"") -> None:
+    command = ["tar", f"--directory={folder}", *options]
+    done = subprocess.run(command, input=names, capture_output=True, check=False)
+    if done.returncode:
+        said = (done.stdout + done.stderr).decode(errors="replace")
+        raise WorkloadError(f"tar failed in {folder}: {said.strip()[:500]}")
+
+
+def untar(run: Run) -> Iterator[Metric]:
+    found = (it for it in run.tree.rglob("*") if it.is_file() and not it.is_symlink())
+    files = sorted(it.relative_to(run.tree) for it in found)[: run.scaled(2000)]
+    if not files:
+        raise WorkloadError(f"{run.tree} has no files")
+    folders = {parent for file in files for parent in file.parents[:-1]}
+    names = b"\0".join(map(os.fsencode, sorted([*folders, *files])))
+    with tempfile.NamedTemporaryFile(suffix=".tar") as file:
+        archive, owner = f"--file={file.name}", (f"--owner={os.getuid()}", f"--group={os.getgid()}")
+        listed = ("--no-recursion", "--null", "--files-from=-")
+        tar(run.tree, "--create", archive, *owner, *listed, names=names)
+        start = time.monotonic()
+        tar(run.folder, "--extract", "--preserve-permissions", archive)
+        sync_folder(run.folder)
+        elapsed = time.monotonic() - start
+        run.drop_caches([run.folder / it for it in files])
+        tar(run.folder, "--compare", archive)
+    yield Metric("tar x of a source tree", len(files) / elapsed, "files/s")
+
+
 PHASES: dict[str, Callable[[Run], Iterator[Metric]]] = {
     "shards": shards,
     "checkpoint": checkpoint,
     "epoch": epoch,
     "random": random_reads,
     "metadata": metadata,
+    "untar": untar,
 }
 
 
@@ -241,6 +279,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--scale", type=float, default=1.0, help="multiply sizes and file counts")
     parser.add_argument("--only", nargs="+", choices=PHASES, default=list(PHASES), metavar="PHASE")
     parser.add_argument("--drop", choices=("all", "client"), default=default_drop)
+    parser.add_argument("--tree", type=Path, default=TREE, metavar="DIR", help="for untar")
     arguments = parser.parse_args()
     if not arguments.directory.is_dir():
         parser.error(f"{arguments.directory} is not a directory")
@@ -248,6 +287,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--scale must be positive")
     if "random" in arguments.only and not shutil.which("fio"):
         parser.error("the random phase needs fio")
+    if "untar" in arguments.only and not arguments.tree.is_dir():
+        parser.error(f"{arguments.tree} is missing: scripts/test fetches it, or pass --tree")
     return arguments
 
 
@@ -257,7 +298,8 @@ def main() -> None:
     metrics = []
     for phase in arguments.only:
         with tempfile.TemporaryDirectory(prefix=f"ai-{phase}-", dir=arguments.directory) as folder:
-            for metric in PHASES[phase](Run(Path(folder), arguments.scale, arguments.drop)):
+            run = Run(Path(folder), arguments.scale, arguments.drop, arguments.tree)
+            for metric in PHASES[phase](run):
                 print(f"{metric.name:<32}{metric.value:>12,.0f} {metric.unit}", flush=True)
                 metrics.append(metric)
     seconds = time.monotonic() - start

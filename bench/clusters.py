@@ -1,11 +1,15 @@
-"""A cluster of ours and one of MooseFS, each for the length of a `with` block."""
+"""Our cluster, MooseFS and a pass-through FUSE, each for the length of a `with` block."""
 
+import json
+import os
+import resource
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from pairs import FLASHWEAVE, run
 
@@ -13,10 +17,11 @@ from pairs import FLASHWEAVE, run
 ADDRESS = "192.0.2.1"
 # Both sides free deleted space in the background, which must not run into the next measurement.
 SETTLE_SECONDS = 3
+FUSE_EXAMPLES = Path("/usr/share/doc/libfuse3-dev/examples")
 
 
-def wait_until(what: str, condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 60
+def wait_until(what: str, condition: Callable[[], bool], seconds: float = 60) -> None:
+    deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             sys.exit(f"timed out waiting for {what}")
@@ -75,14 +80,72 @@ def moosefs(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def flashweave(folder: Path, targets: int, meta: int = 3) -> Iterator[Path]:
+def flashweave(folder: Path, targets: int, meta: int = 3, drive: str = "file") -> Iterator[Path]:
     lab = folder / "lab"
     try:
         shape = ("--targets", str(targets), "--meta", str(meta), "--drive-size", "8GiB")
-        run(FLASHWEAVE, "up", "--dir", lab, *shape)
+        run(FLASHWEAVE, "up", "--dir", lab, *shape, "--drive", drive)
         yield lab
     finally:
         run(FLASHWEAVE, "down", "--dir", lab)
+
+
+@contextmanager
+def mounted(lab: Path, mount: Path, *options: str) -> Iterator[Path]:
+    mount.mkdir()
+    run(FLASHWEAVE, "mount", "--cluster", lab, "--log", mount.with_suffix(".log"), *options, mount)
+    try:
+        yield mount
+    finally:
+        run(FLASHWEAVE, "unmount", "--lazy", mount)
+
+
+@contextmanager
+def pass_through(folder: Path, like: Path) -> Iterator[Path]:
+    """libfuse's example over one local copy, with the read-ahead of the mount `like`.
+
+    It has no network, checksums or durable closes, so it shows what FUSE itself allows.
+    """
+
+    def read_ahead(mount: Path) -> Path:
+        device = mount.stat().st_dev
+        return Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb")
+
+    program, source, mount = (folder / f"pass-{it}" for it in ("program", "source", "mount"))
+    flags = run("pkg-config", "fuse3", "--cflags", "--libs").split()
+    code = Path(__file__).with_name("pass_through.c")
+    run("cc", "-O2", "-I", FUSE_EXAMPLES, code, "-o", program, *flags)
+    source.mkdir()
+    mount.mkdir()
+    # It keeps a descriptor for each file that the kernel knows.
+    allow_all_descriptors()
+    options = f"source={source},cache=always,writeback"
+    with subprocess.Popen([program, "-f", "-o", options, mount]) as child, ExitStack() as stack:
+        stack.callback(child.kill)
+        wait_until("the pass-through mount", mount.is_mount)
+        stack.callback(run, "umount", "--lazy", mount)
+        read_ahead(mount).write_text(read_ahead(like).read_text())
+        yield mount
+
+
+def ask(lab: Path, *arguments: str | Path) -> Any:
+    """The report of one of our commands."""
+    return json.loads(run(FLASHWEAVE, "--cluster", lab, *arguments, "--json"))
+
+
+def bench(lab: Path, *arguments: str | Path) -> dict[str, Any]:
+    """The phases of `flashweave bench`, by name."""
+    return {it["name"]: it for it in ask(lab, "bench", *arguments)["results"]}
+
+
+def allow_all_descriptors() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def drop_caches() -> None:
+    os.sync()
+    Path("/proc/sys/vm/drop_caches").write_text("3")
 
 
 def settle() -> None:

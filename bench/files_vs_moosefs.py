@@ -21,7 +21,8 @@ from pairs import FLASHWEAVE, Pairs, enter_private_network, header, in_turn, run
 
 def bench(arguments: argparse.Namespace, *place: str | Path) -> dict[str, float]:
     work = ("--work", arguments.work, "--size", arguments.size, "--drop-caches", "--json")
-    results = json.loads(run(FLASHWEAVE, "bench", *place, *work))["results"]
+    streams = f"--streams={arguments.streams}"
+    results = json.loads(run(FLASHWEAVE, "bench", *place, *work, streams))["results"]
     settle()
     return {result["name"]: result["bytes_per_second"] / 2**20 for result in results}
 
@@ -30,7 +31,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--starts", type=int, default=3, help="fresh starts of both clusters")
     parser.add_argument("--pairs", type=int, default=3, help="pairs of runs in each start")
-    parser.add_argument("--size", default="1GiB", help="of the large file")
+    parser.add_argument("--size", default="1GiB", help="of the large files together")
+    parser.add_argument("--streams", type=int, default=1, help="large files at once; shards are 4")
     parser.add_argument("--work", default="stream", help="as for flashweave bench")
     parser.add_argument("--targets", type=int, default=2, help="ours; MooseFS has two servers")
     parser.add_argument("--dir", default="/var/tmp", help="where both keep their data")

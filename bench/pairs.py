@@ -3,18 +3,21 @@
 The sides take turns, in alternating order, and the result is the median of the pairs' ratios.
 """
 
+import argparse
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
 
-FLASHWEAVE = Path(__file__).resolve().parent.parent / "target/release/flashweave"
+RELEASE = Path(__file__).resolve().parent.parent / "target/release"
+# The variable names another build's folder, such as target/debug.
+FLASHWEAVE = Path(os.environ.get("FLASHWEAVE_BENCH_BUILD", RELEASE)).resolve() / "flashweave"
 INSIDE = "FLASHWEAVE_BENCH_NETNS"
 
 
@@ -39,13 +42,13 @@ class Pairs:
         )
 
 
-def header(peer: str) -> str:
-    return f"| Case | Flashweave | {peer} | Ratio | Range |\n|---|---|---|---|---|"
+def header(peer: str, ours: str = "Flashweave") -> str:
+    return f"| Case | {ours} | {peer} | Ratio | Range |\n|---|---|---|---|---|"
 
 
-def print_table(peer: str, results: dict[tuple[str, str], Pairs]) -> None:
+def print_table(peer: str, results: dict[tuple[str, str], Pairs], ours: str = "Flashweave") -> None:
     """`results` are by name and unit."""
-    print(header(peer))
+    print(header(peer, ours))
     for (name, unit), pairs in results.items():
         print(pairs.row(name, unit))
 
@@ -56,6 +59,20 @@ def in_turn(number: int, ours: Callable[[], T], theirs: Callable[[], T]) -> tupl
         second = theirs()
         return ours(), second
     return ours(), theirs()
+
+
+def in_rotation(number: int, sides: Sequence[Callable[[], T]]) -> list[T]:
+    """As `in_turn`, for any number of sides."""
+    order = [(number + at) % len(sides) for at in range(len(sides))]
+    results = {at: sides[at]() for at in order}
+    return [results[at] for at in range(len(sides))]
+
+
+def positive(text: str) -> int:
+    """The type of an option that counts."""
+    if (count := int(text)) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return count
 
 
 def run(*command: str | Path) -> str:

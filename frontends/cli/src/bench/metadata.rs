@@ -1,0 +1,51 @@
+//! Empty files, in one directory for each host.
+
+use anyhow::{Result, ensure};
+
+use super::run::{Plan, Run, share_out};
+use super::tally::Tally;
+use crate::side::{Kind, Whole};
+
+const BATCH_FILES: usize = 512;
+
+pub(super) fn measure(run: &mut Run) -> Result<()> {
+    let (side, threads, count) = (run.side, run.settings.threads, run.settings.files as usize);
+    let directory = run.directory("empty")?;
+    let path = |number: usize| directory.join(format!("file-{number:07}"));
+    let plan = |name, timed, reads| Plan { name, timed, reads, bytes: None };
+    // Small enough to keep every thread busy.
+    let batch = BATCH_FILES.min(count.div_ceil(threads.into()));
+    run.time(plan("create", "a batch of up to 512 files", false), |tally| {
+        share_out(threads, count.div_ceil(batch), |number| {
+            let paths: Vec<_> = (number * batch..count).take(batch).map(path).collect();
+            let files: Vec<_> =
+                paths.iter().map(|path| Whole { path, data: &[], mode: 0o644 }).collect();
+            tally.time(|| side.write_many(&files)).into_iter().map(|it| Ok(it.map(|()| 1)?)).sum()
+        })
+    })?;
+    let mut order = Vec::from_iter(0..count);
+    fastrand::shuffle(&mut order);
+    run.time(plan("stat", "a file", true), |tally| {
+        share_out(threads, count, |turn| {
+            let path = path(order[turn]);
+            let info = tally.time(|| side.info(&path, false))?;
+            ensure!(
+                info.kind == Kind::File && info.size == 0,
+                "{} is not an empty file",
+                side.show(&path)
+            );
+            Ok(1)
+        })
+    })?;
+    run.time(plan("list", "the directory, with attributes", true), |tally| {
+        let listed = tally.time(|| side.list(&directory))?.len();
+        ensure!(listed == count, "{} lists {listed} files, not {count}", side.show(&directory));
+        Ok(count as u64)
+    })?;
+    run.time(plan("remove", "a file", false), |tally| {
+        share_out(threads, count, |number| {
+            Ok(tally.time(|| side.remove_file(&path(number))).map(|()| 1)?)
+        })
+    })?;
+    run.clear("empty")
+}

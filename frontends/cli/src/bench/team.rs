@@ -1,0 +1,213 @@
+//! Hosts that measure together. They meet through the directory that they measure, so they need no
+//! port, and no launcher in particular.
+//!
+//! A host's number is that of the first `host-N` that it manages to create. At each meeting, host 0
+//! waits for a mark from each of the others, and they all wait for its one mark, which has the time to go on at.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::pattern::Pattern;
+use crate::interrupt;
+use crate::side::{Side, Whole};
+
+/// Those that wait must not slow those that still measure, so up to a point more hosts each look less often.
+const POLL_FOR_EACH_HOST: Duration = Duration::from_millis(2);
+const POLLS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
+const POLLS_TO_A_LOOK_FOR_FAILURE: u32 = 10;
+const FAILED: &str = "failed";
+const RELEASES_DIFFER: &str = "the hosts' releases differ";
+
+/// This host, among the others. Unless it has finished, dropping it tells them that it has failed.
+pub(super) struct Team<'a> {
+    side: &'a dyn Side,
+    root: PathBuf,
+    seed: u64,
+    hosts: usize,
+    number: usize,
+    patience: Duration,
+    meetings: usize,
+    is_finished: bool,
+}
+
+impl<'a> Team<'a> {
+    pub(super) fn join(
+        side: &'a dyn Side,
+        directory: &Path,
+        name: &str,
+        hosts: u16,
+        patience: Duration,
+    ) -> Result<Self> {
+        let (root, hosts) = (directory.join(format!("flashweave-bench-{name}")), hosts.into());
+        is_new(side.create_dir(&root, 0o755))?;
+        for number in 0..hosts {
+            if is_new(side.create_dir(&root.join(format!("host-{number}")), 0o755))? {
+                let seed =
+                    name.bytes().fold(0, |seed: u64, byte| seed.rotate_left(7) ^ u64::from(byte));
+                return Ok(Self {
+                    side,
+                    root,
+                    seed,
+                    hosts,
+                    number,
+                    patience,
+                    meetings: 0,
+                    is_finished: false,
+                });
+            }
+        }
+        bail!(
+            "run {name} already has all of its hosts; if {} is left over, remove it",
+            side.show(&root)
+        )
+    }
+
+    /// Fails unless this host has the same settings as the first.
+    pub(super) fn agree(&mut self, settings: &str) -> Result<()> {
+        if self.hosts == 1 {
+            return Ok(());
+        } else if self.number == 0 {
+            self.write("settings", settings.as_bytes())?;
+        }
+        self.await_mark("settings", 0)?;
+        let first = String::from_utf8(self.read("settings")?)?;
+        ensure!(
+            first == settings,
+            "the hosts' options differ: this one has {settings}, and the first {first}"
+        );
+        Ok(())
+    }
+
+    pub(super) fn number(&self) -> usize {
+        self.number
+    }
+
+    pub(super) fn directory_of(&self, host: usize) -> PathBuf {
+        self.root.join(format!("host-{host}"))
+    }
+
+    /// What a host's files hold.
+    pub(super) fn pattern_of(&self, host: usize) -> Pattern {
+        Pattern::new(self.seed ^ (host as u64) << 48)
+    }
+
+    /// Waits until all hosts have come this far.
+    pub(super) fn meet(&mut self) -> Result<()> {
+        self.meetings += 1;
+        let mark = |host| format!("meeting-{}-{host}", self.meetings);
+        let notice = 2 * self.poll();
+        let go_at = if self.number > 0 {
+            self.write(&mark(self.number), &[])?;
+            self.await_mark(&mark(0), 0)?;
+            serde_json::from_slice(&self.read(&mark(0))?).context(RELEASES_DIFFER)?
+        } else if self.hosts > 1 {
+            (1..self.hosts).try_for_each(|host| self.await_mark(&mark(host), host))?;
+            let go_at = SystemTime::now() + notice;
+            self.write(&mark(0), &serde_json::to_vec(&go_at)?)?;
+            go_at
+        } else {
+            return Ok(());
+        };
+        // A clock that is wrong costs no more than the notice.
+        std::thread::sleep(go_at.duration_since(SystemTime::now()).unwrap_or_default().min(notice));
+        Ok(())
+    }
+
+    /// Cleans up. The first host gets all reports, in order, and the others nothing.
+    pub(super) fn finish<T: Serialize + DeserializeOwned>(
+        mut self,
+        own: T,
+    ) -> Result<Option<Vec<T>>> {
+        let name = |host| format!("report-{host}");
+        if self.number > 0 {
+            self.write(&name(self.number), &serde_json::to_vec(&own)?)?;
+            self.is_finished = true;
+            return Ok(None);
+        }
+        let mut reports = vec![own];
+        for host in 1..self.hosts {
+            self.await_mark(&name(host), host)?;
+            reports
+                .push(serde_json::from_slice(&self.read(&name(host))?).context(RELEASES_DIFFER)?);
+        }
+        self.side.remove_tree(&self.root)?;
+        self.is_finished = true;
+        Ok(Some(reports))
+    }
+
+    fn await_mark(&self, name: &str, of_host: usize) -> Result<()> {
+        let started = Instant::now();
+        for polls in 1.. {
+            if self.has(name)? {
+                break;
+            }
+            interrupt::check()?;
+            ensure!(
+                polls % POLLS_TO_A_LOOK_FOR_FAILURE != 0 || !self.has(FAILED)?,
+                "another host has failed, and says why"
+            );
+            let patience = humantime::format_duration(self.patience);
+            ensure!(
+                started.elapsed() < self.patience,
+                "host {of_host} of {} has not come within {patience}",
+                self.hosts
+            );
+            std::thread::sleep(self.poll());
+        }
+        Ok(())
+    }
+
+    fn poll(&self) -> Duration {
+        (POLL_FOR_EACH_HOST * self.hosts as u32).clamp(POLLS[0], POLLS[1])
+    }
+
+    fn has(&self, name: &str) -> io::Result<bool> {
+        match self.side.info(&self.root.join(name), false) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    fn write(&self, name: &str, data: &[u8]) -> Result<()> {
+        let file = Whole { path: &self.root.join(name), data, mode: 0o644 };
+        Ok(self.side.write_many(&[file]).remove(0)?)
+    }
+
+    fn read(&self, name: &str) -> io::Result<Vec<u8>> {
+        self.side.read_many(&[&self.root.join(name)]).remove(0)
+    }
+
+    /// The last to leave takes the root along.
+    fn abandon(&self) -> Result<()> {
+        // Where there is no room for the mark, there may be once this host's files have gone.
+        self.side.remove_tree(&self.directory_of(self.number))?;
+        drop(self.write(FAILED, &[]));
+        let is_running =
+            |host| Ok(self.has(&format!("host-{host}"))? && !self.has(&format!("report-{host}"))?);
+        let running: Result<Vec<_>> = (0..self.hosts).map(is_running).collect();
+        if !running?.contains(&true) {
+            self.side.remove_tree(&self.root)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Team<'_> {
+    fn drop(&mut self) {
+        if !self.is_finished && self.abandon().is_err() && self.has("").unwrap_or(true) {
+            tracing::warn!("{} may be left over", self.side.show(&self.root));
+        }
+    }
+}
+
+fn is_new(created: io::Result<()>) -> io::Result<bool> {
+    match created {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        created => created.map(|()| true),
+    }
+}
