@@ -20,6 +20,10 @@ use crate::survey::{Survey, Surveyed};
 const FAIR_DIVISOR: u64 = 4;
 /// A drive is waited for this long before anything is written with fewer copies for lack of it.
 const BLINK: Duration = Duration::from_secs(1);
+/// A plan cannot see those before it until they are applied, so many at once would choose the same space.
+pub(crate) const MAX_PLANS: usize = 16;
+/// How long a call waits for its turn to plan. Its client then asks again, with no time-out.
+const TURN: Duration = Duration::from_millis(750);
 /// By then the other shards have given up what they do not use of a drive that has filled.
 const YIELDING: Duration = Duration::from_millis(1500);
 
@@ -52,14 +56,14 @@ impl Node {
         let reply = match remembered {
             Some(reply) => reply,
             None => {
-                self.shard
-                    .propose(
-                        Some(origin),
-                        self.plan(origin.owner.and_then(|it| it.tenant.stored()), &request)
-                            .await?
-                            .into(),
-                    )
-                    .await?
+                let _turn = self
+                    .handle
+                    .timeout(TURN, self.planning.acquire())
+                    .await
+                    .ok_or(Code::Throttled)?;
+                let plan =
+                    self.plan(origin.owner.and_then(|it| it.tenant.stored()), &request).await?;
+                self.shard.propose(Some(origin), plan.into()).await?
             }
         };
         let segment: Segment = expect_reply(reply)?;

@@ -105,23 +105,26 @@ impl Peer {
         }
         let (link, tls) = (Rc::new(Link::default()), self.credentials.tls());
         let public_key = self.credentials.claim.map(|key| key.0.to_vec());
+        let has_tls = tls.is_some();
         let channel = Channel::to_server(self.handle.connect(self.address)?, tls)?;
         link.outbox.push(&Hello {
             version: PROTOCOL_VERSION,
             cluster: self.credentials.cluster.clone(),
             public_key,
         })?;
-        *current = Some((link.clone(), self.handle.spawn(link.clone().run(channel))));
+        *current = Some((link.clone(), self.handle.spawn(link.clone().run(channel, has_tls))));
         Ok(link)
     }
 }
 
 impl Link {
-    async fn run(self: Rc<Self>, channel: Channel) {
+    async fn run(self: Rc<Self>, channel: Channel, has_tls: bool) {
         let mut reader = Reader::default();
         if let Err(error) = channel.shake_hands(&mut reader.buffer).await {
             return self.fail(&error);
         }
+        // The peer has answered, and starting again would only add to the load that makes it slow.
+        self.responses.set(u64::from(has_tls));
         let receive = async {
             self.receive(reader, &channel)
                 .await

@@ -11,8 +11,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
-    SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, NamedGroup,
+    ServerConfig, SignatureScheme,
 };
 
 /// The DER that precedes an Ed25519 key in a SubjectPublicKeyInfo, and its seed in PKCS #8 (RFC 8410).
@@ -53,7 +53,10 @@ pub(crate) fn public_key(der: &[u8]) -> Result<PublicKey, Error> {
     reason = "it has no post-quantum key exchange; aws-lc has, and takes minutes to build"
 )]
 fn provider() -> Arc<CryptoProvider> {
-    ring::default_provider().into()
+    let mut provider = ring::default_provider();
+    // Its own first choice is P-384, on which a thousand clients would cost a leader seconds.
+    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    provider.into()
 }
 
 fn own(key: &Key) -> Arc<CertifiedKey> {
@@ -137,4 +140,16 @@ impl ClientCertVerifier for AnyKey {
     }
 
     verify_signatures!();
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::NamedGroup;
+
+    #[test]
+    fn a_client_offers_the_cheapest_key_exchange_and_a_server_still_takes_the_others() {
+        let names = Vec::from_iter(super::provider().kx_groups.iter().map(|it| it.name()));
+        assert_eq!(names[0], NamedGroup::X25519);
+        assert!(names.contains(&NamedGroup::secp384r1));
+    }
 }

@@ -55,8 +55,11 @@ pub(super) fn touched(key: &[u8], existed: bool) -> Option<Touched> {
     }
 }
 
+/// Only a key with a long name in it needs the heap.
+pub(super) type KeyBytes = smallvec::SmallVec<[u8; 64]>;
+
 /// The key of a record of type `V`, or the start of such keys.
-pub(crate) struct Key<V>(Vec<u8>, PhantomData<V>);
+pub(crate) struct Key<V>(KeyBytes, PhantomData<V>);
 
 /// The keys from `start` up to, and without, `end`.
 pub(crate) struct KeyRange<V> {
@@ -66,13 +69,11 @@ pub(crate) struct KeyRange<V> {
 
 impl<V> Key<V> {
     fn new(kind: u8) -> Self {
-        let mut bytes = Vec::with_capacity(32);
-        bytes.push(kind);
-        Self(bytes, PhantomData)
+        Self::from_bytes(&[kind])
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
-        Self(bytes.to_vec(), PhantomData)
+        Self(KeyBytes::from_slice(bytes), PhantomData)
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -100,9 +101,9 @@ impl<V> Key<V> {
 
     /// All keys that start with this one.
     pub(crate) fn all(self) -> KeyRange<V> {
-        let mut end = self.0.clone();
-        while end.pop_if(|last| *last == u8::MAX).is_some() {}
-        *end.last_mut().expect("no kind is 0xff") += 1;
+        let last = self.0.iter().rposition(|&byte| byte < u8::MAX).expect("no kind is 0xff");
+        let mut end = KeyBytes::from_slice(&self.0[..=last]);
+        end[last] += 1;
         KeyRange { start: self, end: Self(end, PhantomData) }
     }
 

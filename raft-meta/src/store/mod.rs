@@ -4,6 +4,7 @@
 //! then may the log be compacted.
 
 mod backend;
+mod change;
 mod guard;
 pub(crate) mod keys;
 mod records;
@@ -18,7 +19,8 @@ use redb::{
 };
 
 use self::backend::{Backend, Guard};
-pub(crate) use self::records::{Change, Record, Records};
+pub(crate) use self::change::Change;
+pub(crate) use self::records::{Record, Records, Value};
 use crate::{DurableFile, Error};
 
 type Bytes = &'static [u8];

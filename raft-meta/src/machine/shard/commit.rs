@@ -102,6 +102,11 @@ fn write(change: &mut Change<'_>, inode: &mut Inode, base: u64, piece: Piece) ->
     if len == 0 {
         return refuse(Code::Invalid, "a piece cannot be empty");
     }
+    // No extent reaches beyond the file's end.
+    let (id, overwrites) = (inode.id, start < inode.size);
+    let punch = |change: &mut Change<'_>| {
+        if overwrites { extents::punch(change, id, start..end) } else { Ok(0) }
+    };
     match content {
         Content::Inline(_) if end > MAX_INLINE_BYTES as u64 => {
             return refuse(
@@ -110,12 +115,12 @@ fn write(change: &mut Change<'_>, inode: &mut Inode, base: u64, piece: Piece) ->
             );
         }
         Content::Inline(bytes) => {
-            inode.account(0, extents::punch(change, inode.id, start..end)?);
+            inode.account(0, punch(change)?);
             inode.put_inline(start as usize, &bytes);
         }
         Content::Blob(new) => {
             let blob = segments::add_blob(change, new.place)?;
-            inode.account(len, extents::punch(change, inode.id, start..end)?);
+            inode.account(len, punch(change)?);
             change.put(
                 &keys::extent(inode.id, start),
                 &Extent { length: new.place.length, blob, blob_offset: 0 },

@@ -15,7 +15,7 @@ use prost::Message;
 use super::{accounts, inodes, presence, segments, space, writers};
 use crate::error::refuse;
 use crate::store::keys::{self, Key, KeyRange, Sequence};
-use crate::store::{Change, Records, decode};
+use crate::store::{Change, Records, Value, decode};
 use crate::{Error, Fault, View};
 
 pub(super) fn freeze(change: &mut Change<'_>, fileset: FilesetId) -> Result<(), Fault> {
@@ -179,10 +179,7 @@ impl View {
         Ok(Box::new(kinds.into_iter().flatten()))
     }
 
-    fn units<V: Message + Default + 'static>(
-        &self,
-        range: KeyRange<V>,
-    ) -> Result<Units<'_>, Error> {
+    fn units<V: Value>(&self, range: KeyRange<V>) -> Result<Units<'_>, Error> {
         Ok(Box::new(
             self.iter(range)?.map(|record| record.map(|it| vec![plain(&it.key, &it.value)])),
         ))
