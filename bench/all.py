@@ -44,7 +44,7 @@ RUNS = {
 SPDK, RAW = "One target core, beside SPDK", "The library, beside raw blocks"
 LIBRARY, MOUNT = "The library, beside MooseFS", "The mount, beside MooseFS"
 BEHIND = "The mount with write_behind, beside MooseFS"
-# The chart: a group, a run, one of its tables, a pattern for cases, the goal, and a name for the bar.
+# The chart: a group, a run, one of its tables, a pattern for cases, the goal, and the bar's name.
 # Several cases under one name give their geometric mean. With no name, each has a bar.
 GOALS = [
     (SPDK, "spdk", 0, r"memory, \d", 1.25, "memory, mean of the cases"),

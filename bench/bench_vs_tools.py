@@ -2,12 +2,13 @@
 """Whether `flashweave bench` measures what other tools do, on our mount. Ratios should be near 1.
 
 fio   the same sequential and random I/O: bandwidth and latency
-dlio  MLPerf Storage's own generator, on npz files: the accelerators' utilisation. It decodes what it
-      reads, which takes CPU that we do not, so it also runs under a cap that makes storage the limit.
+dlio  MLPerf Storage's own generator, on npz files: the accelerators' utilisation. It decodes what
+      it reads, which takes CPU, so both also run under a cap that makes storage the limit.
 
 It needs root, fio, and for DLIO a Python with PyTorch, in which:
 
-    pip install --no-deps dlio-benchmark==2.0.0 && pip install mpi4py mpich hydra-core h5py psutil
+    pip install --no-deps dlio-benchmark==2.0.0
+    pip install mpi4py mpich hydra-core h5py pandas psutil
 """
 
 import argparse

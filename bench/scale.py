@@ -230,7 +230,7 @@ def together(command: Sequence[str], count: int, output: Path) -> tuple[list[flo
 
 
 def spread(seconds: Sequence[float]) -> list[str]:
-    """The first, the median, the last, and Jain's index of the rates, which is 1 if all are equal."""
+    """The first, the median, the last, and Jain's index of the rates: 1 if all are equal."""
     if not seconds:
         return [""] * 4
     rates = [1 / it for it in seconds]
@@ -278,7 +278,11 @@ def limit_links(ports: Sequence[int]) -> None:
 
 def on_slow_links(folder: Path, targets: int, copies: int, mib: int) -> list[float]:
     """The bytes a second that one file is written and read at."""
-    with tempfile.TemporaryDirectory(dir=folder) as here, flashweave(Path(here), targets, 1) as lab:
+    # One disk under eight targets would be slower than their links.
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as here,
+        flashweave(Path(here), targets, meta=1, drive="memory") as lab,
+    ):
         ask(lab, "layout", "set", "fw:/", f"--stripe-count={targets}", f"--copies={copies}")
         limit_links([node["addresses"][0]["port"] for node in nodes(lab, "target")])
         try:
@@ -326,7 +330,7 @@ def parse_arguments() -> Options:
         ("readers", 1000, "clients: those that open the data set"),
         ("writers", 256, "clients: those that write the checkpoint"),
         ("writer-mib", 16, "clients: what each of those writes"),
-        ("link-mib", 512, "links: the size of the file, for each target"),
+        ("link-mib", 256, "links: the size of the file, for each target"),
     ]:
         parser.add_argument(
             f"--{name}",
