@@ -6,8 +6,8 @@ use std::time::Duration;
 use flashweave_proto::layout::Protection;
 use flashweave_proto::limits::CLUSTER_BYTES;
 use flashweave_proto::{
-    Allowance, ClusterMap, Code, Failure, Layout, LeaseSegment, Origin, PlaceSegment, Segment,
-    Service, Strip, TenantId, expect_reply,
+    Allowance, ClusterMap, Code, DriveId, Failure, Layout, LeaseSegment, Origin, PlaceSegment,
+    Segment, Service, Strip, TenantId, expect_reply,
 };
 use futures_util::future::try_join_all;
 
@@ -20,12 +20,41 @@ use crate::survey::{Survey, Surveyed};
 const FAIR_DIVISOR: u64 = 4;
 /// A drive is waited for this long before anything is written with fewer copies for lack of it.
 const BLINK: Duration = Duration::from_secs(1);
-/// A plan cannot see those before it until they are applied, so many at once would choose the same space.
-pub(crate) const MAX_PLANS: usize = 16;
-/// How long a call waits for its turn to plan. Its client then asks again, with no time-out.
-const TURN: Duration = Duration::from_millis(750);
+/// While any lease has been placed this lately, one that waits for a grant is only queueing.
+const PROGRESS: Duration = Duration::from_secs(5);
+const QUEUE_PAUSE: Duration = Duration::from_millis(100);
 /// By then the other shards have given up what they do not use of a drive that has filled.
 const YIELDING: Duration = Duration::from_millis(1500);
+
+/// Keeps a plan's space from other plans, which cannot see it until it is applied.
+struct Earmark<'a> {
+    node: &'a Node,
+    drives: Vec<DriveId>,
+    clusters: u64,
+}
+
+impl<'a> Earmark<'a> {
+    fn new(node: &'a Node, plan: &PlaceSegment) -> Self {
+        let drives = plan.columns.iter().flat_map(|it| &it.drives).copied().collect();
+        let earmark = Self { node, drives, clusters: plan.strip_clusters };
+        earmark.count(1);
+        earmark
+    }
+
+    fn count(&self, sign: i64) {
+        let planned = &mut *self.node.planned.borrow_mut();
+        for &drive in &self.drives {
+            let clusters = planned.entry(drive).or_default();
+            *clusters = clusters.saturating_add_signed(sign * self.clusters as i64);
+        }
+    }
+}
+
+impl Drop for Earmark<'_> {
+    fn drop(&mut self) {
+        self.count(-1);
+    }
+}
 
 /// What a drive could take once grants and reclaiming have caught up.
 fn potential(drive: &Surveyed) -> u64 {
@@ -56,13 +85,9 @@ impl Node {
         let reply = match remembered {
             Some(reply) => reply,
             None => {
-                let _turn = self
-                    .handle
-                    .timeout(TURN, self.planning.acquire())
-                    .await
-                    .ok_or(Code::Throttled)?;
                 let plan =
                     self.plan(origin.owner.and_then(|it| it.tenant.stored()), &request).await?;
+                let _earmark = Earmark::new(self, &plan);
                 self.shard.propose(Some(origin), plan.into()).await?
             }
         };
@@ -119,8 +144,12 @@ impl Node {
                 request.wanted_bytes,
             )
         };
-        let room =
-            |it: &Surveyed| it.room(Allowance::Quota).min(potential(it).div_ceil(FAIR_DIVISOR));
+        let planned = |it: &Surveyed| self.planned.borrow().get(&it.drive.id).copied().unwrap_or(0);
+        let room = |it: &Surveyed| {
+            it.room(Allowance::Quota)
+                .saturating_sub(planned(it))
+                .min(potential(it).div_ceil(FAIR_DIVISOR))
+        };
         let placement = try_with(&|it| u64::from(!request.avoid.contains(&it.drive.id)) * room(it))
             .or_else(|| try_with(&room));
         if let Some(placement) = placement {
@@ -143,16 +172,21 @@ impl Node {
             drives.map(|it| survey.map.drive_name(it.drive.id)).collect::<Vec<_>>().join(", ")
         };
         let is_up = |it: &Surveyed| it.condition == Condition::Up;
-        let is_coming = {
-            let view = self.shard.view()?;
-            let now = self.handle.now();
-            self.starved_since.update(|since| since.or(Some(now)));
-            survey.map.cluster.shards() > 1 && self.starved_since.get().is_some_and(|since| now - since < YIELDING)
-                || view.needs_sweep()?
+        let now = self.handle.now();
+        self.starved_since.update(|since| since.or(Some(now)));
+        let starved_for = now - self.starved_since.get().unwrap_or(now);
+        let is_granting = try_with(&|it| u64::from(is_up(it)) * potential(it)).is_some();
+        if is_granting && starved_for < PROGRESS {
+            self.handle.sleep(QUEUE_PAUSE).await;
+            return Err(Code::Throttled.into());
+        }
+        let is_coming =
+            is_granting || survey.map.cluster.shards() > 1 && starved_for < YIELDING || {
+                let view = self.shard.view()?;
+                view.needs_sweep()?
                 // Lock files and the like come and go all the time, and free nothing.
                 || view.orphan_bytes(pool, |id| !self.holders.is_open(id))? >= CLUSTER_BYTES
-                || try_with(&|it| u64::from(is_up(it)) * potential(it)).is_some()
-        };
+            };
         let (code, message) = if is_coming {
             (Code::Busy, format!("space in pool {pool} is still being granted or reclaimed"))
         } else if try_with(&potential).is_some() {

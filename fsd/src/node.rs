@@ -6,7 +6,6 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::time::Instant;
 
-use async_lock::Semaphore;
 use flashweave_daemon::Supervisor;
 use flashweave_keys::{Key, PublicKey};
 use flashweave_proto::{
@@ -86,8 +85,8 @@ pub(crate) struct Node {
     pub(crate) clients: Clients,
     pub(crate) key: Key,
     pub(crate) balancing: Turnstile<Failure>,
-    /// Bounds the leases that have been planned, and not yet applied.
-    pub(crate) planning: Semaphore,
+    /// The clusters of leases that are on their way through the log.
+    pub(crate) planned: RefCell<BTreeMap<DriveId, u64>>,
     /// When a lease first found no space, since the last one that did.
     pub(crate) starved_since: Cell<Option<Instant>>,
     /// When each drive was last known to serve; or else when this node came to lead.
@@ -124,7 +123,7 @@ impl Node {
             callers: RefCell::default(),
             host,
             balancing: Turnstile::default(),
-            planning: Semaphore::new(crate::lease::MAX_PLANS),
+            planned: RefCell::default(),
             starved_since: Cell::default(),
             served_at: RefCell::default(),
             heard: RefCell::default(),

@@ -17,6 +17,8 @@ use super::writer::Writer;
 use super::{Engine, Journey, Result};
 
 const GROWTH: u64 = 4;
+/// A lease that loses a race for its space asks again so often. A failure would cost the whole commit an attempt.
+const RACES: u32 = 3;
 /// A shared segment's space comes back only when its last file goes, so it stays small.
 const MAX_PACK_BYTES: u64 = 16 << 20;
 
@@ -110,7 +112,7 @@ impl Stream {
     }
 
     async fn reserve(&self, engine: &Engine, len: usize) -> Result<(Rc<Lease>, BlobPlace)> {
-        let mut journey = Journey::default();
+        let (mut journey, mut refusals) = (Journey::default(), 0);
         loop {
             if let Some(reserved) = self.try_reserve(len) {
                 return Ok(reserved);
@@ -135,6 +137,10 @@ impl Stream {
                 && failure.code() == Code::Moved
             {
                 engine.await_route(self.fileset, failure.clone(), &mut journey).await?;
+                continue;
+            }
+            if leased.as_ref().is_err_and(|it| it.code() == Code::Busy) && refusals < RACES {
+                refusals += 1;
                 continue;
             }
             // Unless it was plainly refused, the writer may now hold a segment that we know nothing of.

@@ -23,6 +23,8 @@ const MAX_GREETING_BYTES: usize = 1024;
 /// How long a client gets to read why it is refused.
 const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A turn lasts as long as all the calls that are ready. With one, newcomers to a busy node would time out.
+const ACCEPTS_PER_TURN: u64 = 256;
 
 /// What a server does.
 #[expect(async_fn_in_trait, reason = "it runs on one thread")]
@@ -54,7 +56,7 @@ pub async fn serve<S: Service>(
 ) {
     let tls = credentials.tls().map(|_| tls::server(&credentials.key()));
     let server = Rc::new(Server { handle, credentials, tls, lobby: Rc::default(), service });
-    loop {
+    for accepted in 1u64.. {
         match listener.accept().await {
             Ok(socket) => server.handle.detach(server.clone().converse(socket)),
             Err(error) => {
@@ -63,7 +65,9 @@ pub async fn serve<S: Service>(
             }
         }
         // Those that were evicted close before more come in.
-        future::yield_now().await;
+        if accepted.is_multiple_of(ACCEPTS_PER_TURN) {
+            future::yield_now().await;
+        }
     }
 }
 

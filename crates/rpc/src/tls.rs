@@ -54,8 +54,8 @@ pub(crate) fn public_key(der: &[u8]) -> Result<PublicKey, Error> {
 )]
 fn provider() -> Arc<CryptoProvider> {
     let mut provider = ring::default_provider();
-    // Its own first choice is P-384, on which a thousand clients would cost a leader seconds.
-    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    // A server that has P-384 insists on it, and a thousand clients then cost it seconds.
+    provider.kx_groups.retain(|group| group.name() == NamedGroup::X25519);
     provider.into()
 }
 
@@ -140,16 +140,4 @@ impl ClientCertVerifier for AnyKey {
     }
 
     verify_signatures!();
-}
-
-#[cfg(test)]
-mod tests {
-    use rustls::NamedGroup;
-
-    #[test]
-    fn a_client_offers_the_cheapest_key_exchange_and_a_server_still_takes_the_others() {
-        let names = Vec::from_iter(super::provider().kx_groups.iter().map(|it| it.name()));
-        assert_eq!(names[0], NamedGroup::X25519);
-        assert!(names.contains(&NamedGroup::secp384r1));
-    }
 }

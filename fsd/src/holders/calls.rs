@@ -78,7 +78,9 @@ impl Node {
             call => self.change_shard(origin, call).await,
         };
         let reply = match outcome {
-            Err(failure) if failure.code() == Code::NotLeader => return Err(failure),
+            Err(failure) if matches!(failure.code(), Code::NotLeader | Code::Throttled) => {
+                return Err(failure);
+            }
             Ok(Reply::Failure(failure)) if failure.code() == Code::SessionExpired => {
                 return Err(failure);
             }
