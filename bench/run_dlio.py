@@ -1,4 +1,4 @@
-"""Runs DLIO 2.0 without TensorFlow and its tracer, which it imports even for PyTorch's workloads."""
+"""Runs DLIO 2.0 without TensorFlow and its tracer, which it imports even for PyTorch."""
 
 import runpy
 import sys
