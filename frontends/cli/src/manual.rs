@@ -19,7 +19,9 @@ pub(crate) struct Manual {
 
 /// Print a shell's script for completing commands
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  source <(flashweave completions bash)")]
+#[command(
+    after_help = "Example:\n  flashweave completions bash > ~/.local/share/bash-completion/completions/flashweave"
+)]
 pub(crate) struct Completions {
     /// Whose
     shell: clap_complete::Shell,
