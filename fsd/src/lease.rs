@@ -176,17 +176,18 @@ impl Node {
         self.starved_since.update(|since| since.or(Some(now)));
         let starved_for = now - self.starved_since.get().unwrap_or(now);
         let is_granting = try_with(&|it| u64::from(is_up(it)) * potential(it)).is_some();
-        if is_granting && starved_for < PROGRESS {
+        // As `Busy`, a write would give up the part that it has got, and get it again for ever.
+        let is_yielded_to = survey.map.cluster.shards() > 1 && starved_for < YIELDING;
+        if is_yielded_to || is_granting && starved_for < PROGRESS {
             self.handle.sleep(QUEUE_PAUSE).await;
             return Err(Code::Throttled.into());
         }
-        let is_coming =
-            is_granting || survey.map.cluster.shards() > 1 && starved_for < YIELDING || {
-                let view = self.shard.view()?;
-                view.needs_sweep()?
+        let is_coming = is_granting || {
+            let view = self.shard.view()?;
+            view.needs_sweep()?
                 // Lock files and the like come and go all the time, and free nothing.
                 || view.orphan_bytes(pool, |id| !self.holders.is_open(id))? >= CLUSTER_BYTES
-            };
+        };
         let (code, message) = if is_coming {
             (Code::Busy, format!("space in pool {pool} is still being granted or reclaimed"))
         } else if try_with(&potential).is_some() {
