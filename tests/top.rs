@@ -28,23 +28,25 @@ fn a_tenant_is_shown_its_own_work_and_an_administrator_everyones() {
         succeeds(lab.command("cat fw:/f --cluster a.toml").env("FLASHWEAVE_JOB", "own"));
         names(&lab.json("top --interval 100ms")["clients"], "job") == ["own", "secret"]
     });
-    let own = std::thread::scope(|scope| {
-        let looking = scope.spawn(|| lab.json("top --interval 2s --cluster a.toml"));
-        while !looking.is_finished() {
-            reader.read("/f").unwrap();
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        looking.join().unwrap()
-    });
+    let look = |_| {
+        std::thread::scope(|scope| {
+            let looking = scope.spawn(|| lab.json("top --interval 2s --cluster a.toml"));
+            while !looking.is_finished() {
+                reader.read("/f").unwrap();
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            looking.join().unwrap()
+        })
+    };
+    let rate = |it: &Value| it["read_bytes_per_second"].as_u64().unwrap();
+    // A target's drives and tenants are counted one after the other, and a read may end in between.
+    let adds_up = |own: &Value| rate(&own["tenants"][0]).abs_diff(rate(&own["total"])) <= 2;
+    let own = (0..5).map(look).find(adds_up).expect("the tenant's rate is never the total");
     assert_eq!(
         (names(&own["tenants"], "name"), names(&own["clients"], "job")),
         (vec!["a".into()], vec!["".into(), "own".into()])
     );
-    let rate = |it: &Value| it["read_bytes_per_second"].as_u64().unwrap();
     assert!(rate(&own["total"]) > 0 && own["tenants"][0]["read_p99_us"].is_u64());
-    // A target's drives and tenants are counted one after the other, and a read may end in between:
-    // at most one file for each of two looks at two targets, in 2 s.
-    assert!(rate(&own["tenants"][0]).abs_diff(rate(&own["total"])) <= 2 * MIB as u64);
     assert!(
         (rate(&own["targets"][0]) + rate(&own["targets"][1])).abs_diff(rate(&own["total"])) <= 2
     );
