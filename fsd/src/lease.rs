@@ -173,8 +173,9 @@ impl Node {
         };
         let is_up = |it: &Surveyed| it.condition == Condition::Up;
         let now = self.handle.now();
-        self.starved_since.update(|since| since.or(Some(now)));
-        let starved_for = now - self.starved_since.get().unwrap_or(now);
+        let since = self.starved_since.get().unwrap_or(now);
+        self.starved_since.set(Some(since));
+        let starved_for = now - since;
         let is_granting = try_with(&|it| u64::from(is_up(it)) * potential(it)).is_some();
         // As `Busy`, a write would give up the part that it has got, and get it again for ever.
         let is_yielded_to = survey.map.cluster.shards() > 1 && starved_for < YIELDING;

@@ -203,9 +203,10 @@ pub(crate) fn are_in_step(cluster: &Cluster, steps: &[LastStep]) -> bool {
     let is_astray = |it: &LastStep| {
         it.serial > serial || it.transit.is_some() && (it.serial < serial || pending.is_none())
     };
-    let Some(work) = pending.filter(|_| !steps.iter().any(is_astray)) else {
-        return !steps.iter().any(is_astray);
-    };
+    if steps.iter().any(is_astray) {
+        return false;
+    }
+    let Some(work) = pending else { return true };
     let rank = |shard: GroupId| {
         let last = steps.get(shard.number() as usize - 1);
         last.filter(|it| it.serial == serial).map_or(0, |it| it.rank)

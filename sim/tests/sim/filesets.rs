@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use flashweave_client::FileType;
 use flashweave_client::engine::{Engine, OpenFile};
-use flashweave_client::vfs::{Lock, LockOwner, NewNode, ROOT, Vfs};
+use flashweave_client::vfs::{Lock, LockOwner, ROOT, Vfs};
 use flashweave_fsd::backup;
 use flashweave_proto::*;
 use flashweave_sim::Shape;
@@ -171,16 +170,10 @@ fn a_holder_keeps_its_open_file_and_sees_every_change_across_moves_which_wait_fo
         let root = create(&sim.engine, "/f", 1).await.unwrap();
         let vfs = Vfs::new(&sim.cluster.client(&sim.handle), MIB);
         assert_eq!(vfs.list(ROOT, "e".as_ref(), 9).await.unwrap()[0].metadata.inode, root.value);
-        let new = NewNode {
-            file_type: FileType::File,
-            mode: 0o644,
-            uid: 0,
-            gid: 0,
-            device: None,
-            symlink_target: None,
-        };
-        let file =
-            vfs.open(vfs.create(root.value, "x".as_ref(), new).await.unwrap()).await.unwrap();
+        let file = vfs
+            .open(vfs.create(root.value, "x".as_ref(), new_file()).await.unwrap())
+            .await
+            .unwrap();
         let read = async || {
             file.read(0, MIB)
                 .await

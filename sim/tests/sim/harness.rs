@@ -56,6 +56,18 @@ pub(crate) fn at(path: &str) -> Location {
     Location::from_root(path)
 }
 
+pub(crate) fn new_file() -> flashweave_client::vfs::NewNode {
+    let file_type = flashweave_client::FileType::File;
+    flashweave_client::vfs::NewNode {
+        file_type,
+        mode: 0o644,
+        uid: 0,
+        gid: 0,
+        device: None,
+        symlink_target: None,
+    }
+}
+
 pub(crate) fn creation(path: &str) -> Create {
     Create { at: at(path), how: CreateMode::Replace.into(), ..Create::default() }
 }

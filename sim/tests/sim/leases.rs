@@ -5,9 +5,9 @@ use std::ffi::OsStr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use flashweave_client::ErrorKind;
 use flashweave_client::engine::Engine;
-use flashweave_client::vfs::{Handle, Lock, LockOwner, NewNode, ROOT, RenameMode, Vfs};
-use flashweave_client::{ErrorKind, FileType};
+use flashweave_client::vfs::{Handle, Lock, LockOwner, ROOT, RenameMode, Vfs};
 use flashweave_proto::limits::{CACHE_LEASE, HOLDER_LIFETIME};
 use flashweave_proto::{GetUsage, Layout, Remove};
 use flashweave_rpc::Credentials;
@@ -57,15 +57,7 @@ fn name(text: &str) -> &OsStr {
 }
 
 async fn create(vfs: &Rc<Vfs>, text: &str) -> Handle {
-    let new = NewNode {
-        file_type: FileType::File,
-        mode: 0o644,
-        uid: 0,
-        gid: 0,
-        device: None,
-        symlink_target: None,
-    };
-    vfs.open(vfs.create(ROOT, name(text), new).await.unwrap()).await.unwrap()
+    vfs.open(vfs.create(ROOT, name(text), new_file()).await.unwrap()).await.unwrap()
 }
 
 async fn open(vfs: &Rc<Vfs>, text: &str) -> Handle {
