@@ -113,7 +113,7 @@ fn every_query_returns_data_and_a_dead_target_and_a_lost_quorum_fire_their_alert
     lab.kill(&["t2"]);
     prometheus.awaits(&firing("alertname='FlashweaveNodeDown', member='t2'"));
     prometheus.awaits(&firing("alertname='FlashweaveCopiesLost'"));
-    assert_eq!(prometheus.query("ALERTS").len(), 2);
+    assert_eq!(prometheus.query("ALERTS{alertstate='firing'}").len(), 2);
     lab.kill(&["fsd1", "fsd2"]);
     prometheus.awaits(&firing("alertname='FlashweaveQuorumLost'"));
     lab.run("up");

@@ -23,10 +23,11 @@ fn a_tenant_is_shown_its_own_work_and_an_administrator_everyones() {
     succeeds(lab.command("cp data fw:/f --cluster a.toml").env("FLASHWEAVE_JOB", "own"));
     let reader = lab.client_of("a");
     // One that ends on a busy machine may not wait for its last report.
-    wait_until("both have reported", || {
+    wait_until("all three have reported", || {
+        reader.read("/f").unwrap();
         succeeds(lab.command("cat fw:/f").env("FLASHWEAVE_JOB", "secret"));
         succeeds(lab.command("cat fw:/f --cluster a.toml").env("FLASHWEAVE_JOB", "own"));
-        names(&lab.json("top --interval 100ms")["clients"], "job") == ["own", "secret"]
+        names(&lab.json("top --interval 100ms")["clients"], "job") == ["", "own", "secret"]
     });
     let look = |_| {
         std::thread::scope(|scope| {
@@ -39,7 +40,7 @@ fn a_tenant_is_shown_its_own_work_and_an_administrator_everyones() {
         })
     };
     let rate = |it: &Value| it["read_bytes_per_second"].as_u64().unwrap();
-    // A target's drives and tenants are counted one after the other, and a read may end in between.
+    // The total has upkeep's reads too, which can come at any time.
     let adds_up = |own: &Value| rate(&own["tenants"][0]).abs_diff(rate(&own["total"])) <= 2;
     let own = (0..5).map(look).find(adds_up).expect("the tenant's rate is never the total");
     assert_eq!(
