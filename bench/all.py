@@ -22,7 +22,7 @@ import sys
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -44,19 +44,19 @@ RUNS = {
 SPDK, RAW = "One target core, beside SPDK", "The library, beside raw blocks"
 LIBRARY, MOUNT = "The library, beside MooseFS", "The mount, beside MooseFS"
 BEHIND = "The mount with write_behind, beside MooseFS"
-# The chart: a group, a run, one of its tables, a pattern for cases, the goal, and the bar's name.
+# The chart: a group, a run, a pattern for cases, the goal, and the bar's name.
 # Several cases under one name give their geometric mean. With no name, each has a bar.
 GOALS = [
-    (SPDK, "spdk", 0, r"memory, \d", 1.25, "memory, mean of the cases"),
-    (SPDK, "spdk", 0, r"file, \d", 1.1, "a file, mean of the cases"),
-    (SPDK, "spdk", 0, r"memory with digests, \d", 1.4, "memory, with digests"),
-    (RAW, "raw", 0, r".*(read|checkpoint)", 0.9, None),
-    (LIBRARY, "python", 0, r"110 KiB shuffled epoch", 6, None),
-    (LIBRARY, "shards", 0, r"stream-read", 4, "shard read, 4 streams"),
-    (MOUNT, "mount", 0, r"shard|checkpoint|.*epoch|random 4 KiB x8|create", 3, None),
-    (MOUNT, "mount", 0, r".*ingest|tar x", 5, None),
-    (BEHIND, "mount", 1, r"create", 3, None),
-    (BEHIND, "mount", 1, r".*ingest|tar x", 5, None),
+    (SPDK, "spdk", r"memory, \d", 1.25, "memory, mean of the cases"),
+    (SPDK, "spdk", r"file, \d", 1.1, "a file, mean of the cases"),
+    (SPDK, "spdk", r"memory with digests, \d", 1.4, "memory, with digests"),
+    (RAW, "raw", r".*(read|checkpoint)", 0.9, None),
+    (LIBRARY, "python", r"110 KiB shuffled epoch", 6, None),
+    (LIBRARY, "shards", r"stream-read", 4, "shard read, 4 streams"),
+    (MOUNT, "mount", r"shard|checkpoint|.*epoch|random 4 KiB x8|create", 3, None),
+    (MOUNT, "mount", r".*ingest|tar x", 5, None),
+    (BEHIND, "mount", r"create", 3, None),
+    (BEHIND, "mount", r".*ingest|tar x", 5, None),
 ]
 Results = dict[str, dict[str, Any]]
 
@@ -100,12 +100,12 @@ def measure(name: str, more: list[str], arguments: argparse.Namespace) -> dict[s
 
 
 def bars(results: Results) -> Iterator[Bar]:
-    for group, name, table, pattern, goal, label in GOALS:
+    for group, name, pattern, goal, label in GOALS:
         if not results.get(name, {}).get("succeeded"):
             continue
-        found = []
-        for row in results[name]["tables"][table]:
-            if re.match(pattern, row["Case"]):
+        found, side = [], "With write_behind" if group == BEHIND else "Flashweave"
+        for row in chain.from_iterable(results[name]["tables"]):
+            if side in row and re.match(pattern, row["Case"]):
                 lowest, highest = map(float, row["Range"].split(" to "))
                 case = label or row["Case"]
                 found.append(Bar(group, case, float(row["Ratio"]), lowest, highest, goal))

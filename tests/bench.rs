@@ -61,6 +61,10 @@ fn each_work_counts_what_it_did_on_the_cluster_and_on_a_directory_and_leaves_not
         (String::new(), "[]".into())
     );
     assert_eq!(std::fs::read_dir(lab.path("local")).unwrap().count(), 0);
+    std::fs::create_dir(lab.path("local/flashweave-bench-x")).unwrap();
+    lab.write("local/flashweave-bench-x/mine", "kept");
+    lab.fails("bench local --run x", &["is not a run's"]);
+    assert!(lab.path("local/flashweave-bench-x/mine").exists());
     lab.fails("bench local --work block", &["needs the cluster"]);
     lab.fails("bench --work checkpoint --scale 0.1", &["space"]);
     assert_eq!(lab.run("ls"), "");
@@ -74,11 +78,9 @@ fn an_accelerator_that_a_cap_starves_has_the_utilisation_that_the_cap_allows() {
     let report = lab.json("bench --work cosmoflow --size 12MiB --time 3s");
     let (result, rate) =
         (phase(&report, "cosmoflow"), |key| phase(&report, "cosmoflow")[key].as_f64().unwrap());
-    // It sleeps for at least 3.5 ms a sample, and on a busy machine for longer.
-    assert!(
-        rate("utilisation") >= rate("operations_per_second") * 0.0035 && rate("utilisation") < 0.7,
-        "{result}"
-    );
+    // A sample is 3.5 ms of work. The two figures are rounded apart.
+    let busy = rate("operations_per_second") * 0.0035;
+    assert!(busy > 0.0 && (rate("utilisation") / busy - 1.0).abs() < 1e-6, "{result}");
     assert!(rate("bytes_per_second") < 30.0 * MIB as f64, "{result}");
 }
 

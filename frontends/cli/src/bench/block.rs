@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::net::SocketAddr;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -46,20 +45,13 @@ pub(super) fn measure(run: &mut Run, client: &Client, config: &Config) -> Result
     let (host, pattern) =
         (Host::with(reactor.handle(), transports), run.team.pattern_of(run.team.number()));
     let namespaces = made.one_on_each_target(run.settings.size.0)?;
-    let disks: Rc<[Disk]> = reactor.block_on(async move {
-        let attaching =
-            namespaces.into_iter().enumerate().map(async |(number, (name, options))| {
-                let controller =
-                    Controller::connect(&host, &options).await.with_context(|| name.clone())?;
-                let namespace = controller.namespace(1).await?;
-                anyhow::Ok(Disk { name, controller, namespace, pattern: pattern.part(number) })
-            });
-        try_join_all(attaching).await.map(Into::into)
-    })?;
-    let (bytes, time) =
-        (Some(disks.iter().map(|it| it.namespace.bytes).sum()), run.settings.random_time());
-    let mut phase = |name, timed, bytes, count: usize, work: Access| {
-        let disks = disks.clone();
+    let time = run.settings.random_time();
+    let mut phase = |name, timed, count: usize, work: Access| {
+        // Nothing keeps a connection alive while this host waits for the others.
+        run.team.meet()?;
+        let disks = reactor.block_on(attach(host.clone(), namespaces.clone(), pattern.clone()))?;
+        let bytes = matches!(work, Access::Write | Access::Read)
+            .then(|| disks.iter().map(|it| it.namespace.bytes).sum());
         let on_each = |tally: &Meter| {
             let tally = tally.clone();
             reactor.block_on(async move {
@@ -70,11 +62,25 @@ pub(super) fn measure(run: &mut Run, client: &Client, config: &Config) -> Result
         };
         run.time(Plan { name, timed, reads: false, bytes }, on_each).map(drop)
     };
-    phase("block-write", "a write of 1 MiB", bytes, usize::MAX, Access::Write)?;
-    phase("block-read", "a read of 1 MiB", bytes, usize::MAX, Access::Read)?;
-    phase("block-random", "a read of 4 KiB", None, usize::MAX, Access::Random(RANDOM_DEPTH, time))?;
-    phase("block-latency", "a lone read of 4 KiB", None, 1, Access::Random(1, time))?;
-    run.team.meet()
+    phase("block-write", "a write of 1 MiB", usize::MAX, Access::Write)?;
+    phase("block-read", "a read of 1 MiB", usize::MAX, Access::Read)?;
+    phase("block-random", "a read of 4 KiB", usize::MAX, Access::Random(RANDOM_DEPTH, time))?;
+    phase("block-latency", "a lone read of 4 KiB", 1, Access::Random(1, time))?;
+    run.team.meet().map(drop)
+}
+
+async fn attach(
+    host: Host,
+    namespaces: Vec<(String, Options)>,
+    pattern: Pattern,
+) -> Result<Vec<Disk>> {
+    let attaching = namespaces.into_iter().enumerate().map(async |(number, (name, options))| {
+        let controller =
+            Controller::connect(&host, &options).await.with_context(|| name.clone())?;
+        let namespace = controller.namespace(1).await?;
+        Ok(Disk { name, controller, namespace, pattern: pattern.part(number) })
+    });
+    try_join_all(attaching).await
 }
 
 #[derive(Clone, Copy)]

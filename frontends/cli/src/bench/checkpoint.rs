@@ -1,42 +1,10 @@
 //! Saving and loading a checkpoint, with the sizes and ranks of MLPerf Storage v2's four models.
 
 use anyhow::Result;
-use serde::Serialize;
 
 use super::run::{Plan, Run, share_out};
 use super::tally::Tally;
 use super::work::Stream;
-
-#[derive(Clone, Copy, clap::ValueEnum, Serialize)]
-pub(super) enum Model {
-    /// 105 GB, from 8 ranks
-    #[value(name = "8b")]
-    #[serde(rename = "8b")]
-    Small,
-    /// 912 GB, from 64
-    #[value(name = "70b")]
-    #[serde(rename = "70b")]
-    Medium,
-    /// 5.29 TB, from 512
-    #[value(name = "405b")]
-    #[serde(rename = "405b")]
-    Large,
-    /// 18 TB, from 1,024
-    #[value(name = "1t")]
-    #[serde(rename = "1t")]
-    Largest,
-}
-
-impl Model {
-    pub(super) fn bytes_and_ranks(self) -> (f64, usize) {
-        match self {
-            Self::Small => (105e9, 8),
-            Self::Medium => (912e9, 64),
-            Self::Large => (5.29e12, 512),
-            Self::Largest => (18e12, 1024),
-        }
-    }
-}
 
 /// The ranks are dealt out to the hosts. Each host loads what the next has saved, which no cache of its own can have.
 pub(super) fn measure(run: &mut Run) -> Result<()> {

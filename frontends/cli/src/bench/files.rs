@@ -1,10 +1,12 @@
 //! Large files, in order and at random, and many small ones.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::Result;
 
-use super::run::{Plan, Run, share_out};
+use super::pattern::BLOCK_BYTES;
+use super::run::{Plan, Run, evict, share_out};
 use super::settings::Work;
 use super::work::{Samples, Stream};
 use crate::interrupt;
@@ -22,7 +24,12 @@ pub(super) fn measure_large(run: &mut Run) -> Result<()> {
     run.time(plan, |tally| share_out(files.len(), files.len(), |at| files[at].write(side, tally)))?;
     if settings.wants(Work::Stream) {
         run.evict(files.iter().map(|it| &it.path))?;
-        let plan = Plan { name: "stream-read", timed: "a read of up to 1 MiB", reads: true, bytes };
+        let plan = Plan {
+            name: "stream-read",
+            timed: "a read of 1 MiB, or of 4 from the library",
+            reads: true,
+            bytes,
+        };
         run.time(plan, |tally| {
             share_out(files.len(), files.len(), |at| files[at].read_pieces(side, tally, |_| Ok(())))
         })?;
@@ -33,8 +40,11 @@ pub(super) fn measure_large(run: &mut Run) -> Result<()> {
     run.clear("large")
 }
 
+/// No block is read twice until all have been, and then they are dropped from this machine's memory.
 fn read_randomly(run: &mut Run, files: &[Stream]) -> Result<()> {
-    let (side, settings) = (run.side, run.settings);
+    let (side, is_cached, settings) = (run.side, run.is_cached, run.settings);
+    let each = settings.stream_bytes() / BLOCK_BYTES as u64;
+    let (blocks, turns) = (each * files.len() as u64, AtomicU64::new(0));
     run.evict(files.iter().map(|it| &it.path))?;
     let plan = Plan { name: "random-read", timed: "a read of 4 KiB", reads: true, bytes: None };
     run.time(plan, |tally| {
@@ -44,13 +54,33 @@ fn read_randomly(run: &mut Run, files: &[Stream]) -> Result<()> {
             let mut count = 0;
             while count == 0 || Instant::now() < end {
                 interrupt::check()?;
-                let at = fastrand::usize(..files.len());
-                count += files[at].read_any_block(side, &*readers[at], tally)?;
+                let turn = turns.fetch_add(1, Relaxed);
+                if is_cached && turn > 0 && turn.is_multiple_of(blocks) {
+                    files.iter().try_for_each(|it| evict(&it.path))?;
+                }
+                let block = scatter(turn % blocks, blocks);
+                let at = (block / each) as usize;
+                count += files[at].read_block(block % each, side, &*readers[at], tally)?;
             }
             Ok(count)
         })
     })
     .map(drop)
+}
+
+/// A permutation of the numbers below `count`, in which read-ahead finds no order.
+fn scatter(mut number: u64, count: u64) -> u64 {
+    let bits = count.next_power_of_two().ilog2();
+    loop {
+        // Each step permutes the numbers of so many bits.
+        for odd in [0x9e37_79b9_7f4a_7c15, 0xbf58_476d_1ce4_e5b9] {
+            number = (number + 1).wrapping_mul(odd) & ((1 << bits) - 1);
+            number ^= number >> (bits / 2 + 1);
+        }
+        if number < count {
+            return number;
+        }
+    }
 }
 
 pub(super) fn measure_small(run: &mut Run) -> Result<()> {
@@ -62,4 +92,19 @@ pub(super) fn measure_small(run: &mut Run) -> Result<()> {
     run.evict(samples.paths())?;
     run.time(plan("small-read", true), |tally| samples.read(side, tally))?;
     run.clear("small")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::scatter;
+
+    #[test]
+    fn scattering_reaches_each_block_once_and_seldom_the_next_one() {
+        for count in [1, 2, 3, 64, 1000, 4097] {
+            let mut order = Vec::from_iter((0..count).map(|it| scatter(it, count)));
+            assert!(order.windows(2).filter(|it| it[1] == it[0] + 1).count() < 8);
+            order.sort_unstable();
+            assert!(order.into_iter().eq(0..count));
+        }
+    }
 }

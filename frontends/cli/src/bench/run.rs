@@ -93,15 +93,15 @@ impl<'a, 't> Run<'a, 't> {
         if plan.reads && self.settings.drop_caches {
             self.team.meet()?;
             rustix::fs::sync();
-            std::fs::write("/proc/sys/vm/drop_caches", "1")
+            std::fs::write("/proc/sys/vm/drop_caches", "3")
                 .context("cannot drop the page cache, which needs root")?;
         }
-        self.team.meet()?;
+        let late = self.team.meet()?;
         let (tally, started) =
             (Meter::new(output::progress(plan.bytes).with_message(plan.name)), Instant::now());
         let operations = work(&tally).context(plan.name)?;
         Ok(self.phases.push_mut(Phase {
-            seconds: started.elapsed().as_secs_f64(),
+            seconds: (late + started.elapsed()).as_secs_f64(),
             name: plan.name.into(),
             timed: plan.timed.into(),
             bytes: tally.progress.position(),

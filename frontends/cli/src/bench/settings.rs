@@ -7,7 +7,6 @@ use clap::{ValueEnum, value_parser};
 use flashweave_config::Size;
 use serde::{Serialize, Serializer};
 
-use super::checkpoint::Model;
 use crate::connect::parse_time;
 
 #[derive(clap::Args, Serialize)]
@@ -74,6 +73,37 @@ pub(super) enum Work {
     Cosmoflow,
     /// All of those that the directory allows
     All,
+}
+
+#[derive(Clone, Copy, ValueEnum, Serialize)]
+pub(super) enum Model {
+    /// 105 GB, from 8 ranks
+    #[value(name = "8b")]
+    #[serde(rename = "8b")]
+    Small,
+    /// 912 GB, from 64
+    #[value(name = "70b")]
+    #[serde(rename = "70b")]
+    Medium,
+    /// 5.29 TB, from 512
+    #[value(name = "405b")]
+    #[serde(rename = "405b")]
+    Large,
+    /// 18 TB, from 1,024
+    #[value(name = "1t")]
+    #[serde(rename = "1t")]
+    Largest,
+}
+
+impl Model {
+    pub(super) fn bytes_and_ranks(self) -> (f64, usize) {
+        match self {
+            Self::Small => (105e9, 8),
+            Self::Medium => (912e9, 64),
+            Self::Large => (5.29e12, 512),
+            Self::Largest => (18e12, 1024),
+        }
+    }
 }
 
 impl Settings {

@@ -44,7 +44,15 @@ impl<'a> Team<'a> {
         patience: Duration,
     ) -> Result<Self> {
         let (root, hosts) = (directory.join(format!("flashweave-bench-{name}")), hosts.into());
-        is_new(side.create_dir(&root, 0o755))?;
+        // It will be removed, so it must be a run's. Whoever has made it puts `host-0` in first.
+        ensure!(
+            is_new(side.create_dir(&root, 0o755))?
+                || side.list(&root).is_ok_and(|entries| entries.is_empty())
+                || side.info(&root.join("host-0"), false).is_ok()
+                || side.info(&root.join(FAILED), false).is_ok(),
+            "{} exists, and is not a run's; choose another --run",
+            side.show(&root)
+        );
         for number in 0..hosts {
             if is_new(side.create_dir(&root.join(format!("host-{number}")), 0o755))? {
                 let seed =
@@ -96,8 +104,9 @@ impl<'a> Team<'a> {
         Pattern::new(self.seed ^ (host as u64) << 48)
     }
 
-    /// Waits until all hosts have come this far.
-    pub(super) fn meet(&mut self) -> Result<()> {
+    /// Waits until all hosts have come this far, and tells how long after the agreed time this one goes on.
+    pub(super) fn meet(&mut self) -> Result<Duration> {
+        let arrived = Instant::now();
         self.meetings += 1;
         let mark = |host| format!("meeting-{}-{host}", self.meetings);
         let notice = 2 * self.poll();
@@ -111,11 +120,11 @@ impl<'a> Team<'a> {
             self.write(&mark(0), &serde_json::to_vec(&go_at)?)?;
             go_at
         } else {
-            return Ok(());
+            return Ok(Duration::ZERO);
         };
-        // A clock that is wrong costs no more than the notice.
+        // A clock that is wrong costs no more than the notice, or than the meeting has taken.
         std::thread::sleep(go_at.duration_since(SystemTime::now()).unwrap_or_default().min(notice));
-        Ok(())
+        Ok(go_at.elapsed().unwrap_or_default().min(arrived.elapsed()))
     }
 
     /// Cleans up. The first host gets all reports, in order, and the others nothing.
@@ -184,9 +193,16 @@ impl<'a> Team<'a> {
 
     /// The last to leave takes the root along.
     fn abandon(&self) -> Result<()> {
+        // After a signal there are only seconds left, which may be too few for the files.
+        if interrupt::check().is_err() {
+            let root = self.side.show(&self.root);
+            tracing::warn!("cleaning up; if {root} is left over, remove it");
+            drop(self.write(FAILED, &[]));
+        }
         // Where there is no room for the mark, there may be once this host's files have gone.
-        self.side.remove_tree(&self.directory_of(self.number))?;
+        let removed = self.side.remove_tree(&self.directory_of(self.number));
         drop(self.write(FAILED, &[]));
+        removed?;
         let is_running =
             |host| Ok(self.has(&format!("host-{host}"))? && !self.has(&format!("report-{host}"))?);
         let running: Result<Vec<_>> = (0..self.hosts).map(is_running).collect();

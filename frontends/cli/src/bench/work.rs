@@ -69,10 +69,10 @@ impl Stream {
         loop {
             interrupt::check()?;
             let (started, data) = (Instant::now(), reader.fill_buf()?);
-            let len @ 1.. = data.len().min(PIECE_BYTES) else { break };
+            let len @ 1.. = data.len() else { break };
             tally.add_time(started.elapsed());
             ensure!(
-                self.pattern.matches(offset, &data[..len]),
+                self.pattern.matches(offset, data),
                 "{} has wrong bytes after offset {offset}",
                 side.show(&self.path)
             );
@@ -90,15 +90,16 @@ impl Stream {
         Ok(1)
     }
 
-    /// Reads and verifies one block of it, at random.
-    pub(super) fn read_any_block(
+    /// Reads and verifies one block of it.
+    pub(super) fn read_block(
         &self,
+        number: u64,
         side: &dyn Side,
         reader: &dyn Reader,
         tally: &impl Tally,
     ) -> Result<u64> {
         let mut block = [0; BLOCK_BYTES];
-        let offset = fastrand::u64(..self.size / BLOCK_BYTES as u64) * BLOCK_BYTES as u64;
+        let offset = number * BLOCK_BYTES as u64;
         tally.time(|| reader.read_exact_at(&mut block, offset))?;
         ensure!(
             self.pattern.matches(offset, &block),

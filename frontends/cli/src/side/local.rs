@@ -231,7 +231,11 @@ impl Writer for Sink {
                 self.file.sync_all()?;
             }
             match self.fate {
-                Fate::Replace(draft, path) => draft.persist(path).map_err(|error| error.error),
+                Fate::Replace(draft, path) => {
+                    draft.persist(&path)?;
+                    let directory = path.parent().filter(|_| self.sync);
+                    directory.map_or(Ok(()), |it| File::open(Path::new(".").join(it))?.sync_all())
+                }
                 Fate::InPlace | Fate::Stream => Ok(()),
             }
         })
