@@ -22,7 +22,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -239,8 +240,25 @@ def spread(seconds: Sequence[float]) -> list[str]:
     return [*(f"{it:.1f} s" for it in ends), f"{fairness:.2f}"]
 
 
+@contextmanager
+def cluster_apart(folder: Path, targets: int) -> Iterator[Path]:
+    """A cluster on half of the cores. What is started within the block gets the other half.
+
+    Clients on other hosts cannot take a daemon's CPU; here a thousand would leave it a thousandth.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        sys.exit("skipped: the clients need a core of their own")
+    with ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, cores[: len(cores) // 2])
+        lab = stack.enter_context(flashweave(folder, targets))
+        os.sched_setaffinity(0, cores[len(cores) // 2 :])
+        yield lab
+
+
 def clients(folder: Path, options: Options) -> None:
-    with flashweave(folder, 4) as lab:
+    with cluster_apart(folder, 4) as lab:
         tree(lab, "fill", 0, DATA_SET_FILES, SAMPLE_BYTES)
         read = tree_command(lab, "read", DATA_SET_FILES, SAMPLES_EACH)
         ends, failed = together(read, options.readers, folder / "read")

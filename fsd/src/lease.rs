@@ -15,6 +15,7 @@ use crate::condition::Condition;
 use crate::node::Node;
 use crate::placement::place;
 use crate::survey::{Survey, Surveyed};
+use crate::watch::ADMIT_TIMEOUT;
 
 /// One lease takes at most this fraction of what a drive has left, so that it starves no other writer.
 const FAIR_DIVISOR: u64 = 4;
@@ -62,13 +63,18 @@ fn potential(drive: &Surveyed) -> u64 {
     (space.quota + drive.drive.spare_clusters()).saturating_sub(space.live())
 }
 
+/// Whether a drive takes writes, or its target is only slow to admit some writers.
+fn is_working(drive: &Surveyed) -> bool {
+    drive.condition == Condition::Up || drive.answers && is_away_for_under(drive, ADMIT_TIMEOUT)
+}
+
+fn is_away_for_under(drive: &Surveyed, limit: Duration) -> bool {
+    drive.condition == Condition::Away && drive.away_for.is_some_and(|away| away < limit)
+}
+
 /// The layout with as many copies as can be made now, if that is no fewer than the minimum.
 fn within_reach(survey: &Survey, layout: &Layout) -> Layout {
-    let is_expected = |it: &&Surveyed| match it.condition {
-        Condition::Up => true,
-        Condition::Away => it.away_for.is_some_and(|away| away < BLINK),
-        _ => false,
-    };
+    let is_expected = |it: &&Surveyed| is_working(it) || is_away_for_under(it, BLINK);
     let domains =
         BTreeSet::from_iter(survey.pool(&layout.pool).filter(is_expected).map(|it| &it.domain));
     let copies = (domains.len() as u32).max(survey.map.settings.min_copies()).min(layout.copies());
@@ -179,7 +185,9 @@ impl Node {
         let is_granting = try_with(&|it| u64::from(is_up(it)) * potential(it)).is_some();
         // As `Busy`, a write would give up the part that it has got, and get it again for ever.
         let is_yielded_to = survey.map.cluster.shards() > 1 && starved_for < YIELDING;
-        if is_yielded_to || is_granting && starved_for < PROGRESS {
+        let is_admitting =
+            !is_granting && try_with(&|it| u64::from(is_working(it)) * potential(it)).is_some();
+        if is_yielded_to || is_admitting || is_granting && starved_for < PROGRESS {
             self.handle.sleep(QUEUE_PAUSE).await;
             return Err(Code::Throttled.into());
         }

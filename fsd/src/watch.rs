@@ -12,11 +12,14 @@ use flashweave_proto::{
 use flashweave_raft_meta::Group;
 use flashweave_reactor::{Handle, Turnstile};
 use flashweave_rpc::{Credentials, Peer};
+use futures_lite::future;
 
 /// A target that takes longer than this to say how it is, is placed around.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// So is one that takes longer than this to admit or fence a writer.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// An allow-list waits for a sync of each drive, so a target that answers probes gets as long as for a Flush.
+pub(crate) const ADMIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Watch {
     handle: Handle,
@@ -148,7 +151,15 @@ impl Watch {
         let version = ShardVersion { shard: shard.id(), version: list.version };
         let admit =
             Admit { cluster_id: cluster.id, target: self.name.clone(), list: version, writers };
-        let answer = self.call(admit).await;
+        let silence = async {
+            self.handle.sleep(CALL_TIMEOUT).await;
+            self.is_stuck.set(true);
+            while self.report.borrow().is_some() {
+                self.handle.sleep(PROBE_TIMEOUT / 4).await;
+            }
+            Err(Failure::new(Code::Unavailable, format!("target {} does not answer", self.name)))
+        };
+        let answer = future::or(self.call_within(admit, ADMIT_TIMEOUT), silence).await;
         // A stale list was merely overtaken by a newer one.
         self.is_stuck.set(answer.as_ref().is_err_and(|failure| failure.code() != Code::Stale));
         answer.map(|_| list)

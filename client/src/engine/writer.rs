@@ -17,6 +17,9 @@ use super::{Engine, Result};
 
 /// How long a drive that failed a write is placed around.
 const AVOIDANCE: Duration = Duration::from_secs(10);
+/// After one target has seemed frozen, no other is given up on early for this long. A crowd makes
+/// them all slow, and each writer that starts over adds a fence, connections and the same bytes again.
+const FORBEARANCE: Duration = Duration::from_secs(60);
 
 /// A logged writer. It is ended when the last of its segments has been given back.
 pub(super) struct Writer {
@@ -33,6 +36,7 @@ pub(super) struct Writers {
     current: RefCell<BTreeMap<GroupId, Rc<Writer>>>,
     opening: Turnstile<Failure>,
     failed_drives: RefCell<BTreeMap<DriveId, Instant>>,
+    patient_until: Cell<Option<Instant>>,
     pub(super) was_used: Cell<bool>,
     /// The last lease had fewer copies than its layout.
     is_degraded: Cell<bool>,
@@ -122,14 +126,14 @@ impl Engine {
                 self.change_in(shard, OpenWriter {}),
             )
             .await?;
-            let io = Rc::new(flashweave_segment::Writer::new(
+            let io = flashweave_segment::Writer::new(
                 &self.host,
                 map.cluster.writer_nqn(shard, id),
                 self.writers.drives_to_avoid(self.handle.now()),
-            ));
+            );
             let writer = Rc::new(Writer {
                 id,
-                io,
+                io: Rc::new(io.patient_until(self.writers.patient_until.get())),
                 shard,
                 session: self.session(shard),
                 chores: self.chores.clone(),
@@ -147,6 +151,9 @@ impl Engine {
             tracing::info!("{error}; writing elsewhere");
             let (mut failed, now) = (self.writers.failed_drives.borrow_mut(), self.handle.now());
             failed.insert(error.drive, now);
+            if error.is_silence() {
+                self.writers.patient_until.set(Some(now + FORBEARANCE));
+            }
             if let Some((map, _)) = self.map.borrow().as_ref().filter(|_| error.is_of_target()) {
                 let siblings =
                     map.drive(error.drive).into_iter().flat_map(|it| map.drives_of(it.target));

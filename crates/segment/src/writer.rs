@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use crc_fast::crc32_iscsi;
@@ -41,6 +41,11 @@ impl WriteError {
     pub fn is_of_target(&self) -> bool {
         !matches!(self.error, Error::Status(_))
     }
+
+    /// Whether the target was only silent. It may be frozen, or just busy.
+    pub fn is_silence(&self) -> bool {
+        matches!(self.error, Error::Stalled(_))
+    }
 }
 
 impl From<WriteError> for Failure {
@@ -62,6 +67,8 @@ pub struct Writer {
     volumes: RefCell<BTreeSet<Volume>>,
     /// The drives whose targets get all of its patience.
     indulged: Vec<DriveId>,
+    /// Until then, every target does.
+    patient_until: Option<Instant>,
     failure: RefCell<Option<WriteError>>,
     /// Commands that were started and have not succeeded. Cancelled ones stay counted.
     unanswered: Cell<usize>,
@@ -97,12 +104,18 @@ impl Writer {
             pulses,
             volumes: RefCell::default(),
             indulged,
+            patient_until: None,
             failure,
             unanswered,
             running,
             started,
             ended,
         }
+    }
+
+    /// Has it indulge every drive for a time.
+    pub fn patient_until(self, patient_until: Option<Instant>) -> Self {
+        Self { patient_until, ..self }
     }
 
     /// Whether every command that it has sent was answered, so that it can end without a fence.
@@ -199,7 +212,8 @@ impl Writer {
             let ping = async || self.connections.is_held_back(map, volume).await.map(drop);
             loop {
                 let error = pulse.stopped(&self.handle, portals, is_connected, ping).await;
-                if !self.indulged.contains(&drive) {
+                let is_patient = self.patient_until.is_some_and(|end| self.handle.now() < end);
+                if !is_patient && !self.indulged.contains(&drive) {
                     return Err(error);
                 }
             }

@@ -71,6 +71,29 @@ fn a_write_goes_round_a_frozen_target_in_under_three_seconds_of_virtual_time() {
 }
 
 #[test]
+fn after_going_round_one_silent_target_a_writer_waits_for_the_others_for_a_minute() {
+    simulate(4, FOUR_TARGETS, async |sim| {
+        // Whether the file could go into the segment that was being written.
+        let outwaits_a_pause = async |path: &str| {
+            let before = format!("{path}-before");
+            sim.put(&before, &[1; 9000]).await.unwrap();
+            let freeze = |is| sim.cluster.targets().iter().for_each(|&it| sim.world.freeze(it, is));
+            freeze(true);
+            let thaw = async {
+                sim.sleep(1.7).await;
+                freeze(false);
+            };
+            futures_lite::future::zip(sim.put(path, &[2; 9000]), thaw).await.0.unwrap();
+            sim.map_of(&before).await.segments[0].id == sim.map_of(path).await.segments[0].id
+        };
+        assert!(!outwaits_a_pause("/first").await);
+        assert!(outwaits_a_pause("/second").await);
+        sim.sleep(60.0).await;
+        assert!(!outwaits_a_pause("/third").await);
+    });
+}
+
+#[test]
 fn a_slow_flush_is_not_taken_for_a_frozen_target() {
     simulate(2, TWO_TARGETS, async |sim| {
         sim.put("/first", &[1; 9000]).await.unwrap();
@@ -80,6 +103,25 @@ fn a_slow_flush_is_not_taken_for_a_frozen_target() {
             sim.map_of("/first").await.segments[0].id,
             sim.map_of("/second").await.segments[0].id
         );
+    });
+}
+
+#[test]
+fn a_target_that_is_slow_to_admit_writers_is_waited_for_and_keeps_its_copy() {
+    simulate(4, TWO_TARGETS, async |sim| {
+        sim.put("/first", &[1; 9000]).await.unwrap();
+        // An admission takes several requests, and so more than two seconds.
+        sim.cluster.disk(sim.target).slow_down(Duration::from_millis(1100));
+        let mut writers = Vec::new();
+        for number in 0..6 {
+            let (client, path) = (sim.cluster.client(&sim.handle), format!("/{number}"));
+            writers.push(sim.handle.spawn(async move { put(&client, &path, &[2; 9000]).await }));
+            sim.sleep(1.0).await;
+        }
+        for (number, writer) in writers.into_iter().enumerate() {
+            writer.await.unwrap();
+            assert_eq!(sim.map_of(&format!("/{number}")).await.segments[0].strips().count(), 2);
+        }
     });
 }
 
