@@ -103,11 +103,9 @@ impl Group {
         }
         // Proposals are dropped when the term ends, so an index can only mean the entry that was proposed.
         for (index, reply) in replies {
-            self.proposals
-                .borrow_mut()
-                .remove(&index)
-                .into_iter()
-                .for_each(|proposer| drop(proposer.send(reply.clone())));
+            if let Some(proposer) = self.proposals.borrow_mut().remove(&index) {
+                drop(proposer.send(reply));
+            }
         }
         self.progressed.notify(usize::MAX);
         Ok(())

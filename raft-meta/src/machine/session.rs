@@ -44,14 +44,11 @@ pub(super) fn once(
             &Session { answered_below: origin.answered_below, ..session },
         )?;
     }
-    let reply = execute(change)?;
+    let response = Response { id: 0, reply: Some(execute(change)?) };
     if change.get(&keys::session(origin.session))?.is_some() {
-        change.put(
-            &keys::reply(origin.session, origin.sequence),
-            &Response { id: 0, reply: Some(reply.clone()) },
-        )?;
+        change.put_encoded(&keys::reply(origin.session, origin.sequence), &response)?;
     }
-    Ok(reply)
+    Ok(response.reply.expect("it was just put there"))
 }
 
 /// Another's session is as good as none.
@@ -70,10 +67,7 @@ fn remembered(records: &impl Records, origin: Origin) -> Result<Option<Reply>, E
 }
 
 fn forget_replies(change: &mut Change<'_>, id: SessionId, below: u64) -> Result<(), Error> {
-    change
-        .scan(keys::replies(id).within(0..below), usize::MAX)?
-        .iter()
-        .try_for_each(|record| change.delete(&record.key))
+    change.keys(keys::replies(id).within(0..below))?.iter().try_for_each(|key| change.delete(key))
 }
 
 impl View {

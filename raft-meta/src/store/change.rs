@@ -122,6 +122,11 @@ impl<'t> Change<'t> {
         self.log(key.bytes(), Some(content(value)))
     }
 
+    /// Puts a large record that is seldom read, without keeping a decoded copy.
+    pub(crate) fn put_encoded<V: Value>(&mut self, key: &Key<V>, value: &V) -> Result<(), Error> {
+        self.log(key.bytes(), Some(Rc::new(value.encode_to_vec())))
+    }
+
     pub(crate) fn delete<V>(&mut self, key: &Key<V>) -> Result<(), Error> {
         self.log(key.bytes(), None)
     }

@@ -59,6 +59,12 @@ pub(crate) trait Records {
         self.iter(range)?.take(limit).collect()
     }
 
+    /// All keys of a range that is known to be small. No value is decoded.
+    fn keys<V>(&self, range: KeyRange<V>) -> Result<Vec<Key<V>>, Error> {
+        let records = self.table().range(range.start.bytes()..range.end.bytes())?;
+        records.map(|record| Ok(Key::from_bytes(record?.0.value()))).collect()
+    }
+
     /// All values of a range that is known to be small.
     fn values<V: Value>(&self, range: KeyRange<V>) -> Result<Vec<V>, Error> {
         self.iter(range)?.map(|record| Ok(record?.value)).collect()

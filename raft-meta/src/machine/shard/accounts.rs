@@ -23,8 +23,17 @@ pub(super) fn book(change: &mut Change<'_>, id: InodeId, new: Option<&Inode>) ->
         return Ok(());
     }
     let old = change.get(&keys::inode(id))?;
-    let [old, new] =
-        [old.as_ref(), new].map(|inode| inode.map_or((0, 0), |inode| (1, held_bytes(inode))));
+    book_difference(change, id, old.as_ref(), new)
+}
+
+/// The same, for a caller that knows what is stored.
+pub(super) fn book_difference(
+    change: &mut Change<'_>,
+    id: InodeId,
+    old: Option<&Inode>,
+    new: Option<&Inode>,
+) -> Result<(), Error> {
+    let [old, new] = [old, new].map(|inode| inode.map_or((0, 0), |inode| (1, held_bytes(inode))));
     if old == new {
         return Ok(());
     }

@@ -11,7 +11,8 @@ use flashweave_proto::{
     Piece, SegmentId, SessionId, Truncate,
 };
 
-use super::{accounts, custody, extents, inodes, locks, path, segments, tree};
+use super::tree::{self, Opened};
+use super::{accounts, custody, extents, inodes, locks, path, segments};
 use crate::Fault;
 use crate::error::refuse;
 use crate::store::{Change, keys};
@@ -59,11 +60,13 @@ fn change_file(
     owners: &BTreeMap<SegmentId, FilesetId>,
 ) -> Result<Inode, Fault> {
     locks::check_holder(change, file.locked_by)?;
-    let (early, mut inode) = match file.subject.ok_or(Code::Invalid)? {
-        Subject::Inode(id) => (None, path::inode(change, id)?),
+    let (early, opened) = match file.subject.ok_or(Code::Invalid)? {
+        Subject::Inode(id) => (None, Opened::Old(path::inode(change, id)?)),
         Subject::Create(create) => (create.early, tree::create(change, session, create)?),
     };
-    if !file.pieces.is_empty() {
+    let (is_new, is_written) = (matches!(opened, Opened::New(_)), !file.pieces.is_empty());
+    let (Opened::New(mut inode) | Opened::Old(mut inode)) = opened;
+    if is_written {
         check_is_file(&inode)?;
         let base = if file.append { inode.size } else { 0 };
         for piece in file.pieces {
@@ -78,7 +81,12 @@ fn change_file(
             write(change, &mut inode, base, piece)?;
         }
         inode.appended = (file.append && change.level >= POSIX_LEVEL).then_some(true);
-        inodes::touch(change, &mut inode)?;
+        inodes::mark_modified(change, &mut inode)?;
+    }
+    if is_new {
+        inodes::add(change, &mut inode)?;
+    } else if is_written {
+        inodes::save(change, &mut inode)?;
     }
     if let Some(at) = file.publish {
         tree::publish(change, &mut inode, &at)?;

@@ -15,11 +15,16 @@ pub(super) const MODE_BITS: u32 = 0o7777;
 
 /// Stores an inode whose contents have changed.
 pub(super) fn touch(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
+    mark_modified(change, inode)?;
+    save(change, inode)
+}
+
+pub(super) fn mark_modified(change: &Change<'_>, inode: &mut Inode) -> Result<(), Error> {
     inode.modified_ns = change.time_ns;
     if change.level >= POSIX_LEVEL && inode.kind() == FileKind::File {
         inode.data_version = Some(version(change)?);
     }
-    save(change, inode)
+    Ok(())
 }
 
 /// The version of what this entry changes. It is above all earlier ones, those from other shards too.
@@ -31,6 +36,13 @@ pub(super) fn version(change: &Change<'_>) -> Result<u64, Error> {
 pub(super) fn save(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
     inode.changed_ns = change.time_ns;
     accounts::book(change, inode.id, Some(inode))?;
+    change.put(&keys::inode(inode.id), inode)
+}
+
+/// Stores an inode for the first time.
+pub(super) fn add(change: &mut Change<'_>, inode: &mut Inode) -> Result<(), Error> {
+    inode.changed_ns = change.time_ns;
+    accounts::book_difference(change, inode.id, None, Some(inode))?;
     change.put(&keys::inode(inode.id), inode)
 }
 

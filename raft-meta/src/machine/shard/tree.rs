@@ -37,11 +37,18 @@ pub(super) fn make_root(change: &mut Change<'_>, id: InodeId, layout: Layout) ->
     touch(change, &mut Inode { id, kind, mode: 0o1777, links: 2, layout, ..Inode::default() })
 }
 
+/// What a create has come to.
+pub(super) enum Opened {
+    /// It has its name. The caller gives it its contents, and then stores it with [`inodes::add`].
+    New(Inode),
+    Old(Inode),
+}
+
 pub(super) fn create(
     change: &mut Change<'_>,
     session: Option<SessionId>,
     create: Create,
-) -> Result<Inode, Fault> {
+) -> Result<Opened, Fault> {
     let (how, kind) = (create.how(), create.kind());
     let is_file = kind == FileKind::File;
     if how != CreateMode::Exclusive && kind == FileKind::Directory
@@ -61,7 +68,7 @@ pub(super) fn create(
         }
         (_, Some(_)) if how == CreateMode::Exclusive => return Err(Code::Exists.into()),
         (_, Some(old)) if old.kind() == FileKind::Directory => return Err(Code::IsDirectory.into()),
-        (_, Some(old)) if how == CreateMode::Open => return Ok(old),
+        (_, Some(old)) if how == CreateMode::Open => return Ok(Opened::Old(old)),
         _ if wants_directory && kind != FileKind::Directory => {
             return Err(Code::NotDirectory.into());
         }
@@ -114,11 +121,10 @@ pub(super) fn create(
         let session = session.ok_or(Code::SessionExpired)?;
         (inode.links, inode.staged_by) = (0, Some(session));
         change.put(&keys::staged_file(session, id), &Done {})?;
-        save(change, &mut inode)?;
     } else {
-        link(change, &slot, &mut inode, old)?;
+        enter(change, &slot, &mut inode, old)?;
     }
-    Ok(inode)
+    Ok(Opened::New(inode))
 }
 
 /// Gives a staged file its name.
@@ -270,6 +276,17 @@ fn link(
     inode: &mut Inode,
     replaced: Option<Inode>,
 ) -> Result<(), Fault> {
+    enter(change, slot, inode, replaced)?;
+    Ok(save(change, inode)?)
+}
+
+/// The directory's part of that.
+fn enter(
+    change: &mut Change<'_>,
+    slot: &Slot,
+    inode: &mut Inode,
+    replaced: Option<Inode>,
+) -> Result<(), Fault> {
     if let Some(old) = replaced {
         unlink(change, slot, &old)?;
         inodes::drop_link(change, old)?;
@@ -280,8 +297,7 @@ fn link(
         inode.parent = Some(directory.id);
     }
     change.put(&keys::entry(directory.id, &slot.name), &DirectoryEntry { inode: inode.id })?;
-    touch(change, &mut directory)?;
-    Ok(save(change, inode)?)
+    Ok(touch(change, &mut directory)?)
 }
 
 fn unlink(change: &mut Change<'_>, slot: &Slot, inode: &Inode) -> Result<(), Error> {
