@@ -1,9 +1,9 @@
 //! A host's queue pair over TCP.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::net::SocketAddr;
-
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -17,6 +17,10 @@ use slab::Slab;
 use super::link::{Purpose, Stall};
 use super::{Host, Options};
 use crate::{Error, Header, Inbound, Outbound, Pdu};
+
+/// Data that the controller has asked for joins the stream about this much at a time. So a Flush does
+/// not wait behind all later writes, and a digest is computed just before its bytes are sent.
+const DATA_BATCH_BYTES: usize = 256 << 10;
 
 /// A read lands straight in the caller's buffer, yet the queue pair keeps no pointer to it. When a
 /// command's data is next on the socket, the connection's task wakes that command's future, which
@@ -37,6 +41,8 @@ struct State {
     socket: Result<Box<dyn Socket>, Error>,
     inbound: Inbound,
     outbound: Outbound<Bytes>,
+    /// The PDUs that R2Ts have asked for and that are not yet in `outbound`, with their flags.
+    asked: VecDeque<(Transfer, u8)>,
     /// By command identifier.
     slots: Slab<Slot>,
     /// The data that is next on the socket.
@@ -101,6 +107,7 @@ impl Link {
             socket: Ok(socket),
             inbound,
             outbound,
+            asked: VecDeque::new(),
             slots: Slab::new(),
             arriving: None,
             in_capsule_bytes: ADMIN_CAPSULE_DATA_BYTES,
@@ -199,9 +206,14 @@ impl Shared {
 
     fn pump(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<Result<(), Error>> {
         let received = self.receive(cx, state)?;
-        let socket = state.socket.as_deref().map_err(Error::clone)?;
-        ready!(state.outbound.poll_flush(cx, socket, drop))?;
-        received.map(Ok)
+        loop {
+            state.queue_asked(DATA_BATCH_BYTES);
+            let socket = state.socket.as_deref().map_err(Error::clone)?;
+            ready!(state.outbound.poll_flush(cx, socket, drop))?;
+            if state.asked.is_empty() {
+                return received.map(Ok);
+            }
+        }
     }
 
     /// Handles PDUs until the socket is empty, or a command's future must take its data.
@@ -222,7 +234,7 @@ impl Shared {
                 Header::Response(completion) => {
                     self.complete(state, completion.cid.get(), completion.outcome())?
                 }
-                Header::ReadyToTransfer(transfer) => state.send_data(transfer)?,
+                Header::ReadyToTransfer(transfer) => state.note_r2t(transfer)?,
                 Header::ControllerData(transfer) => state.expect_data(transfer, &pdu)?,
                 _ => {
                     return Poll::Ready(Err(Error::bad_field(
@@ -260,6 +272,10 @@ impl Shared {
         cid: u16,
         outcome: Result<u64, Status>,
     ) -> Result<(), Error> {
+        // Its data must not follow a later command that has the same identifier.
+        if state.asked.iter().any(|(transfer, _)| transfer.cid.get() == cid) {
+            state.queue_asked(usize::MAX);
+        }
         let slot = state.outstanding(cid)?;
         if outcome.is_ok() && slot.received != slot.to_receive && !slot.may_be_short {
             return Err(Error::breach(Fatal::SequenceError, "success before all of the data"));
@@ -307,6 +323,7 @@ impl Shared {
             state.arriving = None;
             state.inbound.close(&mut self.host.staging.borrow_mut());
             state.outbound.close(drop);
+            state.asked.clear();
             state.slots.iter_mut().filter_map(|(_, slot)| slot.waker.take()).for_each(Waker::wake);
             // Abandoned commands will never give their slots back, and others may be waiting for one.
             self.free_slots.add_permits(1);
@@ -339,12 +356,11 @@ impl State {
         slot.ok_or(Error::bad_field(8, "no such command is outstanding"))
     }
 
-    fn send_data(&mut self, r2t: Transfer) -> Result<(), Error> {
+    fn note_r2t(&mut self, r2t: Transfer) -> Result<(), Error> {
         let slot = self.outstanding(r2t.cid.get())?;
-        let data = slot.to_send.clone();
         let start = r2t.offset.get() as usize;
         let end = start + r2t.length.get() as usize;
-        if start != slot.sent || start == end || end > data.len() {
+        if start != slot.sent || start == end || end > slot.to_send.len() {
             return Err(Error::breach(
                 Fatal::DataOutOfRange,
                 "an R2T out of order, or beyond the command's data",
@@ -358,10 +374,21 @@ impl State {
                 length: (range.len() as u32).into(),
                 ..r2t
             };
-            let flags = if range.end == end { flag::LAST } else { 0 };
-            self.outbound.push_with_data(kind::H2C_DATA, flags, &header, data.clone(), range);
+            self.asked.push_back((header, if range.end == end { flag::LAST } else { 0 }));
         }
         Ok(())
+    }
+
+    /// Moves data into the stream, until that has `bytes` to send.
+    fn queue_asked(&mut self, bytes: usize) {
+        while self.outbound.queued_bytes() < bytes
+            && let Some((header, flags)) = self.asked.pop_front()
+        {
+            let data = self.slots[header.cid.get().into()].to_send.clone();
+            let start = header.offset.get() as usize;
+            let range = start..start + header.length.get() as usize;
+            self.outbound.push_with_data(kind::H2C_DATA, flags, &header, data, range);
+        }
     }
 
     fn expect_data(&mut self, transfer: Transfer, pdu: &Pdu) -> Result<(), Error> {
