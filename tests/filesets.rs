@@ -10,12 +10,14 @@ fn a_fileset_is_created_listed_moved_backed_up_and_removed() {
     lab.fails("fileset create fw:/a --shard 2", &["no shard 2", "shard add"]);
     lab.fails("shard add --total 17", &["at most 16"]);
     assert_eq!(lab.json("shard add --total 3")["shards"], 3);
-    assert_eq!(lab.json("fileset create fw:/a")["shard"], 2);
+    let watching_moves = |command| lab.client().watching_moves(|| lab.json(command)).unwrap();
+    let (created, saw_moves) = watching_moves("fileset create fw:/a");
+    assert!(created["shard"] == 2 && !saw_moves);
     lab.fails("fileset create fw:/a", &["fw:/a", "exists"]);
     lab.write("data", random_bytes(1, 9 << 20));
     lab.run("cp data fw:/a/data");
     lab.fails("mv fw:/a/data fw:/data", &["different filesets"]);
-    lab.run("fileset move fw:/a/ --shard 3");
+    assert!(watching_moves("fileset move fw:/a/ --shard 3").1);
     let listed = json!([{ "path": "/a", "tenant": "default", "shard": 3, "moving_to": null, "files": 1, "bytes": 9 << 20 }]);
     assert_eq!(lab.json("fileset list"), listed);
     wait_until("each node leads a shard", || {

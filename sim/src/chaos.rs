@@ -126,6 +126,7 @@ impl Run {
     fn start_mover(&mut self) {
         let (engine, world) = (self.cluster.client(&self.handle), self.world.clone());
         let (stop, moves) = (self.stop.clone(), self.moves.clone());
+        let is_scrubbing = self.faults.is_scrubbing.clone();
         let work = async move {
             while !stop.get() {
                 let Ok(map) = engine.fresh_map().await else { continue };
@@ -136,7 +137,7 @@ impl Run {
                     drop(engine.add_shards(shards + 1).await);
                 } else if let Some(fileset) = filesets
                     .get(world.pick(0..1 + filesets.len() as u64) as usize)
-                    .filter(|it| it.shard != to)
+                    .filter(|it| it.shard != to && !is_scrubbing.get())
                 {
                     let moved = engine.carry_out(MoveFileset { root: fileset.root, to }).await;
                     moves.set(moves.get() + u64::from(moved.is_ok()));

@@ -8,9 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_client::engine::Engine;
-use flashweave_proto::{
-    ClusterStatus, DriveStatus, Service, SetRebalancing, SetService, Settings, StartScrub,
-};
+use flashweave_proto::{ClusterStatus, DriveStatus, Service, SetRebalancing, SetService, Settings};
 
 use crate::{Cluster, Machine, World};
 
@@ -26,6 +24,8 @@ pub(crate) struct Faults {
     allows_one_copy: bool,
     /// The drives are so small that repair may find no room.
     pub(crate) is_tight: bool,
+    /// While it is set, no fileset is to start moving.
+    pub(crate) is_scrubbing: Rc<Cell<bool>>,
     victims: Cell<(Machine, Machine)>,
 }
 
@@ -51,6 +51,7 @@ impl Faults {
             admin,
             allows_one_copy,
             is_tight,
+            is_scrubbing: Rc::default(),
             victims,
         }
     }
@@ -125,7 +126,7 @@ impl Faults {
     pub(crate) async fn administer(&self) {
         let (world, cluster) = (&self.world, &self.cluster);
         match world.pick(0..12) {
-            0 => drop(self.admin.change(StartScrub { requested: true }).await.expect("a scrub")),
+            0 => drop(self.admin.start_scrub().await.expect("a scrub")),
             1 => drop(self.admin.change(SetRebalancing { on: true }).await.expect("a rebalance")),
             2 if cluster.targets().len() < MAX_TARGETS => drop(cluster.add_target()),
             3 if cluster.targets().len() > 3 => {
@@ -168,8 +169,21 @@ impl Faults {
 
     /// Scrubs, and waits until all data has all its copies again. Nothing may be lost.
     pub(crate) async fn await_health(&self) {
-        self.cluster.restart_dead().await;
+        self.is_scrubbing.set(true);
         let deadline = self.world.elapsed() + Duration::from_secs(600);
+        let shard_map = async || self.admin.fresh_map().await.expect("the map").cluster.clone();
+        loop {
+            self.cluster.restart_dead().await;
+            let earlier = shard_map().await;
+            self.scrub_and_heal(deadline).await;
+            if !shard_map().await.has_moves_since(&earlier) {
+                return self.is_scrubbing.set(false);
+            }
+            assert!(self.world.elapsed() < deadline, "a move does not end");
+        }
+    }
+
+    async fn scrub_and_heal(&self, deadline: Duration) {
         let mut round = None;
         loop {
             let ClusterStatus { targets, health, .. } = self.cluster.status().await;
@@ -178,9 +192,7 @@ impl Faults {
                 it.finished_ns.is_some() && round.is_some_and(|round| it.round >= round)
             });
             if round.is_none() || scrub.is_some_and(|scrub| scrub.skipped_copies > 0) {
-                round = Some(
-                    self.admin.change(StartScrub { requested: true }).await.expect("a scrub").round,
-                );
+                round = Some(self.admin.start_scrub().await.expect("a scrub").round);
                 continue;
             }
             assert!(scrub.is_none() || health.lost_files.is_empty(), "data is lost: {health:?}");

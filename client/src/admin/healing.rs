@@ -8,6 +8,7 @@ use flashweave_proto::limits::{MAX_SHARDS, SHARD_ID_BITS};
 use flashweave_proto::{CheckSegments, GroupId, SetRebalancing, StartScrub};
 use serde::Serialize;
 
+use crate::engine::Engine;
 use crate::metadata::os_string;
 use crate::{Client, Result};
 
@@ -146,15 +147,17 @@ impl Client {
 
     /// Starts to read and check all data, from the beginning. What it finds is then repaired.
     pub fn start_scrub(&self) -> Result<Scrub> {
-        self.runtime.run(async |inside| {
-            // The first shard comes last, since the status goes by its round.
-            let (engine, mut scrub) = (&inside.engine, wire::Scrub::default());
-            for shard in (1..=engine.fresh_map().await?.cluster.shards()).rev() {
-                scrub =
-                    engine.change_in(GroupId::shard(shard), StartScrub { requested: true }).await?;
-            }
-            Ok(scrub.into())
-        })
+        self.runtime.run(async |inside| Ok(inside.engine.start_scrub().await?.into()))
+    }
+
+    /// Runs `pass`, and tells too whether a fileset changed shards meanwhile. A scrub may then have
+    /// missed it, since each shard reads only what it has.
+    pub fn watching_moves<T>(&self, pass: impl FnOnce() -> T) -> Result<(T, bool)> {
+        let shard_map = || {
+            self.runtime.run(async |inside| Ok(inside.engine.fresh_map().await?.cluster.clone()))
+        };
+        let (earlier, output) = (shard_map()?, pass());
+        Ok((output, shard_map()?.has_moves_since(&earlier)))
     }
 
     /// Starts to even out the drives of each pool, however little they differ.
@@ -187,6 +190,17 @@ impl Client {
             skipped_copies,
             problems,
         })
+    }
+}
+
+impl Engine {
+    /// Starts a scrub in every shard. The first comes last, since the status goes by its round.
+    pub async fn start_scrub(&self) -> std::result::Result<wire::Scrub, wire::Failure> {
+        let mut scrub = wire::Scrub::default();
+        for shard in (1..=self.fresh_map().await?.cluster.shards()).rev() {
+            scrub = self.change_in(GroupId::shard(shard), StartScrub { requested: true }).await?;
+        }
+        Ok(scrub)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use crate::file_change::Subject;
 use crate::fileset_step::Action;
+use crate::fileset_work::Task;
 use crate::{
     Call, Cluster, Code, Failure, FileChange, FileKind, Fileset, FilesetId, FilesetWork, GroupId,
     Inode, InodeId, Location, Segment, TenantId, WorkStage,
@@ -81,6 +82,20 @@ impl Cluster {
     /// The change to the filesets that is under way.
     pub fn pending_work(&self) -> Option<&FilesetWork> {
         self.work.as_ref().filter(|it| it.stage() != WorkStage::Ended)
+    }
+
+    /// Whether a fileset is known to have been between shards, at some time from `earlier` until now.
+    /// What goes through the shards one by one may then have missed it.
+    pub fn has_moves_since(&self, earlier: &Self) -> bool {
+        let is_move = |work: &FilesetWork| matches!(work.task, Some(Task::MoveTo(_)));
+        let is_new =
+            |work: &&FilesetWork| Some(work.serial) > earlier.work.as_ref().map(|it| it.serial);
+        let has_moved = |now: &Fileset| {
+            earlier.fileset(now.root.fileset()).is_some_and(|then| then.shard != now.shard)
+        };
+        earlier.pending_work().is_some_and(is_move)
+            || self.work.iter().filter(is_new).any(is_move)
+            || self.nested().any(has_moved)
     }
 }
 

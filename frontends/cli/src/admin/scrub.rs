@@ -1,8 +1,8 @@
 //! `scrub`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use flashweave_client::Client;
-use flashweave_client::admin::{Status, WorkKind};
+use flashweave_client::admin::{self, Status, WorkKind};
 use flashweave_config::Size;
 use serde_json::json;
 
@@ -21,23 +21,41 @@ pub(crate) struct Scrub {
     json: bool,
 }
 
+/// Scrubs, and again if a fileset has slipped from a shard that had yet to read it into one that was done.
+fn read_all(client: &Client) -> Result<admin::Scrub> {
+    const PASSES: usize = 3;
+    let pass = || -> Result<_> {
+        let started = client.start_scrub()?;
+        let is_over = |status: &Status| {
+            let scrub = status.scrub.as_ref();
+            scrub.is_some_and(|it| it.round >= started.round && it.finished_at.is_some())
+        };
+        Ok(follow(client, "scrubbing", &[WorkKind::Scrub], is_over)?.scrub.unwrap_or(started))
+    };
+    let mut bad_copies = 0;
+    for _ in 0..PASSES {
+        let (scrub, saw_moves) = client.watching_moves(pass)?;
+        let mut scrub = scrub?;
+        bad_copies += scrub.bad_copies;
+        scrub.bad_copies = bad_copies;
+        if !saw_moves {
+            return Ok(scrub);
+        }
+        tracing::warn!("a fileset has moved during the scrub, and may not have been read");
+    }
+    bail!("filesets keep moving between shards; scrub again when they have stopped")
+}
+
 impl Scrub {
     pub(crate) fn run(&self, client: &Client) -> Result<()> {
-        let started = client.start_scrub()?;
         if !self.wait {
+            let started = client.start_scrub()?;
             return match self.json {
                 true => output::json(&json!({ "scrub": started })),
                 false => say("The scrub has started; `flashweave status` shows how far it is."),
             };
         }
-        let is_over = |status: &Status| {
-            status
-                .scrub
-                .as_ref()
-                .is_some_and(|it| it.round >= started.round && it.finished_at.is_some())
-        };
-        let scrub =
-            follow(client, "scrubbing", &[WorkKind::Scrub], is_over)?.scrub.unwrap_or(started);
+        let scrub = read_all(client)?;
         let status = follow(client, "mending", &[WorkKind::Repair], |it| it.bad_copies == 0)?;
         if scrub.skipped_copies > 0 {
             tracing::warn!(
