@@ -85,6 +85,8 @@ def flashweave(folder: Path, targets: int, meta: int = 3, drive: str = "file") -
     try:
         shape = ("--targets", str(targets), "--meta", str(meta), "--drive-size", "8GiB")
         run(FLASHWEAVE, "up", "--dir", lab, *shape, "--drive", drive)
+        # A new cluster's first scrub would read what is written within its first second.
+        wait_until("the first scrub", lambda: ask(lab, "status").get("scrub") is not None)
         yield lab
     finally:
         run(FLASHWEAVE, "down", "--dir", lab)
