@@ -3,14 +3,15 @@
 use std::cell::OnceCell;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::SystemTime;
 
-use flashweave_proto::{Code, CreateMode, Failure, FileKind, FileMap};
+use flashweave_proto::{Code, CreateMode, Failure, FileKind, FileMap, SetAttributes};
 use futures_util::{StreamExt, stream};
 
 use crate::engine::OpenFile;
 use crate::file::Attached;
 use crate::runtime::{Inside, location};
-use crate::{Client, Error, File, OpenOptions, Result};
+use crate::{Client, Error, File, OpenOptions, Result, to_nanos};
 
 /// Reads of one batch that are in flight at once.
 const READ_DEPTH: usize = 128;
@@ -108,6 +109,23 @@ impl Client {
         });
         let files: Vec<_> = files.collect();
         self.each(&paths, async |inside| inside.engine.write_files(files).await)
+    }
+
+    /// As [`Client::set_modified`], for many files together.
+    pub fn set_modified_many(&self, files: &[(impl AsRef<Path>, SystemTime)]) -> Vec<Result<()>> {
+        let (paths, times): (Vec<_>, Vec<_>) =
+            files.iter().map(|(path, time)| (path.as_ref(), to_nanos(*time))).unzip();
+        self.each(&paths, async |inside| {
+            let changes = paths.iter().zip(times).map(async |(path, modified_ns)| {
+                if modified_ns.is_none() {
+                    let why = "a time must lie between the years 1678 and 2262";
+                    return Err(Failure::new(Code::Invalid, why));
+                }
+                let set = SetAttributes { at: location(path), modified_ns, ..Default::default() };
+                inside.engine.change(set).await.map(drop)
+            });
+            together(changes).await
+        })
     }
 
     pub(crate) fn opening<'a>(&self, source: Source<'a>) -> Result<Opening<'a>> {

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use flashweave_proto::{
-    Create, CreateMode, FileKind, InodeId, List, Listing, Location, Remove, Rename, SetAttributes,
+    Code, Create, CreateMode, FileKind, InodeId, List, Listing, Location, Remove, RemoveUnchanged,
+    Rename, SetAttributes,
 };
 use flashweave_reactor::PerProcess;
 
 use crate::gpu::Idle;
-use crate::metadata::{os_string, to_nanos};
+use crate::metadata::os_string;
 use crate::runtime::{Runtime, location};
-use crate::{Config, DirEntry, Error, ErrorKind, File, Metadata, NewFile, OpenOptions, Result};
+use crate::{Config, DirEntry, ErrorKind, File, Metadata, NewFile, OpenOptions, Result};
 
 const DIRECTORY_MODE: u32 = 0o755;
 
@@ -150,6 +151,23 @@ impl Client {
         })
     }
 
+    /// Removes a file or a symlink, in one step, if it still has this [`Metadata::inode`] and
+    /// [`Metadata::version`]. Tells whether it did.
+    pub fn remove_unchanged(
+        &self,
+        path: impl AsRef<Path>,
+        inode: u64,
+        version: u64,
+    ) -> Result<bool> {
+        self.at(path.as_ref(), async |engine, at| {
+            let remove = RemoveUnchanged { at, inode: inode.into(), data_version: version };
+            match engine.change(remove).await {
+                Err(failure) if failure.code() == Code::Stale => Ok(false),
+                removed => removed.map(|_| true),
+            }
+        })
+    }
+
     /// Removes an empty directory.
     pub fn remove_dir(&self, path: impl AsRef<Path>) -> Result<()> {
         self.at(path.as_ref(), async |engine, at| {
@@ -209,14 +227,7 @@ impl Client {
 
     /// Sets the time of the last change to the contents.
     pub fn set_modified(&self, path: impl AsRef<Path>, time: SystemTime) -> Result<()> {
-        let nanos = to_nanos(time).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidInput, "a time must lie between the years 1678 and 2262")
-                .at(path.as_ref())
-        })?;
-        self.set_attributes(
-            path.as_ref(),
-            SetAttributes { modified_ns: Some(nanos), ..SetAttributes::default() },
-        )
+        self.set_modified_many(&[(path, time)]).remove(0)
     }
 
     fn set_attributes(&self, path: &Path, set: SetAttributes) -> Result<()> {

@@ -208,6 +208,7 @@ impl Node {
             Call::Discard(command) => command.into(),
             Call::Link(command) => command.into(),
             Call::Remove(command) => command.into(),
+            Call::RemoveUnchanged(command) => command.into(),
             Call::Rename(command) => command.into(),
             Call::SetAttributes(command) => command.into(),
             Call::SetXattr(command) => command.into(),

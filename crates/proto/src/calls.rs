@@ -138,6 +138,7 @@ calls! {
     GetFilesets -> ShardReport,
     ReserveInodes -> InodeId,
     EndCustody -> Done,
+    RemoveUnchanged -> Done,
 }
 
 variants!(Call: Held(Box<Held>));
@@ -166,13 +167,17 @@ variants!(Command:
     ClaimStrips, SwapStrips, NoteFlaws, MoveBlobs, Rewrite, StartScrub, Scrub, SetRebalancing,
     InitTenants, CreateTenant, DeleteTenant, ForgetTenant, AddKey, RevokeKey, Policies, SetFileset,
     CloseFileset, AddShard, ShardFounded, CreateFileset, RemoveFileset, MoveFileset, FilesetStep,
-    AdvanceWork, ReserveInodes, EndCustody,
+    AdvanceWork, ReserveInodes, EndCustody, RemoveUnchanged,
 );
 
 impl Command {
-    /// The feature level that it is logged at. Until a second shard, a fileset or custody is asked for, the
-    /// log stays one that the release before can follow.
+    /// The feature level that it is logged at. Until one of the newest commands is asked for, the log
+    /// stays one that the release before can follow.
     pub fn level(&self) -> u32 {
+        let asks_custody = |file: &FileChange| match &file.subject {
+            Some(file_change::Subject::Create(create)) => create.custodian.is_some(),
+            _ => false,
+        };
         match self {
             Self::AddShard(_)
             | Self::ShardFounded(_)
@@ -180,12 +185,12 @@ impl Command {
             | Self::RemoveFileset(_)
             | Self::MoveFileset(_)
             | Self::FilesetStep(_)
-            | Self::AdvanceWork(_) => FEATURE_LEVEL,
-            Self::ReserveInodes(_) | Self::EndCustody(_) => FEATURE_LEVEL,
-Self::Commit(commit) if commit.files.iter().any(|file| {
-matches!(&file.subject, Some(file_change::Subject::Create(it)) if it.custodian.is_some())
-}) => FEATURE_LEVEL,
-_ => TENANT_LEVEL,
+            | Self::AdvanceWork(_)
+            | Self::ReserveInodes(_)
+            | Self::EndCustody(_)
+            | Self::RemoveUnchanged(_) => FEATURE_LEVEL,
+            Self::Commit(commit) if commit.files.iter().any(asks_custody) => FEATURE_LEVEL,
+            _ => TENANT_LEVEL,
         }
     }
 }

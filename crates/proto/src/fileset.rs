@@ -179,6 +179,7 @@ impl Call {
             Self::Discard(it) => vec![Inode(&mut it.inode)],
             Self::Link(it) => vec![Inode(&mut it.inode), Path(&mut it.to)],
             Self::Remove(it) => vec![Path(&mut it.at)],
+            Self::RemoveUnchanged(it) => vec![Path(&mut it.at), Inode(&mut it.inode)],
             Self::Rename(it) => vec![Path(&mut it.from), Path(&mut it.to)],
             Self::SetAttributes(it) => vec![Path(&mut it.at)],
             Self::SetLayout(it) => vec![Path(&mut it.at)],

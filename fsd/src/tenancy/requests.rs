@@ -126,7 +126,7 @@ fn operations(call: &Call) -> u64 {
         Lookup(_) | List(_) | Describe(_) | GetXattrs(_) | GetUsage(_) | TestLock(_)
         | SetLock(_) => 1,
         Truncate(_) | Allocate(_) | CloneRange(_) | Discard(_) | Link(_) | Remove(_)
-        | Rename(_) => 1,
+        | RemoveUnchanged(_) | Rename(_) => 1,
         SetAttributes(_) | SetLayout(_) | SetXattr(_) | Rewrite(_) => 1,
         OpenSession(_) | OpenWriter(_) | OpenHolder(_) | LeaseSegment(_) => 1,
         CreateFileset(_) | RemoveFileset(_) => 1,

@@ -78,6 +78,7 @@ pub(super) fn execute(
         }
         Command::Link(link) => tree::add_link(change, &link)?.into(),
         Command::Remove(remove) => done(tree::remove(change, &remove)?),
+        Command::RemoveUnchanged(remove) => done(tree::remove_unchanged(change, remove)?),
         Command::Rename(rename) => done(tree::rename(change, &rename)?),
         Command::SetAttributes(set) => attributes::set(change, &set)?.into(),
         Command::SetLayout(set) => attributes::set_layout(change, &set)?.into(),

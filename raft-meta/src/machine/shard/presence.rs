@@ -62,6 +62,7 @@ pub(super) fn check_command(change: &Change<'_>, command: &Command) -> Result<()
         Command::CloneRange(it) => vec![it.from],
         Command::Link(it) => vec![it.inode],
         Command::Remove(it) => vec![it.at.base],
+        Command::RemoveUnchanged(it) => vec![it.at.base],
         Command::Rename(it) => vec![it.from.base],
         Command::SetAttributes(it) => vec![it.at.base],
         Command::SetLayout(it) => vec![it.at.base],

@@ -3,7 +3,7 @@
 use flashweave_proto::limits::{MAX_LINKS, POSIX_LEVEL, SHARD_ID_BITS};
 use flashweave_proto::{
     Code, Counter, Create, CreateMode, DirectoryEntry, Done, FileKind, InitShard, Inode, InodeId,
-    Layout, Link, Location, Remove, Rename, SessionId,
+    Layout, Link, Location, Remove, RemoveUnchanged, Rename, SessionId,
 };
 
 use super::custody;
@@ -182,6 +182,17 @@ pub(super) fn remove(change: &mut Change<'_>, remove: &Remove) -> Result<(), Fau
     check_replaceable(change, &inode, remove.directory)?;
     unlink(change, &slot, &inode)?;
     Ok(inodes::drop_link(change, inode)?)
+}
+
+pub(super) fn remove_unchanged(
+    change: &mut Change<'_>,
+    RemoveUnchanged { at, inode, data_version }: RemoveUnchanged,
+) -> Result<(), Fault> {
+    let (_, found) = named(change, &at)?;
+    if (found.id, found.data_version()) != (inode, data_version) {
+        return refuse(Code::Stale, "it has changed");
+    }
+    remove(change, &Remove { at, directory: false })
 }
 
 pub(super) fn rename(change: &mut Change<'_>, rename: &Rename) -> Result<(), Fault> {
