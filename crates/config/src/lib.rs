@@ -6,6 +6,7 @@
 
 mod address;
 mod file;
+mod hosts;
 mod name;
 mod pci;
 mod quantity;
@@ -13,6 +14,7 @@ mod size;
 
 pub use address::{Address, Addresses, ListenAddress};
 pub use file::{Error, KEY_PREFIX, Version, load, parse, read_text, relative_to};
+pub use hosts::Hosts;
 pub use name::Name;
 pub use pci::PciAddress;
 pub use quantity::{Count, Rate, Time};

@@ -1,0 +1,174 @@
+//! Node files: the hosts of a job, as people and schedulers write them.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::str::FromStr;
+
+use crate::{Error, Invalid, read_text};
+
+const MAX_HOSTS: usize = 10_000;
+const MAX_NAME_BYTES: usize = 320;
+
+/// At least one host, each once, in the order that they were first named. A name may start with `user@`.
+///
+/// It reads names between spaces, commas and lines; comments from `#` on; Slurm's `gpu[01-04,07]`; and
+/// the counts in MPI's `gpu01 slots=8` and `gpu01:8`, which it passes over.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hosts(Vec<String>);
+
+impl Hosts {
+    /// Reads a node file.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        read_text(path)?.parse().map_err(|reason| Error::invalid(path, reason))
+    }
+
+    /// No name starts with a dash, or has a character that a shell would act on.
+    pub fn names(&self) -> &[String] {
+        &self.0
+    }
+}
+
+impl FromStr for Hosts {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (mut hosts, mut seen, mut seen_words) = (Vec::new(), HashSet::new(), HashSet::new());
+        for (line, number) in text.lines().zip(1..).flat_map(|(line, number)| {
+            line.split('\r').map(move |line| (line.split('#').next().unwrap_or_default(), number))
+        }) {
+            for word in words(line).filter(|it| !is_count(it) && seen_words.insert(*it)) {
+                let blame = |why| Invalid(format!("line {number}: {word:?} {why}"));
+                for host in expand(without_count(word)).map_err(blame)? {
+                    hosts.extend(seen.insert(host.to_ascii_lowercase()).then_some(host));
+                }
+                if hosts.len() > MAX_HOSTS {
+                    return Err(blame(too_many()));
+                }
+            }
+        }
+        if hosts.is_empty() { Err(Invalid("it names no host".into())) } else { Ok(Self(hosts)) }
+    }
+}
+
+/// Within brackets, a comma or a space does not end one.
+fn words(line: &str) -> impl Iterator<Item = &str> {
+    let mut is_inside = false;
+    let ends_word = move |c: char| {
+        is_inside = c == '[' || is_inside && c != ']';
+        !is_inside && (c == ',' || c.is_whitespace())
+    };
+    line.split(ends_word).filter(|word| !word.is_empty())
+}
+
+fn is_number(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit())
+}
+
+fn is_count(word: &str) -> bool {
+    is_number(word) || word.split_once('=').is_some_and(|(_, count)| is_number(count))
+}
+
+/// An IPv6 address has more than one colon.
+fn without_count(word: &str) -> &str {
+    word.split_once(':').filter(|(_, count)| is_number(count)).map_or(word, |(host, _)| host)
+}
+
+fn too_many() -> String {
+    format!("makes more than {MAX_HOSTS} hosts")
+}
+
+fn expand(word: &str) -> Result<Vec<String>, String> {
+    if word.len() > MAX_NAME_BYTES && !word.contains('[') {
+        return Err("is too long for a host's name".into());
+    }
+    let (mut names, mut rest) = (vec![String::new()], word);
+    while let Some((stem, after)) = rest.split_once('[') {
+        let (list, after) = after.split_once(']').ok_or("lacks a closing bracket")?;
+        let numbers = numbers(list)?;
+        if names.len() * numbers.len() > MAX_HOSTS {
+            return Err(too_many());
+        }
+        if names[0].len() + stem.len() > MAX_NAME_BYTES || after.len() > 64 * MAX_NAME_BYTES {
+            return Err("is too long for a host's name".into());
+        }
+        let longer = |name| numbers.iter().map(move |number| format!("{name}{stem}{number}"));
+        (names, rest) = (names.iter().flat_map(longer).collect(), after);
+    }
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-@:".contains(c);
+    let checked = |name: String| match name + rest {
+        name if name.len() > MAX_NAME_BYTES => Err("is too long for a host's name".into()),
+        name if name.chars().all(is_plain)
+            && name.split('@').all(|it| !it.is_empty() && !it.starts_with('-')) =>
+        {
+            Ok(name)
+        }
+        _ => Err("is not a host's name".into()),
+    };
+    names.into_iter().map(checked).collect()
+}
+
+/// A range's numbers are as wide as its first.
+fn numbers(list: &str) -> Result<Vec<String>, String> {
+    let mut numbers = Vec::new();
+    for item in list.split(',') {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let (first, last) = (first.trim(), last.trim());
+        let number = |text: &str| text.parse::<u32>().ok().filter(|_| text.len() <= 16);
+        let (low, high) = number(first)
+            .zip(number(last))
+            .filter(|(low, high)| low <= high)
+            .ok_or("needs rising numbers in its brackets, as in gpu[01-04,07]")?;
+        if numbers.len() + (high - low) as usize >= MAX_HOSTS {
+            return Err(too_many());
+        }
+        numbers.extend((low..=high).map(|it| format!("{it:0width$}", width = first.len())));
+    }
+    Ok(numbers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Hosts;
+
+    fn names(text: &str) -> String {
+        text.parse::<Hosts>().map_or_else(|error| error.0, |hosts| hosts.names().join(" "))
+    }
+
+    #[test]
+    fn node_files_as_people_and_schedulers_write_them_name_the_same_hosts() {
+        for text in [
+            "gpu08\ngpu09\ngpu10\n",
+            "# rack 1\r\n\r\n  gpu08  # new\r\ngpu09\r\n\tgpu10",
+            "gpu08\rgpu09 # old\rgpu10\r",
+            "gpu08\ngpu08\nGPU08\ngpu09\ngpu08\ngpu10\n",
+            "gpu[08-10]",
+            "gpu[08, 09-10]",
+            "gpu0[8-9],gpu10",
+            "gpu08, gpu09 gpu10,",
+            "gpu08 slots=8 max_slots=8\ngpu09:8\ngpu10 8\n",
+        ] {
+            assert_eq!(names(text), "gpu08 gpu09 gpu10", "{text:?}");
+        }
+        assert_eq!(names("r[1-2]n[9-10].ib"), "r1n9.ib r1n10.ib r2n9.ib r2n10.ib");
+        assert_eq!(names("me@10.0.0.[1-2] fe80::1"), "me@10.0.0.1 me@10.0.0.2 fe80::1");
+    }
+
+    #[test]
+    fn what_is_no_host_is_refused_with_its_line() {
+        for (text, reason) in [
+            ("# nothing\n", "it names no host"),
+            ("a\n-oProxyCommand=x", "line 2: \"-oProxyCommand=x\" is not a host's name"),
+            ("a;reboot", "is not a host's name"),
+            ("me@-a", "is not a host's name"),
+            ("gpu[01-04", "lacks a closing bracket"),
+            ("gpu01-04]", "is not a host's name"),
+            ("gpu[4-1]", "needs rising numbers"),
+            ("gpu[]", "needs rising numbers"),
+            ("gpu[0-4294967295]", "more than 10000 hosts"),
+            ("a[1-200]b[1-200]", "more than 10000 hosts"),
+            ("a[1-6000] b[1-6000]", "more than 10000 hosts"),
+        ] {
+            assert!(names(text).contains(reason), "{text:?}: {}", names(text));
+        }
+    }
+}
