@@ -22,6 +22,7 @@ mod outside;
 mod qos;
 mod rdma;
 mod spdk;
+mod stage;
 mod supervision;
 mod support;
 mod survival;

@@ -1,5 +1,6 @@
 //! The options that say which cluster a command is for.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -51,6 +52,16 @@ impl Connection {
         let path = self.named().context("no cluster is named: set FLASHWEAVE_CLUSTER, or pass --cluster FILE. `flashweave up --dir lab` starts one")?;
         let config = self.load(&path)?;
         Ok((path, config))
+    }
+
+    /// The same options, for this command on another host that has the cluster file at the same path.
+    pub(crate) fn arguments(&self) -> Result<Vec<OsString>> {
+        let mut arguments = vec!["--cluster".into(), std::path::absolute(self.config()?.0)?.into()];
+        let timeout =
+            self.timeout.map(|it| format!("--timeout={}", humantime::format_duration(it)));
+        let transport = self.transport.map(|it| format!("--transport={it:?}"));
+        arguments.extend([timeout, transport].into_iter().flatten().map(OsString::from));
+        Ok(arguments)
     }
 
     fn load(&self, path: &Path) -> Result<Config> {

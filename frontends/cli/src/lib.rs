@@ -26,6 +26,7 @@ mod private;
 mod program;
 mod side;
 mod smart;
+mod stage;
 mod status;
 mod tenants;
 mod top;
@@ -76,6 +77,8 @@ enum Command {
     Mv(files::Mv),
     Rm(files::Rm),
     Du(files::Du),
+    #[command(subcommand)]
+    Stage(stage::StageCommand),
     Mount(mount::Mount),
     Unmount(mount::Unmount),
     #[command(subcommand)]
@@ -161,6 +164,7 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Mv(mv) => mv.run(&connection.client()?),
         Command::Rm(rm) => rm.run(&connection.client()?),
         Command::Du(du) => du.run(&connection.client()?),
+        Command::Stage(stage) => stage.run(connection),
         Command::Mount(mount) => mount.run(connection),
         Command::Unmount(unmount) => unmount.run(),
         Command::Layout(layout) => layout.run(connection),

@@ -125,6 +125,12 @@ pub(crate) fn table<const N: usize>(
     Ok(())
 }
 
+/// Shows that work of no known size goes on, as [`progress`] does.
+pub(crate) fn spinner(message: &'static str) -> ProgressBar {
+    let bar = progress(None).with_message(message);
+    bar.with_style(ProgressStyle::with_template("{spinner} {msg}").expect("the template is valid"))
+}
+
 /// A bar that counts bytes. It shows only on a terminal, and goes when it is dropped.
 pub(crate) fn progress(total: Option<u64>) -> ProgressBar {
     let template = match total {

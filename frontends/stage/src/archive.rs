@@ -1,0 +1,61 @@
+//! Deleting a file from the cluster, once its copy has been read back and found equal.
+
+use std::io;
+
+use flashweave_client::Client;
+
+use crate::entry::{Entry, Kind, Version, has_changed};
+use crate::lanes::Lanes;
+use crate::origin::Origin;
+use crate::tally::Tally;
+use crate::tree::{Folder, Source, Tree};
+
+pub(crate) struct Archiver<'a> {
+    pub(crate) client: &'a Client,
+    pub(crate) from: &'a Tree<'a>,
+    pub(crate) to: &'a dyn Origin,
+    /// The same as `to`, if that is a folder.
+    pub(crate) folder: Option<&'a Tree<'a>>,
+    pub(crate) lanes: &'a Lanes,
+    pub(crate) tally: &'a Tally<'a>,
+}
+
+impl Archiver<'_> {
+    pub(crate) fn archive(&self, file: &Entry) -> io::Result<()> {
+        self.tally.check()?;
+        let (shown, copy_shown) = (self.from.show(&file.key), self.to.show(&file.key));
+        let kept = |why: &str| io::Error::other(format!("{shown} is kept: {copy_shown} {why}"));
+        let differs = || kept("differs from it. Delete that copy, and run this again");
+        let ctime = || -> io::Result<_> {
+            let now = self.folder.map(|_| self.from.find(&file.key)).transpose()?;
+            Ok(now.flatten().map_or(file.changed, |it| it.changed))
+        };
+        let (before, copy, after) = (ctime()?, self.to.find(&file.key)?, ctime()?);
+        let copy = copy.ok_or_else(|| kept("is gone"))?;
+        // No copy has its original's ctime, to the nanosecond.
+        if (before.min(after)..=before.max(after)).contains(&copy.changed) {
+            return Err(kept("is the same file, through a mount"));
+        }
+        if copy.kind != file.kind || copy.size != file.size {
+            return Err(differs());
+        }
+        if file.kind == Kind::File {
+            self.folder.iter().try_for_each(|it| Folder::settle(&it.path(&file.key)))?;
+            let (source, parts) = (Source::open(self.from, file)?, self.to.open(&copy)?);
+            let compared = parts.gather(&copy_shown, copy.size, self.lanes, |index| {
+                parts.fetch(index, &mut |offset, piece| {
+                    if source.read(offset..offset + piece.len() as u64)? != piece {
+                        return Err(differs());
+                    }
+                    self.tally.moved(piece.len() as u64)
+                })
+            });
+            source.check_unchanged().and(compared)?;
+        }
+        let Version::Inode { number, contents } = file.version else { return Err(differs()) };
+        match self.client.remove_unchanged(self.from.path(&file.key), number, contents)? {
+            true => Ok(()),
+            false => Err(has_changed(&shown)),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A file or an object, as a listing shows it.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use md5::{Digest, Md5};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    File,
+    Directory,
+    Symlink(PathBuf),
+    /// It cannot be staged, for this reason.
+    Refused(&'static str),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    /// Its path below its side's root. Unless it is refused, that has only ordinary names.
+    pub(crate) key: PathBuf,
+    pub(crate) kind: Kind,
+    pub(crate) size: u64,
+    pub(crate) mode: u32,
+    pub(crate) modified: SystemTime,
+    pub(crate) version: Version,
+    /// Its `ctime`, if it has one.
+    pub(crate) changed: Option<SystemTime>,
+}
+
+/// Beside its size and time, what tells a file from others that have had its name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Version {
+    /// Only the cluster counts the versions of its `contents`.
+    Inode { number: u64, contents: u64 },
+    /// Without its quotes.
+    ETag(String),
+}
+
+impl Entry {
+    pub(crate) fn is_unchanged_in(&self, now: &Self) -> bool {
+        (self.size, self.modified, &self.version) == (now.size, now.modified, &now.version)
+    }
+
+    pub(crate) fn is_same_inode(&self, other: &Self) -> bool {
+        matches!((&self.version, &other.version), (Version::Inode { number, .. }, Version::Inode { number: other, .. }) if number == other)
+    }
+
+    /// The same as long as it is unchanged.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let nanos = since_1970(self.modified).as_nanos();
+        let version = match &self.version {
+            Version::Inode { number, contents } => format!("{number} {contents}"),
+            Version::ETag(tag) => tag.clone(),
+        };
+        stable_hash(format!("{} {nanos} {version}", self.size).as_bytes())
+    }
+}
+
+pub(crate) fn since_1970(time: SystemTime) -> Duration {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+}
+
+/// The same on every host, and in every release.
+pub(crate) fn stable_hash(bytes: &[u8]) -> u64 {
+    u128::from_le_bytes(Md5::digest(bytes).into()) as u64
+}
+
+/// The error for a source that did not hold still.
+pub(crate) fn has_changed(shown: &str) -> io::Error {
+    let why = format!("{shown} changed while it was being staged; run this again");
+    io::Error::new(io::ErrorKind::InvalidData, why)
+}

@@ -1,0 +1,158 @@
+//! Reading an object in the parts that it was uploaded in, so that its ETag can be checked.
+
+use std::io::{self, ErrorKind, Read};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use md5::{Digest, Md5};
+use ureq::http::{HeaderMap, Method};
+
+use super::Bucket;
+use super::etag::ETag;
+use super::http::{Request, Trouble, header};
+use crate::entry::{Entry, Version, has_changed};
+use crate::origin::{PART_BYTES, PIECE_BYTES, Part, Parts, Sink, nth_range};
+
+pub(super) struct Download<'a> {
+    bucket: &'a Bucket,
+    key: String,
+    size: u64,
+    etag: &'a str,
+    /// Without one, it is read in ranges of our own.
+    expected: Option<ETag>,
+    is_opaque: AtomicBool,
+}
+
+impl<'a> Download<'a> {
+    pub(super) fn open(bucket: &'a Bucket, object: &'a Entry) -> io::Result<Self> {
+        let etag = if let Version::ETag(etag) = &object.version { etag.as_str() } else { "" };
+        let expected = ETag::parse(etag).filter(|_| bucket.trusts_etags && object.size > 0);
+        let (key, size) = (bucket.key(&object.key)?, object.size);
+        let mut download = Self { bucket, key, size, etag, expected, is_opaque: false.into() };
+        if let Some(count @ 2..) = expected.and_then(|it| it.parts)
+            && !download.serves_parts(count)?
+        {
+            download.expected = None;
+        }
+        Ok(download)
+    }
+
+    fn request(&self, method: Method) -> Request<'_> {
+        let etag = Some(self.etag).filter(|it| !it.is_empty());
+        Request::new(method, &self.key).header("if-match", etag.map(|it| format!("\"{it}\"")))
+    }
+
+    /// Not every server does.
+    fn serves_parts(&self, count: usize) -> io::Result<bool> {
+        match self.bucket.server.exchange(&self.request(Method::HEAD).query("partNumber", 1)) {
+            Ok((it, _)) => Ok(header(&it, "x-amz-mp-parts-count") == Some(&count.to_string())),
+            Err(error) if error.kind() == ErrorKind::Other => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The range that an answer has, if it is of an object of our size.
+    fn range_of(&self, headers: &HeaderMap) -> Option<Range<u64>> {
+        let number = |text: &str| text.parse::<u64>().ok();
+        let Some(text) = header(headers, "content-range") else {
+            let len = header(headers, "content-length").map_or(Some(self.size), number)?;
+            return (len == self.size).then_some(0..len);
+        };
+        let (range, size) = text.strip_prefix("bytes ")?.split_once('/')?;
+        let (first, last) = range.split_once('-')?;
+        let (first, last) = (number(first)?, number(last)?);
+        (number(size)? == self.size && first <= last && last < self.size).then(|| first..last + 1)
+    }
+
+    /// Asks for what is `left` of a part; or, if its range is not known yet, for the part by its number.
+    fn ask(
+        &self,
+        index: usize,
+        left: Option<&Range<u64>>,
+    ) -> Result<(Range<u64>, impl Read + use<>), Trouble> {
+        let request = match left {
+            None => self.request(Method::GET).query("partNumber", index + 1),
+            Some(left) => self.request(Method::GET).header(
+                "range",
+                (*left != (0..self.size)).then(|| format!("bytes={}-{}", left.start, left.end - 1)),
+            ),
+        };
+        let (head, body) = self.bucket.server.send(&request)?.into_parts();
+        self.is_opaque.fetch_or(ETag::is_opaque(&head.headers), Relaxed);
+        // A server may pass over If-Match. If there is a digest, that will tell.
+        let etag = header(&head.headers, "etag").map_or(self.etag, |it| it.trim_matches('"'));
+        let is_other = self.expected.is_none() && !self.etag.is_empty() && etag != self.etag;
+        match self.range_of(&head.headers).filter(|_| !is_other) {
+            None => Err(has_changed(&self.bucket.server.show(&self.key)).into()),
+            Some(range) if left.is_none_or(|left| *left == range) => {
+                Ok((range, body.into_reader()))
+            }
+            Some(_) => Err(self.bucket.server.senseless(&request).into()),
+        }
+    }
+}
+
+impl Parts for Download<'_> {
+    fn count(&self) -> usize {
+        self.expected.map_or(self.size.div_ceil(PART_BYTES) as usize, |it| it.parts.unwrap_or(1))
+    }
+
+    /// After a broken connection it goes on from the byte that it had come to.
+    fn fetch(&self, index: usize, sink: Sink<'_>) -> io::Result<Part> {
+        let mut left = match self.expected {
+            None => Some(nth_range(index, PART_BYTES, self.size)),
+            Some(_) => (self.count() == 1).then_some(0..self.size),
+        };
+        let (mut start, mut md5, mut piece) = (None, Md5::new(), Vec::new());
+        let range = self.bucket.server.persist(&self.key, |has_progressed| {
+            let (range, mut body) = self.ask(index, left.as_ref())?;
+            let (start, left) = (*start.get_or_insert(range.start), left.insert(range));
+            while !left.is_empty() {
+                let len = (left.end - left.start).min(PIECE_BYTES as u64) as usize;
+                piece.resize(len, 0);
+                let (filled, outcome) = fill(&mut body, &mut piece);
+                if self.expected.is_some() {
+                    md5.update(&piece[..filled]);
+                }
+                sink(left.start, &piece[..filled])?;
+                left.start += filled as u64;
+                has_progressed.set(has_progressed.get() || filled > 0);
+                outcome.map_err(|error| Trouble::Passing(error.to_string()))?;
+            }
+            // Only a body that was read to its end gives its connection back.
+            _ = body.read(&mut [0]);
+            Ok(start..left.end)
+        })?;
+        Ok(Part { range, digest: md5.finalize().into() })
+    }
+
+    fn check(&self, parts: &[Part]) -> io::Result<()> {
+        let Some(expected) = self.expected.filter(|_| !self.is_opaque.load(Relaxed)) else {
+            self.bucket.unverified.fetch_add(u64::from(self.size > 0), Relaxed);
+            return Ok(());
+        };
+        let digests = Vec::from_iter(parts.iter().map(|part| part.digest));
+        let found = expected.parts.map_or(ETag::of_whole(digests[0]), |_| ETag::of_parts(&digests));
+        if found == expected {
+            return Ok(());
+        }
+        let why = format!(
+            "{} does not match its ETag, so it is damaged, or was on its way. If this server's ETags are not MD5 digests, pass --ignore-etags",
+            self.bucket.server.show(&self.key)
+        );
+        Err(io::Error::new(ErrorKind::InvalidData, why))
+    }
+}
+
+/// As `read_exact`, but it also tells how far it came.
+fn fill(body: &mut impl Read, buffer: &mut [u8]) -> (usize, io::Result<()>) {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match body.read(&mut buffer[filled..]) {
+            Ok(0) => return (filled, Err(ErrorKind::UnexpectedEof.into())),
+            Ok(len) => filled += len,
+            Err(error) => return (filled, Err(error)),
+        }
+    }
+    (filled, Ok(()))
+}

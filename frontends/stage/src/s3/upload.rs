@@ -1,0 +1,253 @@
+//! Writing objects: small ones whole, and large ones in parts, going on with an upload that was cut off.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+
+use md5::{Digest, Md5};
+use ureq::http::Method;
+
+use super::etag::ETag;
+use super::http::{Outage, Request, header};
+use super::{Bucket, RECORDED_TIME, format_time, xml};
+use crate::entry::{Entry, Kind};
+use crate::lanes::Lanes;
+use crate::origin::{Origin, nth_range, try_each};
+use crate::tally::Tally;
+use crate::tree::{Source, Tree};
+
+const MIN_PART_BYTES: u64 = 16 << 20;
+const MAX_PART_BYTES: u64 = 5 << 30;
+const MAX_PARTS: u64 = 10_000;
+/// Only so many of a key's unfinished uploads are looked at.
+const CANDIDATES: usize = 4;
+
+pub(crate) struct Uploader<'a> {
+    pub(crate) from: &'a Tree<'a>,
+    pub(crate) to: &'a Bucket,
+    pub(crate) lanes: &'a Lanes,
+    pub(crate) tally: &'a Tally<'a>,
+}
+
+impl Uploader<'_> {
+    /// Copies small files.
+    pub(crate) fn upload_many(&self, files: &[&Entry]) -> Vec<io::Result<()>> {
+        let (contents, outage) = (self.from.fetch_many(files, self.lanes), Outage::default());
+        self.lanes.map(&Vec::from_iter(files.iter().zip(contents)), |(file, data)| {
+            let data = data.as_ref().map_err(|it| io::Error::new(it.kind(), it.to_string()))?;
+            outage.guard(|| self.put_whole(file, data))
+        })
+    }
+
+    /// Copies anything else. S3 has no directories, so an empty one is not kept.
+    pub(crate) fn upload(&self, file: &Entry) -> io::Result<()> {
+        let refuse =
+            |why| io::Error::other(format!("{} is not staged: {why}", self.from.show(&file.key)));
+        let part_bytes =
+            file.size.div_ceil(MAX_PARTS).next_multiple_of(1 << 20).max(MIN_PART_BYTES);
+        match file.kind {
+            Kind::Directory => return Ok(()),
+            Kind::Symlink(_) => return Err(refuse("S3 has no symlinks. --exclude leaves it out")),
+            _ if part_bytes > MAX_PART_BYTES => return Err(refuse("it is too large for S3")),
+            _ => {}
+        }
+        let source = Source::open(self.from, file)?;
+        if file.size <= part_bytes {
+            let data = source.read(0..file.size)?;
+            return source.check_unchanged().and_then(|()| self.put_whole(file, &data));
+        }
+        let multipart =
+            Multipart { uploader: self, key: self.to.key(&file.key)?, file, source, part_bytes };
+        if let Some((id, kept)) = multipart.find_unfinished()? {
+            multipart.finish(&id, &kept)?;
+            // The upload may have been begun for an earlier version with the same first parts.
+            if self.to.recorded_time(file)?.is_none_or(|time| time == file.modified) {
+                return Ok(());
+            }
+        }
+        multipart.finish(&multipart.begin()?, &BTreeMap::new())
+    }
+
+    fn put_whole(&self, file: &Entry, data: &[u8]) -> io::Result<()> {
+        let key = self.to.key(&file.key)?;
+        let request =
+            Request::new(Method::PUT, &key).header(RECORDED_TIME, format_time(file.modified));
+        match self.put(&key, request, data) {
+            // With the right size and time, the next run would take it for current.
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                match self.to.server.exchange(&Request::new(Method::DELETE, &key)) {
+                    Ok(_) => Err(error),
+                    Err(why) => Err(io::Error::other(format!(
+                        "{error}\nDelete it, since this could not: {why}"
+                    ))),
+                }
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Returns the ETag that the server gives it.
+    fn put(&self, key: &str, request: Request<'_>, data: &[u8]) -> io::Result<String> {
+        self.tally.check()?;
+        let (request, digest) = request.body(data);
+        let (headers, _) = self.to.server.exchange(&request)?;
+        let etag = header(&headers, "etag").unwrap_or_default();
+        // A server may pass over Content-MD5.
+        if self.to.trusts_etags
+            && !ETag::is_opaque(&headers)
+            && ETag::parse(etag).is_some_and(|it| it != ETag::of_whole(digest))
+        {
+            let why = format!(
+                "{}: the server has stored other bytes than were sent. If its ETags are not MD5 digests, pass --ignore-etags",
+                self.to.server.show(key)
+            );
+            return Err(io::Error::new(ErrorKind::InvalidData, why));
+        }
+        self.tally.moved(data.len() as u64).map(|()| etag.to_owned())
+    }
+}
+
+/// ETags, by the parts' indices.
+type Kept = BTreeMap<usize, String>;
+
+struct Multipart<'a> {
+    uploader: &'a Uploader<'a>,
+    key: String,
+    file: &'a Entry,
+    source: Source<'a>,
+    part_bytes: u64,
+}
+
+impl Multipart<'_> {
+    fn count(&self) -> usize {
+        self.file.size.div_ceil(self.part_bytes) as usize
+    }
+
+    fn read(&self, index: usize) -> io::Result<Vec<u8>> {
+        self.source.read(nth_range(index, self.part_bytes, self.file.size))
+    }
+
+    /// Sends a request, and reads the document that comes back.
+    fn ask<T>(
+        &self,
+        request: &Request<'_>,
+        root: &str,
+        read: impl FnOnce(roxmltree::Node<'_, '_>) -> Option<T>,
+    ) -> io::Result<T> {
+        let server = &self.uploader.to.server;
+        xml::read(&server.exchange(request)?.1, root, read).ok_or_else(|| server.senseless(request))
+    }
+
+    fn begin(&self) -> io::Result<String> {
+        let request = Request::new(Method::POST, &self.key)
+            .query("uploads", "")
+            .header(RECORDED_TIME, format_time(self.file.modified));
+        self.ask(&request, "InitiateMultipartUploadResult", |it| {
+            Some(xml::text(it, "UploadId")?.into())
+        })
+    }
+
+    /// An upload of this key that has parts, all of which are this file's. Any other may be another's.
+    fn find_unfinished(&self) -> io::Result<Option<(String, Kept)>> {
+        // A key may well be allowed to write, and not to list uploads.
+        fn or_none<T: Default>(outcome: io::Result<T>) -> io::Result<T> {
+            outcome.or_else(|it| {
+                if it.kind() == ErrorKind::TimedOut { Err(it) } else { Ok(T::default()) }
+            })
+        }
+        let request = Request::new(Method::GET, "").query("uploads", "").query("prefix", &self.key);
+        let ids: Vec<String> = or_none(self.ask(&request, "ListMultipartUploadsResult", |root| {
+            let own =
+                xml::children(root, "Upload").filter(|&it| xml::text(it, "Key") == Some(&self.key));
+            own.map(|it| Some(xml::text(it, "UploadId")?.into())).collect()
+        }))?;
+        for id in ids.into_iter().rev().take(CANDIDATES) {
+            let kept = or_none(self.parts_of(&id))?;
+            let parts = Vec::from_iter(&kept);
+            let matches = try_each(self.uploader.lanes, parts.len(), |at| {
+                let (&index, etag) = parts[at];
+                self.uploader.tally.check()?;
+                Ok(index < self.count()
+                    && ETag::parse(etag)
+                        == Some(ETag::of_whole(Md5::digest(self.read(index)?).into())))
+            })?;
+            if !matches.is_empty() && !matches.contains(&false) {
+                return Ok(Some((id, kept)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn parts_of(&self, id: &str) -> io::Result<Kept> {
+        let mut kept = Kept::new();
+        loop {
+            let after = kept.last_key_value().map_or(0, |(index, _)| index + 1);
+            let request = Request::new(Method::GET, &self.key)
+                .query("uploadId", id)
+                .query("part-number-marker", after);
+            let (page, has_more): (Kept, _) = self.ask(&request, "ListPartsResult", |root| {
+                let parts = xml::children(root, "Part").map(|it| {
+                    let number: u16 = xml::text(it, "PartNumber")?.parse().ok()?;
+                    Some((number.checked_sub(1)?.into(), xml::text(it, "ETag")?.into()))
+                });
+                Some((
+                    parts.collect::<Option<_>>()?,
+                    xml::text(root, "IsTruncated") == Some("true"),
+                ))
+            })?;
+            let goes_on = has_more && page.keys().any(|&index| index >= after);
+            kept.extend(page);
+            if !goes_on {
+                return Ok(kept);
+            }
+        }
+    }
+
+    /// Sends the parts that are missing, and completes the upload.
+    fn finish(&self, id: &str, kept: &Kept) -> io::Result<()> {
+        let &Uploader { to, lanes, tally, .. } = self.uploader;
+        let etags = try_each(lanes, self.count(), |index| {
+            if let Some(etag) = kept.get(&index) {
+                let range = nth_range(index, self.part_bytes, self.file.size);
+                tally.count(|report| report.resumed_bytes += range.end - range.start);
+                return tally.moved(range.end - range.start).map(|()| etag.clone());
+            }
+            let request = Request::new(Method::PUT, &self.key)
+                .query("uploadId", id)
+                .query("partNumber", index + 1);
+            self.uploader.put(&self.key, request, &self.read(index)?)
+        });
+        let etags = etags.and_then(|it| self.source.check_unchanged().map(|()| it)).inspect_err(
+            |error| {
+                // After any other failure, the next run can go on with it.
+                if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::NotFound) {
+                    _ = to
+                        .server
+                        .exchange(&Request::new(Method::DELETE, &self.key).query("uploadId", id));
+                }
+            },
+        )?;
+        let parts = etags.iter().zip(1..).map(|(etag, number)| {
+            format!(
+                "<Part><PartNumber>{number}</PartNumber><ETag>{}</ETag></Part>",
+                xml::escape(etag)
+            )
+        });
+        let body = format!(
+            "<CompleteMultipartUpload>{}</CompleteMultipartUpload>",
+            String::from_iter(parts)
+        );
+        let (request, _) =
+            Request::new(Method::POST, &self.key).query("uploadId", id).body(body.as_bytes());
+        match self.ask(&request, "CompleteMultipartUploadResult", |_| Some(())) {
+            // An earlier attempt has completed it, and its answer was lost.
+            Err(error) if error.kind() == ErrorKind::NotFound && self.has_arrived()? => Ok(()),
+            completed => completed,
+        }
+    }
+
+    fn has_arrived(&self) -> io::Result<bool> {
+        let to = self.uploader.to;
+        Ok(to.find(&self.file.key)?.is_some_and(|object| object.size == self.file.size)
+            && to.recorded_time(self.file)? == Some(self.file.modified))
+    }
+}
