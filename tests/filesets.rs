@@ -34,7 +34,12 @@ fn a_fileset_is_created_listed_moved_backed_up_and_removed() {
     lab.run("meta backup saved");
     lab.run("fsck --backup saved");
     lab.fails("fileset remove fw:/a", &["not empty"]);
-    lab.fails("rm -r fw:/a", &["flashweave fileset remove"]);
+    lab.run("mkdir -p fw:/a/before/d fw:/a/z/d");
+    lab.run("fileset create fw:/a/inner");
+    lab.run("cp data fw:/a/inner/data");
+    lab.fails("rm -r fw:/a", &["files are removed", "flashweave fileset remove"]);
+    assert_eq!(lab.run("ls fw:/a") + &lab.run("ls fw:/a/inner"), "inner\n");
+    lab.run("fileset remove fw:/a/inner");
     lab.run("fileset remove fw:/a");
     assert_eq!(lab.run("ls fw:/"), "");
     lab.wait_until_empty();

@@ -1,6 +1,6 @@
 //! Removing a tree.
 
-use flashweave_proto::{Code, FileKind, List, Location, Remove};
+use flashweave_proto::{Code, Failure, FileKind, List, Location, Remove};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{Engine, Result};
@@ -10,19 +10,29 @@ const DEPTH: usize = 256;
 
 impl Engine {
     /// Removes a directory and all below it, by inode, so that a rename cannot lead it elsewhere.
+    ///
+    /// A fileset is emptied, and stays with the directories above it.
     pub async fn remove_tree(&self, at: Location) -> Result<()> {
         // This refuses the root, "..", and whatever is not a directory, before anything is removed.
-        let mut unfinished = vec![at];
-        while let Some(at) = unfinished.pop() {
+        let (mut unfinished, mut has_filesets) = (vec![(at, Vec::new())], false);
+        while let Some((at, after)) = unfinished.pop() {
             match self.change(Remove { at: at.clone(), directory: true }).await {
                 Err(failure) if failure.code() == Code::NotEmpty => {}
+                Err(failure) if failure.code() == Code::Pinned => {
+                    has_filesets = true;
+                    continue;
+                }
                 Err(failure) if failure.code() != Code::NotFound || unfinished.is_empty() => {
                     return Err(failure);
                 }
                 _ => continue,
             }
             let base = self.inode(at.clone(), false).await?.id;
-            let entries = self.query(List { at: base.into(), ..List::default() }).await?.entries;
+            let entries =
+                self.query(List { at: base.into(), after, with_maps: None }).await?.entries;
+            // At its end it starts over, for what has been created meanwhile.
+            let next = entries.last().map(|last| last.name.clone());
+            unfinished.extend(next.or((!has_filesets).then(Vec::new)).map(|after| (at, after)));
             let (directories, files): (Vec<_>, Vec<_>) =
                 entries.into_iter().partition(|entry| entry.inode.kind() == FileKind::Directory);
             let removals = files.into_iter().map(async |entry| {
@@ -35,9 +45,12 @@ impl Engine {
                 }
             });
             stream::iter(removals).buffer_unordered(DEPTH).try_collect::<()>().await?;
-            unfinished.push(at);
-            unfinished
-                .extend(directories.into_iter().map(|entry| Location { base, path: entry.name }));
+            let below = directories.into_iter().map(|entry| Location { base, path: entry.name });
+            unfinished.extend(below.map(|at| (at, Vec::new())));
+        }
+        if has_filesets {
+            let why = "its files are removed, but it is or has a fileset, which only `flashweave fileset remove` removes";
+            return Err(Failure::new(Code::Pinned, why));
         }
         Ok(())
     }

@@ -108,7 +108,12 @@ impl Planner<'_> {
 
     fn is_current(&self, Task { entry, old, .. }: &Task) -> io::Result<bool> {
         self.tally.check()?;
-        if let Kind::Refused(why) = entry.kind {
+        let obstacle = match (&entry.kind, &self.job.outside) {
+            (Kind::Refused(why), _) => Some(*why),
+            (Kind::Symlink(_), Outside::Bucket { .. }) => Some("S3 has no symlinks"),
+            _ => None,
+        };
+        if let Some(why) = obstacle {
             return Err(io::Error::other(format!(
                 "{} is not staged: {why}. --exclude leaves it out",
                 self.from.show(&entry.key)

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
-use crate::entry::{Entry, Kind, stable_hash};
+use crate::entry::{Entry, Kind, since_1970, stable_hash};
 use crate::{Direction, Job, Share};
 
 pub(crate) struct Selection {
@@ -42,8 +42,12 @@ impl Selection {
 
     pub(crate) fn takes(&self, entry: &Entry) -> bool {
         let Share { index, count } = self.share;
+        // The fraction of a time from S3 is made up.
+        let seconds = |time| since_1970(time).as_secs();
         self.matches(&entry.key)
-            && self.newest.is_none_or(|it| entry.kind != Kind::Directory && entry.modified <= it)
+            && self.newest.is_none_or(|it| {
+                entry.kind != Kind::Directory && seconds(entry.modified) <= seconds(it)
+            })
             && (count == 1 || stable_hash(entry.key.as_os_str().as_bytes()) % count == index)
     }
 }
@@ -56,6 +60,11 @@ fn patterns(typed: &[String]) -> io::Result<GlobSet> {
         let path = text.trim_end_matches('/');
         let anchored = match path.strip_prefix("./").or(path.strip_prefix('/')) {
             _ if path.is_empty() => return Err(invalid(format!("the pattern {text:?} is empty"))),
+            _ if path.starts_with('!') => {
+                return Err(invalid(format!(
+                    "the pattern {text:?}: none can be negated, and \\! matches a !"
+                )));
+            }
             Some(from_root) => from_root.to_owned(),
             None if path.contains('/') => path.to_owned(),
             None => format!("**/{path}"),
@@ -90,6 +99,6 @@ mod tests {
             assert_eq!(Vec::from_iter(keys.into_iter().filter(|it| set.is_match(it))), expected);
         }
         assert!(patterns(&["[a".into()]).unwrap_err().to_string().contains("\"[a\""));
-        assert!(patterns(&[String::new()]).is_err());
+        assert!(patterns(&[String::new()]).is_err() && patterns(&["!a".into()]).is_err());
     }
 }

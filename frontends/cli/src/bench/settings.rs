@@ -14,7 +14,7 @@ pub(super) struct Settings {
     /// What to measure
     #[arg(long, value_delimiter = ',', default_value = "stream,random,small")]
     pub(super) work: Vec<Work>,
-    /// The size of the large files together, of the block namespaces together, or of a training data set
+    /// The size of the large files together, of the block namespaces together, or of a training data set, which has at least a file of about 145 MB for each reader of unet3d and resnet50
     #[arg(long, default_value = "1GiB")]
     pub(super) size: Size,
     /// How many large files, each with a thread

@@ -62,7 +62,7 @@ pub(crate) enum StageCommand {
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Copy only what matches, as in .gitignore; may be repeated
+    /// Copy only what matches, such as '*.jpg' or 'train/'; may be repeated
     #[arg(long, value_name = "PATTERN")]
     include: Vec<String>,
     /// Leave out what matches, even if it is included; may be repeated

@@ -38,17 +38,18 @@ impl Uploader<'_> {
         })
     }
 
-    /// Copies anything else. S3 has no directories, so an empty one is not kept.
+    /// Copies a large file. S3 has no directories, so an empty one is not kept.
     pub(crate) fn upload(&self, file: &Entry) -> io::Result<()> {
-        let refuse =
-            |why| io::Error::other(format!("{} is not staged: {why}", self.from.show(&file.key)));
         let part_bytes =
             file.size.div_ceil(MAX_PARTS).next_multiple_of(1 << 20).max(MIN_PART_BYTES);
-        match file.kind {
-            Kind::Directory => return Ok(()),
-            Kind::Symlink(_) => return Err(refuse("S3 has no symlinks. --exclude leaves it out")),
-            _ if part_bytes > MAX_PART_BYTES => return Err(refuse("it is too large for S3")),
-            _ => {}
+        if file.kind != Kind::File {
+            return Ok(());
+        }
+        if part_bytes > MAX_PART_BYTES {
+            return Err(io::Error::other(format!(
+                "{} is too large for S3",
+                self.from.show(&file.key)
+            )));
         }
         let source = Source::open(self.from, file)?;
         if file.size <= part_bytes {
