@@ -65,5 +65,6 @@ fn write_pages(command: &Command, folder: &Path) -> std::io::Result<()> {
         section.control("EE", []).to_writer(&mut page)?;
     }
     std::fs::write(folder.join(man.get_filename()), page)?;
-    command.get_subcommands().try_for_each(|inner| write_pages(inner, folder))
+    let mut shown = command.get_subcommands().filter(|inner| !inner.is_hide_set());
+    shown.try_for_each(|inner| write_pages(inner, folder))
 }
