@@ -6,6 +6,9 @@
 //! | `tree time COUNT SECONDS` | Times each kind of request, one at a time, in a tree of so many files. |
 //! | `tree load COUNT` | Makes all those requests from four threads, until its input ends. |
 //! | `tree read COUNT FILES` | When its input ends: connects, lists the large directory, and reads so many files. |
+//! | `tree remove COUNT EVERY FIRST` | Removes every so manyth file, from this number on. |
+//! | `tree overwrite COUNT EVERY FIRST` | Writes into those files instead. |
+//! | `tree verify COUNT BYTES ROOT EVERY` | Checks that ROOT has just the files of the tree, but for every so manyth. |
 //!
 //! Every tenth file is in one large directory, and the others are 900 to a directory.
 
@@ -15,13 +18,15 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use flashweave_client::{Client, NewFile};
+use flashweave_client::{Client, NewFile, OpenOptions};
 
 const LARGE: &str = "/tree/large";
 const IN_LARGE_EVERY: u64 = 10;
 const NUMBERS_TO_A_DIRECTORY: u64 = 1000;
 const FILLERS: u64 = 8;
 const LOADERS: u64 = 4;
+/// Each waits for one change at a time, and they share Raft's syncs.
+const CHANGERS: u64 = 256;
 const REQUESTS: [&str; 5] = [
     "stat",
     "stat in the large directory",
@@ -162,6 +167,51 @@ fn read(count: u64, files: usize) -> Result<()> {
     Ok(())
 }
 
+fn change(
+    [count, every, first]: [u64; 3],
+    action: impl Fn(&Client, String) -> Result<()> + Sync,
+) -> Result<()> {
+    let client = Client::from_env()?;
+    let changed = on_threads(CHANGERS, |thread| {
+        let mut own = (first + thread * every..count).step_by((every * CHANGERS) as usize);
+        own.try_for_each(|number| action(&client, path(number)))
+    });
+    changed.map(drop)
+}
+
+fn overwrite(client: &Client, path: String) -> Result<()> {
+    let file = client.open_with(path, OpenOptions::new().write(true))?;
+    file.write_at(&[0xff; 700], 100)?;
+    Ok(file.close()?)
+}
+
+fn verify(count: u64, bytes: usize, root: &str, every: u64) -> Result<()> {
+    let (client, mut listed) = (Client::from_env()?, 0);
+    for directory in client.read_dir(root)? {
+        let mut entries = client.read_dir(format!("{root}/{}", directory?.name.display()))?;
+        listed = entries.try_fold(listed, |listed, entry| entry.map(|_| listed + 1))?;
+    }
+    let numbers: Vec<_> = (0..count).filter(|it| !it.is_multiple_of(every)).collect();
+    if listed != numbers.len() {
+        return Err(format!("{root} lists {listed} files").into());
+    }
+    on_threads(LOADERS, |thread| {
+        for numbers in numbers.chunks(512).skip(thread as usize).step_by(LOADERS as usize) {
+            let paths: Vec<_> =
+                numbers.iter().map(|&it| path(it).replacen("/tree", root, 1)).collect();
+            for ((&number, path), data) in numbers.iter().zip(&paths).zip(client.read_many(&paths))
+            {
+                if data? != contents(number, bytes) {
+                    return Err(format!("{path} has wrong bytes").into());
+                }
+            }
+        }
+        Ok(())
+    })?;
+    println!(r#"{{"files": {listed}}}"#);
+    Ok(())
+}
+
 fn await_end_of_input() {
     // An input that fails has ended too.
     _ = io::stdin().read_to_end(&mut Vec::new());
@@ -179,9 +229,17 @@ fn main() -> Result<()> {
         }
         ["load", files] => load(count(files)?),
         ["read", files, each] => read(count(files)?, each.parse()?),
-        _ => Err(
-            "usage: tree fill FROM TO BYTES | time COUNT SECONDS | load COUNT | read COUNT FILES"
-                .into(),
-        ),
+        ["remove", files, every, first] => {
+            change([count(files)?, count(every)?, first.parse()?], |it, path| {
+                Ok(it.remove_file(path)?)
+            })
+        }
+        ["overwrite", files, every, first] => {
+            change([count(files)?, count(every)?, first.parse()?], overwrite)
+        }
+        ["verify", files, bytes, root, every] => {
+            verify(count(files)?, bytes.parse()?, root, count(every)?)
+        }
+        _ => Err("the top of client/examples/tree.rs has the usage".into()),
     }
 }

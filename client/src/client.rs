@@ -281,11 +281,8 @@ impl Iterator for ReadDir {
 
     fn next(&mut self) -> Option<Result<DirEntry>> {
         if self.page.entries.len() == 0 {
-            let list = List {
-                at: self.directory.into(),
-                after: self.page.next_after.take()?,
-                with_maps: None,
-            };
+            let after = self.page.next_after.take()?;
+            let list = List { at: self.directory.into(), after, ..List::default() };
             match self.client.at(&self.path, async |engine, _| engine.query(list).await) {
                 Ok(listing) => self.page = listing.into(),
                 Err(error) => return Some(Err(error)),

@@ -72,6 +72,9 @@ impl File {
                 Some(create) => OpenFile::create(&inside.engine, create, options.append).await?,
                 None => OpenFile::open(&inside.engine, location(path), options.append).await?,
             };
+            if options.writes() && file.known.borrow().inode.id.is_read_only() {
+                return Err(Failure::in_snapshot());
+            }
             if options.truncate && file.size() > 0 {
                 file.set_size(0).await?;
             }

@@ -126,6 +126,8 @@ fn least_role(call: &Call) -> Role {
         }
         ReportMoved(_) | GetActivity(_) | GetClock(_) | GetFilesets(_) => Role::ReadOnly,
         CreateFileset(_) | RemoveFileset(_) | ReserveInodes(_) | EndCustody(_) => Role::ReadWrite,
+        ListSnapshots(_) => Role::ReadOnly,
+        CreateSnapshot(_) | DeleteSnapshot(_) | ScheduleSnapshots(_) => Role::ReadWrite,
         AddShard(_) | MoveFileset(_) => Role::Administrator,
         ShardFounded(_) | FilesetStep(_) => Role::Node,
         OpenHolder(_) | EndHolder(_) | Listen(_) | Held(_) | SetLock(_) | TestLock(_) => {

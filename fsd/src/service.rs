@@ -170,6 +170,7 @@ impl Node {
             Call::Describe(describe) => Ok(shard.read().await?.describe(&describe)?.into()),
             Call::List(list) => Ok(shard.read().await?.list(&list)?.into()),
             Call::GetXattrs(get) => Ok(shard.read().await?.xattrs(get.inode)?.into()),
+            Call::ListSnapshots(list) => Ok(shard.read().await?.snapshots(&list.at)?.into()),
             Call::TestLock(test) => self.test_lock(test).await.map(Reply::from),
             Call::Listen(listen) => self.listen(owner, listen).await.map(Reply::from),
             Call::Held(held) => Ok(Box::new(self.answer_held(owner, origin, *held).await?).into()),
@@ -212,6 +213,9 @@ impl Node {
             Call::Rename(command) => command.into(),
             Call::SetAttributes(command) => command.into(),
             Call::SetXattr(command) => command.into(),
+            Call::CreateSnapshot(command) => command.into(),
+            Call::DeleteSnapshot(command) => command.into(),
+            Call::ScheduleSnapshots(command) => command.into(),
             _ => return Err(unknown_call()),
         };
         let reply = change(shard, origin, command).await?;

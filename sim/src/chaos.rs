@@ -148,15 +148,14 @@ impl Run {
         self.mover = self.has_filesets.then(|| self.handle.spawn(work));
     }
     fn start_client(&mut self) {
-        let ledger = Ledger::new(FIRST_CLIENT + self.ledgers.len() as Machine);
+        let ledger = Ledger::new(FIRST_CLIENT + self.ledgers.len() as Machine, self.has_filesets);
         let handle = self.world.boot(ledger.machine);
         let home = &self.homes[self.ledgers.len() % self.homes.len()];
         let (engine, journal) =
             (self.cluster.client_with(&handle, home.key.clone()), home.journal.clone());
         let (world, stop, own) = (self.world.clone(), self.stop.clone(), ledger.clone());
-        let in_fileset = self.has_filesets;
         let work = handle.spawn(async move {
-            own.work(&world, &engine, &journal, &stop, in_fileset).await;
+            own.work(&world, &engine, &journal, &stop).await;
             engine.close().await;
         });
         self.working.push((ledger.machine, work));
@@ -267,6 +266,7 @@ impl Run {
                     || removed.is_err_and(|failure| failure.code() == Code::NotFound
                         || self.has_filesets && failure.code() == Code::Pinned)
             );
+            ledger.album.verify_and_delete(&engine).await;
         }
         engine
             .change(Remove { at: Location::from_root(journal::PATH), directory: false })

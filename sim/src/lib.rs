@@ -22,6 +22,7 @@ mod file;
 mod journal;
 mod model;
 mod network;
+mod snapshots;
 mod workload;
 mod world;
 

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use flashweave_client::engine::{Engine, Migration, OpenFile, ReadAhead};
 use flashweave_proto::{
-    Code, Create, CreateFileset, CreateMode, Failure, FileKind, Inode, List, Location, Remove,
-    Rename, SetLayout,
+    Code, Create, CreateFileset, CreateMode, Failure, FileKind, Inode, Location, Remove, Rename,
+    SetLayout,
 };
 
 use crate::journal::Journal;
 use crate::model::{Operation, Tree};
+use crate::snapshots::{Album, read_tree};
 use crate::{Machine, World};
 
 const NAMES: u64 = 6;
@@ -25,12 +26,15 @@ pub(crate) struct Ledger {
     /// Records that it has surely appended to the journal. One more may be there.
     pub(crate) records: Cell<u16>,
     pub(crate) operations: Cell<u64>,
+    pub(crate) album: Album,
+    in_fileset: bool,
 }
 
 impl Ledger {
-    pub(crate) fn new(machine: Machine) -> Rc<Self> {
+    pub(crate) fn new(machine: Machine, in_fileset: bool) -> Rc<Self> {
         let (tree, pending, records, operations) = Default::default();
-        Rc::new(Self { machine, tree, pending, records, operations })
+        let album = Album::new(machine, in_fileset);
+        Rc::new(Self { machine, tree, pending, records, operations, album, in_fileset })
     }
 
     pub(crate) fn directory(&self) -> Location {
@@ -48,9 +52,8 @@ impl Ledger {
         engine: &Rc<Engine>,
         journal: &Journal,
         stop: &Cell<bool>,
-        in_fileset: bool,
     ) {
-        if in_fileset {
+        if self.in_fileset {
             let create = CreateFileset { path: self.directory().path, ..CreateFileset::default() };
             engine.carry_out(create).await.expect("a fileset");
         } else {
@@ -60,7 +63,11 @@ impl Ledger {
                 .expect("mkdir");
         }
         while !stop.get() {
-            match world.pick(0..16) {
+            match world.pick(0..17) {
+                16 => {
+                    let tree = self.tree.borrow().clone();
+                    self.album.work(world, engine, tree).await
+                }
                 0 => drop(self.set_layout(world, engine, "").await),
                 1 | 12 => self.append_record(engine, journal).await,
                 13 | 14 => journal.look(engine).await,
@@ -220,18 +227,7 @@ impl Ledger {
 
     /// Checks the whole directory, through any client.
     pub(crate) async fn verify(&self, engine: &Rc<Engine>) {
-        let listing = engine.query(List { at: self.directory(), ..List::default() }).await;
-        let mut found = Tree::new();
-        for entry in listing.map(|listing| listing.entries).unwrap_or_default() {
-            let name = String::from_utf8(entry.name).expect("our own name");
-            let data = OpenFile::open(engine, self.at(&name), false)
-                .await
-                .expect("an open")
-                .read_all()
-                .await
-                .expect("a read");
-            found.insert(name, Rc::new(data));
-        }
+        let found = read_tree(engine, &format!("/client{}", self.machine)).await;
         assert!(
             found == *self.tree.borrow() || self.pending.borrow().contains(&found),
             "the directory of client {} is wrong",

@@ -123,7 +123,7 @@ impl Client {
             .map_or(0, |it| it.files);
         self.runtime.run(async |inside| {
             if files > 0 {
-                let why = format!("tenant {name} still has {files} files and directories; remove them first, with one of its keys");
+                let why = format!("tenant {name} still has {files} files and directories, counting .snapshots; remove them first, with one of its keys");
                 return Err(Failure::new(Code::NotEmpty, why));
             }
             let tenant = named(&*inside.engine.fresh_map().await?, name)?.id;

@@ -8,6 +8,7 @@
 //! written again by a new writer. Reads go from `read` through the file's map to the drives.
 
 mod budget;
+mod clone;
 mod commit;
 mod deliver;
 mod early;
@@ -19,6 +20,7 @@ mod meters;
 mod migrate;
 mod read;
 mod read_ahead;
+mod restore;
 mod route;
 mod stream;
 mod tree;
@@ -50,6 +52,7 @@ pub use self::meters::Meter;
 use self::meters::Meters;
 pub use self::migrate::Migration;
 pub use self::read_ahead::{ReadAhead, Window};
+pub use self::restore::{Restored, Scope};
 pub(crate) use self::route::Journey;
 use self::route::Routes;
 use self::stream::Stream;

@@ -29,7 +29,7 @@ impl Engine {
             }
             let base = self.inode(at.clone(), false).await?.id;
             let entries =
-                self.query(List { at: base.into(), after, with_maps: None }).await?.entries;
+                self.query(List { at: base.into(), after, ..List::default() }).await?.entries;
             // At its end it starts over, for what has been created meanwhile.
             let next = entries.last().map(|last| last.name.clone());
             unfinished.extend(next.or((!has_filesets).then(Vec::new)).map(|after| (at, after)));

@@ -98,7 +98,9 @@ async fn next_page(
     directory: &Directory,
 ) -> std::result::Result<flashweave_proto::Listing, Failure> {
     let (base, after) = (directory.inode, directory.after.clone());
-    let mut page = match engine.query(List { at: base.into(), after, with_maps: Some(true) }).await
+    let mut page = match engine
+        .query(List { at: base.into(), after, with_maps: Some(true), with_shelf: None })
+        .await
     {
         // It was removed after its parent was listed.
         Err(failure) if failure.code() == Code::NotFound && directory.parent.is_some() => {

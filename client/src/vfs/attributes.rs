@@ -66,14 +66,14 @@ pub struct Usage {
 impl Vfs {
     /// An inode's attributes, with this client's writes that are not yet committed.
     pub async fn attributes(&self, inode: u64) -> Result<Metadata> {
-        Ok(self.with_own_writes(self.describe(inode.into()).await?.inode))
+        Ok(self.with_own_writes(self.describe(self.id(inode)).await?.inode))
     }
 
     pub(super) fn with_own_writes(&self, mut inode: Inode) -> Metadata {
         if let Some(open) = self.open.get(inode.id) {
             open.overlay(&mut inode, self.engine.handle().unix_nanos());
         }
-        inode.into()
+        Metadata { inode: self.number(inode.id), ..inode.into() }
     }
 
     /// Changes attributes. Before a time is set, earlier writes are committed, since that sets it too.
@@ -89,7 +89,7 @@ impl Vfs {
             }
             _ => None,
         };
-        let is_early = self.edit_early(inode.into(), |inode, now_ns| {
+        let is_early = self.edit_early(self.id(inode), |inode, now_ns| {
             let time = |time: Option<Time>| time.map(|_| nanos(time).unwrap_or(now_ns));
             inode.mode = mode.map_or(inode.mode, |mode| mode & 0o7777);
             (inode.uid, inode.gid) = (uid.unwrap_or(inode.uid), gid.unwrap_or(inode.gid));
@@ -100,10 +100,10 @@ impl Vfs {
             return Ok(());
         }
         if modified.is_some() {
-            self.open.sync(inode.into()).await?;
+            self.open.sync(self.id(inode)).await?;
         }
         let set = SetAttributes {
-            at: InodeId::from(inode).into(),
+            at: self.id(inode).into(),
             mode,
             uid,
             gid,
@@ -118,13 +118,13 @@ impl Vfs {
 
     /// Whether a file is set-user-ID or set-group-ID.
     pub async fn is_privileged(&self, inode: u64) -> Result<bool> {
-        Ok(self.describe(inode.into()).await?.inode.is_privileged())
+        Ok(self.describe(self.id(inode)).await?.inode.is_privileged())
     }
 
     /// Clears those bits, as a write or a change of owner must.
     pub async fn drop_privileges(&self, inode: u64) -> Result<()> {
         if self.is_privileged(inode).await? {
-            let (at, drop_privileges) = (InodeId::from(inode).into(), Some(true));
+            let (at, drop_privileges) = (self.id(inode).into(), Some(true));
             let set = SetAttributes { at, drop_privileges, ..SetAttributes::default() };
             self.engine.change(set).await.map_err(stale_if_missing)?;
         }
@@ -133,14 +133,14 @@ impl Vfs {
 
     /// An extended attribute's value.
     pub async fn xattr(&self, inode: u64, name: &OsStr) -> Result<Vec<u8>> {
-        let all = self.xattrs(inode.into()).await?;
+        let all = self.xattrs(self.id(inode)).await?;
         let found = all.xattrs.iter().find(|xattr| xattr.name == name.as_bytes());
         Ok(found.ok_or(Failure::from(Code::NoAttribute))?.value.clone())
     }
 
     /// The names of an inode's extended attributes.
     pub async fn xattr_names(&self, inode: u64) -> Result<Vec<OsString>> {
-        let all = self.xattrs(inode.into()).await?;
+        let all = self.xattrs(self.id(inode)).await?;
         Ok(all.xattrs.iter().map(|xattr| os_string(xattr.name.clone())).collect())
     }
 
@@ -167,19 +167,19 @@ impl Vfs {
         mode: XattrMode,
     ) -> Result<()> {
         let exists = (mode != XattrMode::Any).then_some(mode == XattrMode::Replace);
-        let set = SetXattr { inode: inode.into(), name: name.as_bytes().to_vec(), value, exists };
+        let set = SetXattr { inode: self.id(inode), name: name.as_bytes().to_vec(), value, exists };
         self.engine.change(set).await.map(drop).map_err(stale_if_missing)
     }
 
     /// Changes the layout that a directory's new files and directories get.
     pub async fn set_layout(&self, directory: u64, change: LayoutChange) -> Result<()> {
-        let set = change.of(InodeId::from(directory).into());
+        let set = change.of(self.id(directory).into());
         self.engine.change(set).await.map(drop).map_err(stale_if_missing)
     }
 
     /// The room for files that have this inode's layout.
     pub async fn usage(&self, inode: u64) -> Result<Usage> {
-        let layout = self.describe(inode.into()).await?.inode.layout;
+        let layout = self.describe(self.id(inode)).await?.inode.layout;
         let usage = self.engine.query(GetUsage { layout }).await?;
         Ok(Usage {
             capacity: usage.capacity_bytes,

@@ -140,7 +140,7 @@ impl Cache {
         let names = directory.names.range::<[u8], _>((Excluded(after), Unbounded));
         let mut present = names
             .take_while(|(name, _)| through.reaches(name))
-            .filter_map(|(name, id)| Some((name, (*id)?)))
+            .filter_map(|(name, id)| Some((name, id.filter(|it| !it.is_shelf())?)))
             .peekable();
         if present.peek().is_none() {
             return (*through == Through::End).then(Vec::new);

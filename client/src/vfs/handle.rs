@@ -45,7 +45,7 @@ impl Pen {
 impl Vfs {
     /// Opens a file. It shows all that any client has closed or synced by now.
     pub async fn open(self: &Rc<Self>, inode: u64) -> Result<Handle> {
-        let map = self.describe(inode.into()).await?;
+        let map = self.describe(self.id(inode)).await?;
         let may_be_reaped = || {
             let (inode, now) = (&map.inode, self.engine.handle().now());
             inode.links == 0

@@ -54,8 +54,13 @@ impl Lock {
 
 impl Handle {
     /// Takes a lock, in place of what its owner has in that range, unless another is in the way.
+    ///
+    /// A file in a snapshot has no writer to exclude, so everybody gets any lock on it.
     pub async fn try_lock(&self, lock: &Lock) -> Result<bool> {
         let (open, mut retries) = (&self.open, Retries::default());
+        if open.inode.is_read_only() {
+            return Ok(true);
+        }
         let count = |more| {
             let mut owners = open.lock_owners.borrow_mut();
             let count = owners.remove(&lock.owner).unwrap_or(0).saturating_add_signed(more);

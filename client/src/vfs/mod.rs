@@ -15,6 +15,7 @@ mod leases;
 mod locks;
 mod metrics;
 mod names;
+mod numbers;
 mod open;
 mod prefetch;
 mod runner;
@@ -38,6 +39,7 @@ pub use self::handle::{Handle, Pen};
 use self::leases::Leases;
 pub use self::locks::{Lock, LockOwner};
 pub use self::names::{NewNode, RenameMode};
+use self::numbers::Numbers;
 use self::open::OpenFiles;
 pub use self::prefetch::Data;
 pub use self::runner::Runner;
@@ -51,6 +53,11 @@ pub const ROOT: u64 = InodeId::ROOT.value;
 /// Whether an inode is the root directory of a tenant, or of another fileset.
 pub fn is_root(inode: u64) -> bool {
     InodeId::from(inode).is_root()
+}
+
+/// Whether an inode is in a snapshot, or is `.snapshots` itself.
+pub fn is_read_only(inode: u64) -> bool {
+    InodeId::from(inode).is_read_only()
 }
 
 /// The most data that reads have asked for and not yet handed over.
@@ -106,6 +113,7 @@ pub trait Observer {
 pub struct Vfs {
     engine: Rc<Engine>,
     cache: RefCell<Cache>,
+    numbers: RefCell<Numbers>,
     /// For each shard that it has used.
     leases: RefCell<BTreeMap<GroupId, Rc<Leases>>>,
     own: Weak<Self>,
@@ -125,6 +133,7 @@ impl Vfs {
             own: own.clone(),
             engine: engine.clone(),
             cache: RefCell::new(Cache::new(cache_bytes, engine.handle().random())),
+            numbers: RefCell::default(),
             leases: RefCell::default(),
             open: OpenFiles::default(),
             custody: Custody::default(),
@@ -143,6 +152,14 @@ impl Vfs {
     /// The inode of the tenant's root directory.
     pub fn root(&self) -> u64 {
         InodeId::root_of(self.engine.tenant).value
+    }
+
+    fn id(&self, inode: u64) -> InodeId {
+        self.numbers.borrow().id(inode)
+    }
+
+    fn number(&self, id: InodeId) -> u64 {
+        self.numbers.borrow_mut().number(id)
     }
 
     /// Sets who is told of changes.

@@ -47,7 +47,7 @@ pub enum RenameMode {
 impl Vfs {
     /// What has a name in a directory, if anything does.
     pub async fn lookup(&self, directory: u64, name: &OsStr) -> Result<Option<Metadata>> {
-        let Location { base: inode, path: name } = slot(directory, name)?;
+        let Location { base: inode, path: name } = self.slot(directory, name)?;
         let find = |cache: &Cache| match cache.name(inode, &name)? {
             Some(child) => cache.child(child).map(Some),
             None => Some(None),
@@ -75,12 +75,17 @@ impl Vfs {
 
     /// From one to `limit` entries whose names come after `after`, or none at the directory's end.
     pub async fn list(&self, directory: u64, after: &OsStr, limit: usize) -> Result<Vec<DirEntry>> {
-        let (directory, after) = (InodeId::from(directory), after.as_bytes());
+        let (directory, after) = (self.id(directory), after.as_bytes());
         let page = || {
             self.cached(
                 directory,
                 |cache| cache.list(directory, after, limit.max(1)),
-                || List { at: directory.into(), after: after.to_vec(), with_maps: Some(true) },
+                || List {
+                    at: directory.into(),
+                    after: after.to_vec(),
+                    with_maps: Some(true),
+                    with_shelf: Some(true),
+                },
                 |cache, answer| answer.map(|listing| cache.put_listing(directory, after, listing)),
             )
         };
@@ -109,17 +114,22 @@ impl Vfs {
 
     /// The directory that holds a directory. The root holds itself.
     pub async fn parent(&self, directory: u64) -> Result<u64> {
-        Ok(self.describe(directory.into()).await?.inode.parent.map_or(directory, |id| id.value))
+        Ok(self
+            .describe(self.id(directory))
+            .await?
+            .inode
+            .parent
+            .map_or(directory, |id| self.number(id)))
     }
 
     /// Creates something under a name that is free, and returns its inode.
     pub async fn create(&self, directory: u64, name: &OsStr, new: NewNode) -> Result<u64> {
-        self.create_at(slot(directory, name)?, CreateMode::Exclusive, new).await
+        self.create_at(self.slot(directory, name)?, CreateMode::Exclusive, new).await
     }
 
     /// Creates a file with no name. It goes when it is closed, unless it has been linked by then.
     pub async fn create_unnamed(&self, directory: u64, new: NewNode) -> Result<u64> {
-        self.create_at(InodeId::from(directory).into(), CreateMode::Unnamed, new).await
+        self.create_at(self.id(directory).into(), CreateMode::Unnamed, new).await
     }
 
     async fn create_at(&self, at: Location, how: CreateMode, new: NewNode) -> Result<u64> {
@@ -146,14 +156,16 @@ impl Vfs {
 
     /// Gives a file one more name, once what has been written to it is committed.
     pub async fn link(&self, inode: u64, directory: u64, name: &OsStr) -> Result<()> {
-        let link = Link { inode: inode.into(), to: slot(directory, name)? };
+        let link = Link { inode: self.id(inode), to: self.slot(directory, name)? };
         self.open.sync(link.inode).await?;
         self.engine.change(link).await.map(drop).map_err(stale_if_missing)
     }
 
     /// Removes the name of an empty directory, or else of anything else.
     pub async fn remove(&self, directory: u64, name: &OsStr, is_directory: bool) -> Result<()> {
-        self.engine.change(Remove { at: slot(directory, name)?, directory: is_directory }).await?;
+        self.engine
+            .change(Remove { at: self.slot(directory, name)?, directory: is_directory })
+            .await?;
         Ok(())
     }
 
@@ -170,24 +182,24 @@ impl Vfs {
             match self.lookup(directory, name).await? {
                 // Which of the open files lie in it is not known, so nor is whose failure counts.
                 Some(moved) if moved.is_dir() => drop(self.open.sync_all().await),
-                Some(moved) => self.open.sync(moved.inode.into()).await?,
+                Some(moved) => self.open.sync(self.id(moved.inode)).await?,
                 None => {}
             }
         }
-        let (from, to) = (slot(from.0, from.1)?, slot(to.0, to.1)?);
+        let (from, to) = (self.slot(from.0, from.1)?, self.slot(to.0, to.1)?);
         let no_replace = mode == RenameMode::NoReplace;
         self.engine.change(Rename { from, to, no_replace, exchange: Some(exchange) }).await?;
         Ok(())
     }
-}
 
-fn slot(directory: u64, name: &OsStr) -> Result<Location> {
-    match name.as_bytes() {
-        path if matches!(path, b"" | b"." | b"..") || path.contains(&b'/') => Err(Error::new(
-            ErrorKind::InvalidInput,
-            format!("{name:?} is not a name in a directory"),
-        )),
-        path if path.len() > MAX_NAME_BYTES => Err(Failure::from(Code::NameTooLong).into()),
-        path => Ok(Location { base: directory.into(), path: path.to_vec() }),
+    fn slot(&self, directory: u64, name: &OsStr) -> Result<Location> {
+        match name.as_bytes() {
+            path if matches!(path, b"" | b"." | b"..") || path.contains(&b'/') => Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("{name:?} is not a name in a directory"),
+            )),
+            path if path.len() > MAX_NAME_BYTES => Err(Failure::from(Code::NameTooLong).into()),
+            path => Ok(Location { base: self.id(directory), path: path.to_vec() }),
+        }
     }
 }

@@ -139,6 +139,10 @@ calls! {
     ReserveInodes -> InodeId,
     EndCustody -> Done,
     RemoveUnchanged -> Done,
+    CreateSnapshot -> Snapshot,
+    DeleteSnapshot -> Done,
+    ScheduleSnapshots -> Done,
+    ListSnapshots -> Snapshots,
 }
 
 variants!(Call: Held(Box<Held>));
@@ -154,7 +158,7 @@ variants!(Reply:
     ClusterStatus, NodeReport, TargetReport, BlockNamespace, Xattrs, Stepped, Usage, Notices, Locks,
     Replica, Members, BackupPart, Settings, Scrub, Checked,
     Policies, HostSecret, Enforced, Consumption, TargetActivity, NextReport, Activity, Clock,
-    FilesetWork, ShardReport,
+    FilesetWork, ShardReport, Snapshot, Snapshots,
 );
 
 variants!(Command: RegisterTarget(TargetInfo), GrantedShares(Shares));
@@ -167,7 +171,8 @@ variants!(Command:
     ClaimStrips, SwapStrips, NoteFlaws, MoveBlobs, Rewrite, StartScrub, Scrub, SetRebalancing,
     InitTenants, CreateTenant, DeleteTenant, ForgetTenant, AddKey, RevokeKey, Policies, SetFileset,
     CloseFileset, AddShard, ShardFounded, CreateFileset, RemoveFileset, MoveFileset, FilesetStep,
-    AdvanceWork, ReserveInodes, EndCustody, RemoveUnchanged,
+    AdvanceWork, ReserveInodes, EndCustody, RemoveUnchanged, CreateSnapshot, DeleteSnapshot,
+    ScheduleSnapshots, Prune,
 );
 
 impl Command {
@@ -188,6 +193,10 @@ impl Command {
             | Self::AdvanceWork(_)
             | Self::ReserveInodes(_)
             | Self::EndCustody(_)
+            | Self::CreateSnapshot(_)
+            | Self::DeleteSnapshot(_)
+            | Self::ScheduleSnapshots(_)
+            | Self::Prune(_)
             | Self::RemoveUnchanged(_) => FEATURE_LEVEL,
             Self::Commit(commit) if commit.files.iter().any(asks_custody) => FEATURE_LEVEL,
             _ => TENANT_LEVEL,

@@ -185,6 +185,10 @@ impl Call {
             Self::SetLayout(it) => vec![Path(&mut it.at)],
             Self::SetXattr(it) => vec![Inode(&mut it.inode)],
             Self::Rewrite(it) => vec![Inode(&mut it.inode)],
+            Self::CreateSnapshot(it) => vec![Path(&mut it.at)],
+            Self::DeleteSnapshot(it) => vec![Path(&mut it.at)],
+            Self::ScheduleSnapshots(it) => vec![Path(&mut it.at)],
+            Self::ListSnapshots(it) => vec![Path(&mut it.at)],
             _ => Vec::new(),
         }
     }

@@ -8,10 +8,10 @@ use crate::{
 };
 
 macro_rules! ids {
-    ($($name:ident),*) => {$(
+    ($($name:ident $(with $none:ident)?),*) => {$(
         impl From<u64> for $name {
             fn from(value: u64) -> Self {
-                Self { value }
+                Self { value $(, $none: None)? }
             }
         }
 
@@ -24,8 +24,8 @@ macro_rules! ids {
 }
 
 ids!(
-    BlobId, DriveId, FilesetId, GroupId, HolderId, InodeId, SegmentId, SessionId, TargetId,
-    TenantId, WriterId
+    BlobId, DriveId, FilesetId, GroupId, HolderId, InodeId with snapshot, SegmentId, SessionId,
+    TargetId, TenantId, WriterId
 );
 
 impl GroupId {
@@ -37,11 +37,12 @@ impl GroupId {
 
 impl InodeId {
     const NUMBER_BITS: u32 = 44;
+    const IN_SNAPSHOT: u64 = 1 << (Self::NUMBER_BITS - 1);
     /// The default tenant's root directory: the first inode of the first fileset.
-    pub const ROOT: Self = Self { value: 1 << Self::NUMBER_BITS | 1 };
+    pub const ROOT: Self = Self { value: 1 << Self::NUMBER_BITS | 1, snapshot: None };
 
     /// How many inodes a fileset can ever have.
-    pub const PER_FILESET: u64 = (1 << Self::NUMBER_BITS) - 1;
+    pub const PER_FILESET: u64 = Self::IN_SNAPSHOT - 1;
 
     /// How many filesets there can be, and so the limit of tenants' numbers.
     pub const FILESETS: u64 = 1 << (64 - Self::NUMBER_BITS);
@@ -63,8 +64,34 @@ impl InodeId {
 
     /// The inode of this number in the same fileset, if the number is not too large.
     pub fn sibling(self, number: u64) -> Option<Self> {
-        let fileset = self.value >> Self::NUMBER_BITS << Self::NUMBER_BITS;
-        (number >> Self::NUMBER_BITS == 0).then_some(Self { value: fileset | number })
+        (number <= Self::PER_FILESET).then(|| (self.fileset().shelf().value | number).into())
+    }
+
+    /// Its number within its fileset.
+    pub fn number(self) -> u64 {
+        self.value & Self::PER_FILESET
+    }
+
+    /// Whether it is a fileset's [shelf](FilesetId::shelf).
+    pub fn is_shelf(self) -> bool {
+        self == self.fileset().shelf()
+    }
+
+    /// The same inode, as a snapshot has it.
+    #[must_use]
+    pub fn in_snapshot(self, epoch: u32) -> Self {
+        Self { value: self.value | Self::IN_SNAPSHOT, snapshot: Some(epoch) }
+    }
+
+    /// The inode that it is a snapshot of, or else itself.
+    #[must_use]
+    pub fn live(self) -> Self {
+        (self.value & !Self::IN_SNAPSHOT).into()
+    }
+
+    /// Whether no client may change it: it is in a snapshot, or is the shelf.
+    pub fn is_read_only(self) -> bool {
+        self != self.live() || self.is_shelf()
     }
 }
 
@@ -74,9 +101,14 @@ impl FilesetId {
         (self.value << InodeId::NUMBER_BITS | 1).into()
     }
 
+    /// The directory `.snapshots` in its root, which is there while it has any.
+    pub fn shelf(self) -> InodeId {
+        (self.value << InodeId::NUMBER_BITS).into()
+    }
+
     /// The numbers that its inodes have.
     pub fn inodes(self) -> std::ops::Range<u64> {
-        self.root().value..self.root().value.saturating_add(InodeId::PER_FILESET)
+        self.shelf().value..self.shelf().value | InodeId::IN_SNAPSHOT
     }
 }
 

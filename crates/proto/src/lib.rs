@@ -19,6 +19,7 @@ mod members;
 mod policy;
 mod qos;
 mod settings;
+mod snapshot;
 mod status;
 mod tenant;
 
@@ -35,4 +36,5 @@ pub use generated::response::Reply;
 pub use generated::*;
 pub use geometry::Span;
 pub use policy::DEFAULT_POOL;
+pub use snapshot::SHELF_NAME;
 pub use tenant::Seed;

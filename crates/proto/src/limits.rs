@@ -63,6 +63,12 @@ pub const MAX_FILESETS: usize = 2048;
 pub const MAX_TENANT_FILESETS: usize = 512;
 /// The longest path of a fileset.
 pub const MAX_FILESET_PATH_BYTES: usize = 512;
+/// The most snapshots of one fileset.
+pub const MAX_SNAPSHOTS: usize = 1024;
+/// The most schedules of one fileset.
+pub const MAX_SCHEDULES: usize = 8;
+/// The periods that a schedule may have: from a minute to a leap year.
+pub const PERIOD_SECONDS: std::ops::RangeInclusive<u64> = 60..=366 * 86_400;
 /// Each shard numbers its blobs, segments, writers and holders in a range of so many bits. So a
 /// number means the same in every shard.
 pub const SHARD_ID_BITS: u32 = 56;
@@ -89,7 +95,7 @@ pub const HOLDER_LIFETIME: Duration = Duration::from_secs(30);
 
 /// The newest log entries that this build understands.
 pub const FEATURE_LEVEL: u32 = 5;
-/// The last level without further shards, filesets and custody.
+/// The last level without further shards, filesets, custody and snapshots.
 pub const TENANT_LEVEL: u32 = 4;
 /// From this level on, inodes are counted, have all of their fields, and inherit their group.
 pub const POSIX_LEVEL: u32 = 2;

@@ -5,6 +5,7 @@ use std::mem;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use flashweave_client::Client;
 use indicatif::ProgressBar;
 
 use crate::connect::Connection;
@@ -37,6 +38,9 @@ pub(crate) struct Cp {
     /// The same as -r -p
     #[arg(short, long)]
     archive: bool,
+    /// Share the data instead of copying it. The source is in DEST's fileset, or in one of its snapshots
+    #[arg(long, visible_alias = "clone")]
+    reflink: bool,
     /// Accepted for habit's sake
     #[arg(short, hide = true)]
     force: bool,
@@ -57,6 +61,10 @@ impl Cp {
             dest.in_cluster || sources.iter().all(|source| source.in_cluster),
             "neither side is in the cluster, whose paths are written fw:/path"
         );
+        ensure!(
+            !self.reflink || sources.iter().chain([dest]).all(|it| it.in_cluster),
+            "--reflink needs both sides in the cluster, whose paths are written fw:/path"
+        );
         let client = connection.client()?;
         let side = |place: &Place| -> &dyn Side {
             if place.in_cluster { &client } else { &Local { sync: false } }
@@ -70,6 +78,7 @@ impl Cp {
         let mut destination =
             Destination::new(&dest.path, &to.show(&dest.path), into, sources.len())?;
         let mut copier = Copier {
+            cloner: self.reflink.then_some(&client),
             from: to,
             to,
             recursive: self.recursive || self.archive,
@@ -112,6 +121,7 @@ struct Job {
 }
 
 struct Copier<'a> {
+    cloner: Option<&'a Client>,
     from: &'a dyn Side,
     to: &'a dyn Side,
     recursive: bool,
@@ -210,9 +220,11 @@ impl Copier<'_> {
                 "{} is a device, a pipe or a socket, which the cluster cannot hold",
                 self.from.show(&job.source)
             ),
-            Kind::File if job.info.size >= SMALL_BYTES => self.copy_large(&job),
+            Kind::File if job.info.size >= SMALL_BYTES && self.cloner.is_none() => {
+                self.copy_large(&job)
+            }
             Kind::File => {
-                self.batch_bytes += job.info.size;
+                self.batch_bytes = self.batch_bytes.saturating_add(job.info.size);
                 self.batch.push(job);
                 if self.batch.len() == BATCH_FILES || self.batch_bytes >= BATCH_BYTES {
                     self.copy_batch()
@@ -275,6 +287,10 @@ impl Copier<'_> {
     fn copy_batch(&mut self) -> Result<()> {
         let jobs = mem::take(&mut self.batch);
         self.progress.inc(mem::take(&mut self.batch_bytes));
+        if let Some(client) = self.cloner {
+            let pairs = Vec::from_iter(jobs.iter().map(|job| (&job.source, &job.dest)));
+            return self.finish_files(jobs.iter().zip(client.clone_files(&pairs)));
+        }
         let contents =
             self.from.read_many(&jobs.iter().map(|job| job.source.as_path()).collect::<Vec<_>>());
         let mut read = Vec::new();
@@ -285,7 +301,14 @@ impl Copier<'_> {
             .iter()
             .map(|(job, data)| Whole { path: &job.dest, data, mode: self.mode(&job.info) })
             .collect();
-        for ((job, _), written) in read.iter().zip(self.to.write_many(&files)) {
+        self.finish_files(read.iter().map(|(job, _)| *job).zip(self.to.write_many(&files)))
+    }
+
+    fn finish_files<'j>(
+        &mut self,
+        outcomes: impl Iterator<Item = (&'j Job, Result<(), impl Into<anyhow::Error>>)>,
+    ) -> Result<()> {
+        for (job, written) in outcomes {
             let finished = written.map_err(Into::into).and_then(|()| self.keep_attributes(job));
             self.note(finished)?;
         }

@@ -26,6 +26,7 @@ mod private;
 mod program;
 mod side;
 mod smart;
+mod snapshot;
 mod stage;
 mod status;
 mod tenants;
@@ -85,6 +86,8 @@ enum Command {
     Layout(layout::LayoutCommand),
     #[command(subcommand)]
     Fileset(admin::FilesetCommand),
+    #[command(subcommand)]
+    Snapshot(snapshot::SnapshotCommand),
     #[command(subcommand)]
     Shard(admin::ShardCommand),
     #[command(subcommand)]
@@ -170,6 +173,7 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Layout(layout) => layout.run(connection),
         Command::Namespace(namespace) => namespace.run(&connection.client()?),
         Command::Fileset(fileset) => fileset.run(&connection.client()?),
+        Command::Snapshot(snapshot) => snapshot.run(&connection.client()?),
         Command::Shard(shard) => shard.run(&connection.client()?),
         Command::Tenant(tenant) => tenant.run(connection),
         Command::Key(key) => key.run(connection),

@@ -20,7 +20,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use flashweave_client::Metadata;
-use flashweave_client::vfs::{Change, Observer, Vfs};
+use flashweave_client::vfs::{Change, Observer, Vfs, is_read_only};
 use fuser::{FileAttr, Notifier};
 use futures_channel::oneshot;
 use futures_lite::future;
@@ -337,7 +337,9 @@ impl Observer for Kernel {
             Change::Attributes { inode, own } => self.recall_attributes(inode, own),
             Change::Contents(inode) => self.recall_pages(inode),
             Change::Destroyed { inode, last } => {
-                if let Some(last) = last.filter(|_| self.nodes.borrow().contains_key(&inode)) {
+                // `.snapshots` comes back under the same number.
+                let is_shown = !is_read_only(inode) && self.nodes.borrow().contains_key(&inode);
+                if let Some(last) = last.filter(|_| is_shown) {
                     let attributes = FileAttr { nlink: 0, ..convert::attributes(self.root, &last) };
                     self.destroyed.borrow_mut().insert(inode, attributes);
                 }

@@ -125,6 +125,23 @@ impl Client {
         self.call(py, |client| client.exchange(one, other))
     }
 
+    fn clone_file(&self, py: Python<'_>, from: PathBuf, to: PathBuf) -> PyResult<()> {
+        self.call(py, |client| client.clone_file(from, to))
+    }
+
+    fn create_snapshot(&self, py: Python<'_>, fileset: PathBuf, name: String) -> PyResult<()> {
+        self.call(py, |client| client.create_snapshot(fileset, &name).map(drop))
+    }
+
+    fn delete_snapshot(&self, py: Python<'_>, fileset: PathBuf, name: String) -> PyResult<()> {
+        self.call(py, |client| client.delete_snapshot(fileset, &name))
+    }
+
+    fn snapshots(&self, py: Python<'_>, fileset: PathBuf) -> PyResult<Vec<String>> {
+        let all = self.call(py, |client| client.snapshots(fileset))?;
+        Ok(all.snapshots.into_iter().map(|it| it.name).collect())
+    }
+
     fn set_modified(&self, py: Python<'_>, path: PathBuf, time: SystemTime) -> PyResult<()> {
         self.call(py, |client| client.set_modified(path, time))
     }

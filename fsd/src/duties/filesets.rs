@@ -43,7 +43,8 @@ impl Steps<'_> {
     /// A work's first step, which the shard may refuse for good.
     async fn attempt(&self, action: Action) -> Result<Result<Inode, Failure>, Failure> {
         use Code::{
-            Busy, Exists, Invalid, NameTooLong, NotDirectory, NotEmpty, NotFound, TooLarge,
+            Busy, Exists, Invalid, NameTooLong, NotDirectory, NotEmpty, NotFound, ReadOnly,
+            TooLarge,
         };
         match self.take(action).await {
             Err(it)
@@ -55,6 +56,7 @@ impl Steps<'_> {
                         | NotDirectory
                         | NotEmpty
                         | NotFound
+                        | ReadOnly
                         | TooLarge
                 ) =>
             {

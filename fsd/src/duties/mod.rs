@@ -6,6 +6,7 @@ mod expire;
 mod filesets;
 mod reclaim;
 mod shards;
+mod snapshots;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -96,7 +97,11 @@ pub(crate) async fn of_shard(node: Rc<Node>) {
                 node.expire_leases(&node.shard),
                 join(watches, targets),
                 join3(shares, tenants, allotments),
-                repeat(&node, "sweeping", async || sweep(&node).await),
+                join3(
+                    repeat(&node, "sweeping", async || sweep(&node).await),
+                    repeat(&node, "freeing snapshots", async || node.prune_snapshots().await),
+                    node.keep_schedules(),
+                ),
                 heal(&node),
             )
             .await;

@@ -88,6 +88,11 @@ impl Healing {
         }
     }
 
+    /// Has defragmenting read through all files again.
+    pub(crate) fn look_at_all_files(&self) {
+        self.changes.has_overflowed.set(true);
+    }
+
     /// Forgets what it made of an earlier term.
     pub(crate) fn start_term(&self) {
         self.meters.clear();

@@ -135,7 +135,8 @@ impl Node {
             .filter(|it| owner.stands_for(it.owner))
             .ok_or(Code::HolderExpired)?;
         table.bound_grants(id);
-        inodes.for_each(|inode| table.grants.give(id, inode));
+        // What is in a snapshot never changes.
+        inodes.filter(|it| it.snapshot.is_none()).for_each(|inode| table.grants.give(id, inode));
         Ok(())
     }
 

@@ -41,6 +41,7 @@ impl Node {
     pub(crate) async fn keep_tenants(&self) -> Result<(), Failure> {
         self.keep_filesets().await?;
         for tenant in self.map()?.tenants.iter().filter(|it| it.state() == TenantState::Closing) {
+            self.delete_empty_snapshots(tenant.id).await?;
             let account = self.shard.view()?.account(tenant.id)?;
             if account.is_some_and(|it| it.files + it.clusters == 0) {
                 propose::<Done>(&self.shard, CloseFileset { tenant: tenant.id }).await?;

@@ -130,6 +130,7 @@ fn operations(call: &Call) -> u64 {
         SetAttributes(_) | SetLayout(_) | SetXattr(_) | Rewrite(_) => 1,
         OpenSession(_) | OpenWriter(_) | OpenHolder(_) | LeaseSegment(_) => 1,
         CreateFileset(_) | RemoveFileset(_) => 1,
+        CreateSnapshot(_) | DeleteSnapshot(_) | ScheduleSnapshots(_) | ListSnapshots(_) => 1,
         _ => 0,
     }
 }

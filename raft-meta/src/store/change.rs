@@ -11,7 +11,7 @@ use foldhash::fast::RandomState;
 use redb::{ReadableTable, Table};
 
 use super::keys::{self, Key, KeyBytes, Touched};
-use super::{Bytes, Records, Value, decode};
+use super::{Bytes, Records, Value, decode, history};
 use crate::{Error, Fault};
 
 /// A record's value, in the form that it was last read or written in.
@@ -131,9 +131,17 @@ impl<'t> Change<'t> {
         self.log(key.bytes(), None)
     }
 
-    /// Puts or deletes a record of any type.
+    /// Puts or deletes a record of any type, which is moving between shards with its earlier versions.
     pub(crate) fn set_bytes(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Error> {
-        self.log(key, value.map(raw))
+        self.write(key, value.map(raw))
+    }
+
+    /// A record of any type.
+    pub(super) fn bytes(&self, key: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        Ok(match self.known.borrow().get(key) {
+            Some(known) => known.value.as_ref().map(|it| it.encoded().into_owned()),
+            None => self.table.get(key)?.map(|it| it.value().to_vec()),
+        })
     }
 
     /// Whether there is a record of any type.
@@ -142,6 +150,11 @@ impl<'t> Change<'t> {
     }
 
     fn log(&mut self, key: &[u8], value: Content) -> Result<(), Error> {
+        history::keep(self, key, value.is_none())?;
+        self.write(key, value)
+    }
+
+    fn write(&mut self, key: &[u8], value: Content) -> Result<(), Error> {
         let old = self.replace(key, value)?;
         self.undo.push((KeyBytes::from_slice(key), old));
         Ok(())
@@ -183,6 +196,8 @@ impl<'t> Change<'t> {
 }
 
 impl Records for Change<'_> {
+    const ARE_CHANGING: bool = true;
+
     fn reader(&self) -> Option<SessionId> {
         self.session
     }

@@ -4,19 +4,22 @@ use std::marker::PhantomData;
 
 use flashweave_proto::{
     Account, Admission, Blob, BlobId, BlockNamespace, Cluster, Counter, Custody, DirectoryEntry,
-    Done, Drive, DriveId, DriveSpace, Extent, FilesetAccount, FilesetId, Flaws, Garbage, Holder,
-    HolderId, Inode, InodeId, LastStep, Locks, Members, Response, Scrub, Segment, SegmentId,
-    Session, SessionId, Settings, Strip, Target, TargetId, Tenancy, Tenant, TenantId, Writer,
-    WriterId, Xattrs,
+    Done, Drive, DriveId, DriveSpace, Extent, FilesetAccount, FilesetId, Flaws, Garbage, History,
+    Holder, HolderId, Inode, InodeId, Kept, LastStep, Locks, Members, Response, Scrub, Segment,
+    SegmentId, Session, SessionId, Settings, Snapshot, Strip, Target, TargetId, Tenancy, Tenant,
+    TenantId, Writer, WriterId, Xattrs,
 };
 
-/// The snapshot epoch that ends the keys of inodes, directory entries, extents and extended
-/// attributes. There are no snapshots, so all records are of the first.
+/// Ends the keys of inodes, directory entries, extents and extended attributes as they are now. The
+/// key of an earlier version has a snapshot's epoch in its place.
 const EPOCH: u64 = 1;
+const EPOCH_BYTES: usize = 8;
 
 const INODE: u8 = 0x20;
 const ENTRY: u8 = 0x21;
 const EXTENT: u8 = 0x22;
+const XATTRS: u8 = 0x32;
+const KEPT: u8 = 0x42;
 
 /// A record that a log entry wrote or deleted, of a kind that holders or compaction must hear of.
 /// Whatever changes a file's bytes or extended attributes changes its inode too.
@@ -200,6 +203,8 @@ kinds! {
     0x3b: accounts(), account(tenant: TenantId) -> Account;
     0x3f: custodies(), custody(directory: InodeId) -> Custody;
     0x3c: filesets(), fileset(id: FilesetId) -> FilesetAccount;
+    0x40: histories(), history(fileset: FilesetId) -> History;
+    0x41: snapshots(fileset: FilesetId), snapshot(epoch: u64) -> Snapshot;
 }
 
 /// What identifiers are counted out for.
@@ -281,7 +286,7 @@ pub(crate) fn inode_count() -> Key<Counter> {
 }
 
 pub(crate) fn all_xattrs() -> Key<Xattrs> {
-    Key::new(0x32)
+    Key::new(XATTRS)
 }
 
 pub(crate) fn xattrs(inode: InodeId) -> Key<Xattrs> {
@@ -338,6 +343,69 @@ pub(crate) fn extent(inode: InodeId, offset: u64) -> Key<Extent> {
 impl Key<Extent> {
     pub(crate) fn offset(&self) -> u64 {
         self.number(1)
+    }
+}
+
+/// Whose record it is, if it is of a kind that snapshots have.
+pub(super) fn versioned(key: &[u8]) -> Option<InodeId> {
+    let id = u64::from_be_bytes(*key[1..].first_chunk()?);
+    matches!(key[0], INODE | ENTRY | EXTENT | XATTRS).then(|| id.into())
+}
+
+/// Such a key without its epoch. No stem is the start of another.
+pub(super) fn stem(key: &[u8]) -> &[u8] {
+    &key[..key.len() - EPOCH_BYTES]
+}
+
+pub(crate) fn all_kept() -> Key<Kept> {
+    Key::new(KEPT)
+}
+
+/// A fileset's earlier versions, in the order of their stems and then of their epochs.
+pub(crate) fn kept(fileset: FilesetId) -> Key<Kept> {
+    all_kept().and(fileset.value)
+}
+
+/// Those of one record.
+pub(super) fn versions(fileset: FilesetId, key: &[u8]) -> Key<Kept> {
+    kept(fileset).and_bytes(stem(key))
+}
+
+pub(super) fn version(fileset: FilesetId, key: &[u8], epoch: u32) -> Key<Kept> {
+    versions(fileset, key).and(epoch.into())
+}
+
+/// Those of a range of records.
+pub(super) fn versions_in<V>(fileset: FilesetId, range: &KeyRange<V>) -> KeyRange<Kept> {
+    let [start, end] = [&range.start, &range.end].map(|it| kept(fileset).and_bytes(&it.0));
+    KeyRange { start, end }
+}
+
+/// Those from a stem on.
+pub(crate) fn kept_from(fileset: FilesetId, stem: &[u8]) -> KeyRange<Kept> {
+    KeyRange { start: kept(fileset).and_bytes(stem), end: kept(fileset).all().end }
+}
+
+impl Key<Kept> {
+    pub(crate) fn stem(&self) -> &[u8] {
+        stem(&self.0[9..])
+    }
+
+    pub(crate) fn epoch(&self) -> u32 {
+        self.0.last_chunk().copied().map_or(0, u32::from_be_bytes)
+    }
+
+    pub(crate) fn inode(&self) -> InodeId {
+        versioned(self.stem()).unwrap_or_default()
+    }
+
+    /// The key of the record as it is now, if that starts with `kind`.
+    pub(crate) fn live<V>(&self, kind: &Key<V>) -> Option<Key<V>> {
+        kind.recognise(self.stem()).map(|stem| stem.and(EPOCH))
+    }
+
+    pub(super) fn live_unchecked<V>(&self) -> Key<V> {
+        Key::from_bytes(self.stem()).and(EPOCH)
     }
 }
 

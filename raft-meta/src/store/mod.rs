@@ -6,6 +6,7 @@
 mod backend;
 mod change;
 mod guard;
+pub(crate) mod history;
 pub(crate) mod keys;
 mod records;
 

@@ -21,6 +21,9 @@ pub(crate) struct Record<V> {
 
 /// Records that can be read: a view, or a change in the making.
 pub(crate) trait Records {
+    /// Whether they are being read for a change.
+    const ARE_CHANGING: bool = false;
+
     fn table(&self) -> &impl ReadableTable<Bytes, Bytes>;
 
     /// For whom they are read, if that is a client with a session.

@@ -12,5 +12,6 @@ mod leases;
 mod members;
 mod metadata;
 mod qos;
+mod snapshots;
 mod tenants;
 mod writer_rules;

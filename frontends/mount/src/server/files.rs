@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use async_lock::Semaphore;
-use flashweave_client::vfs::{Data, Handle, LockOwner, Meter, Pen};
+use flashweave_client::vfs::{Data, Handle, LockOwner, Meter, Pen, is_read_only};
 use fuser::{Errno, FopenFlags};
 
 use super::meters::Timings;
@@ -190,6 +190,9 @@ impl Server {
         let handle = self.vfs.open(number).await?;
         let mode = flags & libc::O_ACCMODE;
         let (reads, writes) = (mode != libc::O_WRONLY, mode != libc::O_RDONLY);
+        if writes && is_read_only(number) {
+            return Err(Errno::EROFS.into());
+        }
         let is_direct_now = |open: Rc<OpenInode>| open.direct_writers.get() > 0;
         let grows =
             !writes && (handle.may_grow() || self.open_inode(number).is_some_and(is_direct_now));

@@ -298,6 +298,21 @@ class Client:
         """Swaps what two names stand for, in one step."""
         self._connection.exchange(absolute(one), absolute(other))
 
+    def clone(self, source: Path, to: Path) -> None:
+        """Copies a file within a fileset, or out of one of its snapshots, by sharing its data."""
+        self._connection.clone_file(absolute(source), absolute(to))
+
+    def create_snapshot(self, fileset: Path, name: str) -> None:
+        """Takes a snapshot of a fileset, or of "/". It is read at `fileset/.snapshots/name`."""
+        self._connection.create_snapshot(absolute(fileset), name)
+
+    def delete_snapshot(self, fileset: Path, name: str) -> None:
+        self._connection.delete_snapshot(absolute(fileset), name)
+
+    def snapshots(self, fileset: Path) -> list[str]:
+        """Their names, the oldest first."""
+        return self._connection.snapshots(absolute(fileset))
+
     def symlink(self, target: Path, link: Path) -> None:
         self._connection.symlink(os.fsdecode(target), absolute(link))
 

@@ -8,7 +8,7 @@ use crate::store::{Change, Records, keys};
 use crate::{Error, Fault, View};
 
 /// The bytes that an inode counts for. Holes are free, and a clone costs as much as a copy.
-pub(super) fn held_bytes(inode: &Inode) -> u64 {
+fn held_bytes(inode: &Inode) -> u64 {
     match inode.kind() {
         FileKind::File => inode
             .extent_bytes
@@ -37,17 +37,62 @@ pub(super) fn book_difference(
     if old == new {
         return Ok(());
     }
-    let book = |files: &mut u64, bytes: &mut u64| {
+    book_in(change, id.fileset(), |files, bytes| {
         *files = (*files + new.0).saturating_sub(old.0);
         *bytes = bytes.saturating_add(new.1).saturating_sub(old.1);
-    };
-    let (key, mut tenant) = (keys::fileset(id.fileset()), id.fileset().as_tenant());
+    })
+}
+
+/// Books blobs that only snapshots have, to the newest that is no newer than `epoch`.
+pub(super) fn book_held(
+    change: &mut Change<'_>,
+    fileset: FilesetId,
+    epoch: u32,
+    more: i64,
+) -> Result<(), Error> {
+    if let Some(mut it) = change.last(keys::snapshots(fileset).within(0..u64::from(epoch) + 1))? {
+        it.value.held_bytes = it.value.held_bytes.saturating_add_signed(more);
+        change.put(&it.key, &it.value)?;
+    }
+    let mut history = change.require(&keys::history(fileset))?;
+    history.held_bytes = history.held_bytes.saturating_add_signed(more);
+    change.put(&keys::history(fileset), &history)?;
+    book_bytes(change, fileset, more)
+}
+
+pub(super) fn book_bytes(
+    change: &mut Change<'_>,
+    fileset: FilesetId,
+    more: i64,
+) -> Result<(), Error> {
+    book_in(change, fileset, |_, bytes| *bytes = bytes.saturating_add_signed(more))
+}
+
+fn book_in(
+    change: &mut Change<'_>,
+    fileset: FilesetId,
+    book: impl Fn(&mut u64, &mut u64),
+) -> Result<(), Error> {
+    let (key, mut tenant) = (keys::fileset(fileset), fileset.as_tenant());
     if let Some(mut nested) = change.get(&key)? {
         book(&mut nested.files, &mut nested.bytes);
         change.put(&key, &nested)?;
         tenant = nested.tenant;
     }
     edit(change, tenant, |account| book(&mut account.files, &mut account.bytes))
+}
+
+/// A fileset's files and bytes, without those of the filesets below it.
+pub(super) fn of(records: &impl Records, fileset: FilesetId) -> Result<(u64, u64), Error> {
+    if let Some(nested) = records.get(&keys::fileset(fileset))? {
+        return Ok((nested.files, nested.bytes));
+    }
+    let whole = records.get(&keys::account(fileset.as_tenant()))?.unwrap_or_default();
+    let nested = records.values(keys::filesets().all())?;
+    let own = nested.iter().filter(|it| it.tenant == fileset.as_tenant());
+    Ok(own.fold((whole.files, whole.bytes), |(files, bytes), it| {
+        (files.saturating_sub(it.files), bytes.saturating_sub(it.bytes))
+    }))
 }
 
 /// Gives a tenant an account, unless it has one.
@@ -111,13 +156,15 @@ pub(super) fn within_quota<T>(
     )
 }
 
-/// What a fileset's inodes add up to, by reading all of them.
+/// What a fileset's inodes and snapshots add up to, by reading all of its inodes.
 pub(super) fn count(records: &impl Records, fileset: FilesetId) -> Result<Account, Error> {
-    let range = fileset.inodes().start + 1..fileset.inodes().end;
-    records.iter(keys::inodes().within(range))?.try_fold(Account::default(), |sum, inode| {
+    let bytes = records.get(&keys::history(fileset))?.map_or(0, |it| it.held_bytes);
+    let mut inodes = records.iter(keys::inodes().within(fileset.inodes()))?;
+    inodes.try_fold(Account { bytes, ..Account::default() }, |sum, record| {
+        let inode = record?.value;
         Ok(Account {
-            files: sum.files + 1,
-            bytes: sum.bytes.saturating_add(held_bytes(&inode?.value)),
+            files: sum.files + u64::from(!inode.id.is_root()),
+            bytes: sum.bytes.saturating_add(held_bytes(&inode)),
             ..sum
         })
     })

@@ -6,7 +6,7 @@ use flashweave_proto::{
 };
 
 use super::inodes::{self, MODE_BITS};
-use super::path;
+use super::{past, path};
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
 use crate::{Fault, View};
@@ -71,6 +71,6 @@ pub(super) fn set_xattr(change: &mut Change<'_>, set: SetXattr) -> Result<Inode,
 impl View {
     /// An inode's extended attributes, by name.
     pub fn xattrs(&self, inode: InodeId) -> Result<Xattrs, Fault> {
-        Ok(self.get(&keys::xattrs(path::inode(self, inode)?.id))?.unwrap_or_default())
+        Ok(past::xattrs(self, path::inode(self, inode)?.id)?)
     }
 }

@@ -160,7 +160,7 @@ pub(super) fn file(change: &Change<'_>, id: InodeId) -> Result<Inode, Fault> {
     Ok(inode)
 }
 
-fn check_is_file(inode: &Inode) -> Result<(), Fault> {
+pub(super) fn check_is_file(inode: &Inode) -> Result<(), Fault> {
     match inode.kind() {
         FileKind::File => Ok(()),
         FileKind::Directory => Err(Code::IsDirectory.into()),

@@ -78,7 +78,7 @@ pub(super) fn check_reserved(
     id: InodeId,
 ) -> Result<(), Fault> {
     let last = directory.sibling(change.require(&keys::counter(Sequence::Inode))?.value);
-    let is_given = id > directory.fileset().root() && Some(id) <= last;
+    let is_given = id > directory.fileset().root() && Some(id) <= last && !id.is_read_only();
     if !is_given
         || change.get(&keys::inode(id))?.is_some()
         || change.get(&keys::doomed_file(id))?.is_some()

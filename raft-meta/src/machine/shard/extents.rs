@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
+use flashweave_proto::limits::MAX_BLOB_BYTES;
 use flashweave_proto::{Done, Extent, Inode, InodeId};
 
-use super::segments;
-use crate::store::{Change, Record, Records, keys};
+use super::{past, segments};
+use crate::store::{Change, Record, Records, history, keys};
 use crate::{Error, View};
 
 /// The most extents that one entry drops or shares on behalf of one file.
 pub(super) const STEP_EXTENTS: usize = 2048;
+const PASSED_EXTENTS: usize = if cfg!(test) { 1 } else { 1024 };
 /// What a deletion drops at once. The rest is left to sweeps.
 const IMMEDIATE_EXTENTS: usize = 64;
 
@@ -20,15 +22,38 @@ pub(super) fn touching(
     range: Range<u64>,
     limit: usize,
 ) -> Result<Vec<Record<Extent>>, Error> {
-    let before = records.last(keys::extents(inode).within(0..range.start))?;
-    let reaching =
-        before.filter(|record| record.key.offset() + u64::from(record.value.length) > range.start);
+    let reaches = |it: &Record<Extent>| it.key.offset() + u64::from(it.value.length) > range.start;
+    if inode.snapshot.is_some() {
+        // Versions are read only forwards, and no extent is longer than a blob.
+        let near = range.start.saturating_sub(MAX_BLOB_BYTES as u64)..range.end;
+        let found = past::scan(records, inode, |id| keys::extents(id).within(near))?;
+        return found.filter(|it| it.as_ref().map_or(true, reaches)).take(limit).collect();
+    }
+    let reaching = records.last(keys::extents(inode).within(0..range.start))?.filter(reaches);
     reaching
         .map(Ok)
         .into_iter()
         .chain(records.iter(keys::extents(inode).within(range))?)
         .take(limit)
         .collect()
+}
+
+/// At most `limit` of those, and the offset up to which they are all.
+///
+/// In a snapshot that may be fewer, since each extent that the file has gained must be passed over.
+pub(super) fn page(
+    records: &impl Records,
+    inode: InodeId,
+    mut range: Range<u64>,
+    limit: usize,
+) -> Result<(Vec<Record<Extent>>, u64), Error> {
+    if inode.snapshot.is_some() {
+        range.end = history::reach(records, inode.live(), range.clone(), limit + PASSED_EXTENTS)?;
+    }
+    let mut found = touching(records, inode, range.clone(), limit + 1)?;
+    let end = found.get(limit).map_or(range.end, |next| next.key.offset());
+    found.truncate(limit);
+    Ok((found, end))
 }
 
 /// Makes a range a hole, keeping the parts of extents that reach out of it. Returns how many of its

@@ -5,7 +5,7 @@
 
 use flashweave_proto::{Account, Code, Command, InodeId, SetFileset, TenantId};
 
-use super::{accounts, inodes, tree};
+use super::{accounts, inodes, snapshots, tree};
 use crate::error::refuse;
 use crate::machine::may_use;
 use crate::store::{Change, Records, keys};
@@ -26,6 +26,7 @@ pub(super) fn close(change: &mut Change<'_>, tenant: TenantId) -> Result<(), Fau
     if account.files + account.clusters > 0 || tenant == TenantId::DEFAULT {
         return refuse(Code::NotEmpty, "the tenant still has files or space");
     }
+    snapshots::forget(change, tenant.into())?;
     if let Some(root) = change.get(&keys::inode(InodeId::root_of(tenant)))? {
         inodes::destroy(change, &root)?;
     }

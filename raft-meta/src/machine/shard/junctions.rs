@@ -8,7 +8,7 @@ use flashweave_proto::{
     Code, DirectoryEntry, FileKind, FilesetAccount, FilesetId, Inode, Junction, Location, MakeRoot,
 };
 
-use super::{accounts, inodes, path, transfer};
+use super::{accounts, inodes, path, snapshots, transfer};
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
 use crate::{Error, Fault};
@@ -79,6 +79,7 @@ pub(super) fn make_root(
 
 pub(super) fn dissolve(change: &mut Change<'_>, fileset: FilesetId) -> Result<(), Fault> {
     let root = path::inode(change, fileset.root())?;
+    snapshots::forget(change, fileset)?;
     if change.first(keys::entries(root.id).all())?.is_some() {
         return Err(Code::NotEmpty.into());
     }

@@ -4,9 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use flashweave_proto::{BlobId, BlobPlace, ByteRange, DriveId, InodeId, LostFile, Segment};
+use flashweave_proto::{
+    BlobId, BlobPlace, ByteRange, DriveId, Extent, FileKind, InodeId, LostFile, SHELF_NAME, Segment,
+};
 
-use crate::store::{Records, keys};
+use super::past;
+use crate::store::{Records, history, keys};
 use crate::{Error, View};
 
 /// Beyond this many blobs, enough files will have been found.
@@ -26,14 +29,13 @@ impl View {
     ) -> Result<(Vec<LostFile>, bool), Error> {
         let hits = self.hit_blobs(drives)?;
         let (mut files, mut more) = (BTreeMap::<InodeId, Vec<_>>::new(), hits.len() >= MAX_BLOBS);
-        for record in self.iter(keys::all_extents().all())?.take_while(|_| !hits.is_empty()) {
-            let record = record?;
-            let (inode, extent) = (record.key.number(0).into(), record.value);
+        for found in self.every_extent()?.take_while(|_| !hits.is_empty()) {
+            let (inode, offset, extent) = found?;
             let (start, length) = (u64::from(extent.blob_offset), u64::from(extent.length));
             for hit in hits.get(&extent.blob).into_iter().flatten() {
-                let [from, to] = [hit.start, hit.end]
-                    .map(|at| record.key.offset() + at.saturating_sub(start).min(length));
-                if from < to && self.get(&keys::inode(inode))?.is_some() {
+                let [from, to] =
+                    [hit.start, hit.end].map(|at| offset + at.saturating_sub(start).min(length));
+                if from < to && past::inode(self, inode)?.is_some() {
                     files.entry(inode).or_default().push(from..to);
                 }
             }
@@ -42,7 +44,14 @@ impl View {
                 break;
             }
         }
-        let mut paths = self.paths(files.keys().copied().collect())?;
+        let (mut earlier, live): (BTreeSet<_>, _) =
+            files.keys().copied().partition(|it| it.snapshot.is_some());
+        let mut paths = self.paths(live)?;
+        while let Some(&first) = earlier.first() {
+            let is_with =
+                |it: &InodeId| (it.fileset(), it.snapshot) == (first.fileset(), first.snapshot);
+            paths.extend(self.snapshot_paths(first, earlier.extract_if(.., is_with).collect())?);
+        }
         let files = files.into_iter().map(|(inode, ranges)| LostFile {
             inode,
             path: paths.remove(&inode),
@@ -50,6 +59,48 @@ impl View {
             ranges: ByteRange::joined(ranges, MAX_RANGES),
         });
         Ok((files.collect(), more))
+    }
+
+    /// With its file and offset. One that no file has any more comes with the newest snapshot that does.
+    fn every_extent(
+        &self,
+    ) -> Result<impl Iterator<Item = Result<(InodeId, u64, Extent), Error>>, Error> {
+        let live = self.iter(keys::all_extents().all())?;
+        let live = live.map(|it| it.map(|it| (it.key.number(0).into(), it.key.offset(), it.value)));
+        let kept = self.iter(keys::all_kept().all())?.map(|version| {
+            let version = version?;
+            let (inode, Some((offset, extent))) = (version.key.inode(), version.extent()?) else {
+                return Ok(None);
+            };
+            let snapshot = history::needed_by(self, &version, 0)?;
+            Ok(snapshot.map(|it| (inode.in_snapshot(it), offset, extent)))
+        });
+        Ok(live.chain(kept.filter_map(Result::transpose)))
+    }
+
+    /// As [`Self::paths`], for inodes in the same snapshot as `one`.
+    fn snapshot_paths(
+        &self,
+        one: InodeId,
+        mut wanted: BTreeSet<InodeId>,
+    ) -> Result<BTreeMap<InodeId, Vec<u8>>, Error> {
+        let (fileset, epoch, mut paths) = (one.fileset(), one.snapshot(), BTreeMap::new());
+        let name = self.require(&keys::snapshot(fileset, epoch.into()))?.name;
+        let mut directories =
+            vec![(fileset.root().in_snapshot(epoch), format!("/{SHELF_NAME}/{name}").into_bytes())];
+        while let Some((directory, above)) = directories.pop().filter(|_| !wanted.is_empty()) {
+            for child in past::children(self, directory, &[])? {
+                let (name, id) = child?;
+                let path = || [&above, &b"/"[..], &name].concat();
+                if wanted.remove(&id) {
+                    paths.insert(id, path());
+                } else if past::inode(self, id)?.is_some_and(|it| it.kind() == FileKind::Directory)
+                {
+                    directories.push((id, path()));
+                }
+            }
+        }
+        Ok(paths)
     }
 
     fn hit_blobs(&self, drives: &BTreeSet<DriveId>) -> Result<Hits, Error> {

@@ -1,8 +1,8 @@
 //! A shard: the tree of files, and the segments and space that hold their data.
 //!
-//! Each module uses only those after it: `steps`, `transfer`, `junctions`, `filesets`, `losses`, `rounds`,
-//! `mending`, `moving`, `ranges`, `commit`, `locks`, `attributes`, `tree`, `path`, `inodes`, `extents`,
-//! `writers`, `segments`, `space`, `accounts`, `custody`, `presence`.
+//! Each module uses only those after it: `steps`, `junctions`, `transfer`, `filesets`, `snapshots`, `losses`,
+//! `rounds`, `mending`, `moving`, `ranges`, `commit`, `locks`, `attributes`, `tree`, `path`, `inodes`,
+//! `extents`, `writers`, `segments`, `space`, `accounts`, `custody`, `past`, `presence`.
 
 mod accounts;
 mod attributes;
@@ -17,12 +17,14 @@ mod locks;
 mod losses;
 mod mending;
 mod moving;
+mod past;
 mod path;
 mod presence;
 mod query;
 mod ranges;
 mod rounds;
 mod segments;
+mod snapshots;
 mod space;
 mod steps;
 mod transfer;
@@ -90,6 +92,10 @@ pub(super) fn execute(
         Command::EndCustody(end) => done(custody::end(change, &end)?),
         Command::Reap(reap) => done(inodes::reap(change, &reap)?),
         Command::Sweep(_) => done(extents::sweep(change)?),
+        Command::CreateSnapshot(create) => snapshots::create(change, create)?.into(),
+        Command::DeleteSnapshot(delete) => done(snapshots::delete(change, &delete)?),
+        Command::ScheduleSnapshots(set) => done(snapshots::schedule(change, &set)?),
+        Command::Prune(prune) => done(snapshots::prune(change, prune.fileset)?),
         Command::OpenWriter(_) => writers::open(change, session)?.into(),
         Command::EndWriter(end) => done(writers::end(change, end.writer, end.confirmed)?),
         Command::PlaceSegment(place) => writers::lease(change, &place)?.into(),

@@ -10,8 +10,8 @@ use flashweave_proto::{
     Blob, BlobId, Code, Extent, InodeId, Layout, MappedExtent, Move, MoveBlobs, Rewrite,
 };
 
-use super::{commit, extents, segments};
-use crate::store::{Change, Records, keys};
+use super::{commit, extents, path, segments};
+use crate::store::{Change, Records, history, keys};
 use crate::{Error, Fault, View};
 
 /// The extents that start in one aligned part of a file.
@@ -23,7 +23,7 @@ pub struct Window {
     pub layout: Layout,
     /// In order.
     pub extents: Vec<MappedExtent>,
-    /// Their part in the space that their blobs take.
+    /// Their part in the space that their blobs take, but for blobs that a snapshot would keep.
     pub held_bytes: u64,
 }
 
@@ -51,6 +51,7 @@ pub(super) fn move_blobs(change: &mut Change<'_>, request: &MoveBlobs) -> Result
 
 pub(super) fn rewrite(change: &mut Change<'_>, rewrite: Rewrite) -> Result<(), Fault> {
     let Rewrite { writer, inode, old, pieces } = rewrite;
+    path::check_access::<Change<'_>>(inode)?;
     for piece in pieces {
         let Some(Content::Blob(new)) = piece.content else { return Err(Code::Invalid.into()) };
         if segments::held(change, writer, new.place.segment, new.epoch)?.owner() != inode.fileset()
@@ -119,7 +120,9 @@ impl View {
                 None => self.require(&keys::blob(extent.blob))?,
             };
             blobs.insert(extent.blob, blob);
-            window.held_bytes += blob.place.footprint() / u64::from(blob.references);
+            if blob.kept.is_none() && !history::is_shared(self, &record.key)? {
+                window.held_bytes += blob.place.footprint() / u64::from(blob.references);
+            }
             window.extents.push(MappedExtent { offset, extent, place: blob.place });
         }
         Ok(Some(window))

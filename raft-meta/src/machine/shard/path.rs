@@ -5,7 +5,7 @@
 use flashweave_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES, MAX_PATH_BYTES, MAX_SYMLINK_HOPS};
 use flashweave_proto::{Code, Failure, FileKind, Inode, InodeId, Location};
 
-use super::{custody, presence};
+use super::{custody, past, presence};
 
 use crate::error::refuse;
 use crate::store::{Records, keys};
@@ -26,9 +26,20 @@ pub(super) struct Slot {
     pub(super) name: Vec<u8>,
 }
 
-pub(super) fn inode(records: &impl Records, id: InodeId) -> Result<Inode, Fault> {
+/// Every command finds its inodes through this or a walk, and neither lets a change into a snapshot.
+pub(super) fn inode<R: Records>(records: &R, id: InodeId) -> Result<Inode, Fault> {
+    check_access::<R>(id)?;
+    readable(records, id)
+}
+
+pub(super) fn check_access<R: Records>(id: InodeId) -> Result<(), Fault> {
+    if R::ARE_CHANGING && id.is_read_only() { Err(Failure::in_snapshot().into()) } else { Ok(()) }
+}
+
+/// An inode that is only read, even by a change.
+pub(super) fn readable(records: &impl Records, id: InodeId) -> Result<Inode, Fault> {
     presence::check_whole(records, id.fileset())?;
-    match records.get(&keys::inode(id))? {
+    match past::inode(records, id)? {
         Some(inode) => Ok(inode),
         None => presence::check_here(records, id.fileset()).and(Err(Code::NotFound.into())),
     }
@@ -44,8 +55,8 @@ pub(super) fn find(records: &impl Records, at: &Location, follow: bool) -> Resul
 }
 
 /// Walks a path, all but whose last part must exist. `follow` is for a symlink in that last part.
-pub(super) fn resolve(
-    records: &impl Records,
+pub(super) fn resolve<R: Records>(
+    records: &R,
     at: &Location,
     follow: bool,
 ) -> Result<Resolved, Fault> {
@@ -69,7 +80,8 @@ pub(super) fn resolve(
         let wants_directory = resolved.wants_directory;
         let enter = |id: InodeId, names: &[Vec<u8>], wants_directory: bool| {
             if id.fileset() == at.base.fileset() {
-                return Ok(records.require(&keys::inode(id))?);
+                check_access::<R>(id)?;
+                return Ok(past::require(records, id)?);
             }
             let mut path = Vec::from_iter(names.iter().rev().map(Vec::as_slice)).join(&b'/');
             path.extend(wants_directory.then_some(b'/'));
@@ -79,11 +91,7 @@ pub(super) fn resolve(
         (resolved.inode, resolved.slot) = match name.as_slice() {
             b"." => (Some(directory), None),
             b".." => (Some(child(directory.parent.unwrap_or(directory.id))?), None),
-            _ => match records
-                .get(&keys::entry(directory.id, &name))?
-                .map(|entry| child(entry.inode))
-                .transpose()?
-            {
+            _ => match past::child(records, directory.id, &name)?.map(child).transpose()? {
                 Some(link) if link.kind() == FileKind::Symlink && (follow || !names.is_empty()) => {
                     hops += 1;
                     if hops > MAX_SYMLINK_HOPS {

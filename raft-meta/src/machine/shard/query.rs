@@ -10,7 +10,7 @@ use flashweave_proto::{
 
 use prost::Message;
 
-use super::{extents, path};
+use super::{extents, past, path};
 use crate::error::refuse;
 use crate::store::{Records, keys};
 use crate::{Error, Fault, View};
@@ -57,13 +57,12 @@ impl View {
     }
 
     fn map(&self, inode: Inode, start: u64, limit: usize) -> Result<FileMap, Error> {
-        let mut found = match inode.extent_bytes {
-            Some(0) => Vec::new(),
-            _ => extents::touching(self, inode.id, start..u64::MAX, limit + 1)?,
+        let (found, end) = match inode.extent_bytes {
+            Some(0) => (Vec::new(), inode.size),
+            _ => extents::page(self, inode.id, start..inode.size, limit)?,
         };
-        let end = found.get(limit).map_or(u64::MAX, |next| next.key.offset());
+        let end = if end < inode.size { end } else { u64::MAX };
         let mut map = FileMap { inode, start, end, ..FileMap::default() };
-        found.truncate(limit);
         let mut segments = BTreeMap::new();
         for record in found {
             let place = self.require(&keys::blob(record.value.blob))?.place;
@@ -88,17 +87,17 @@ impl View {
         }
         super::custody::check_open(self, directory.id)?;
         let (mut entries, mut bytes) = (Vec::new(), 0);
-        for record in self.iter(keys::entries_after(directory.id, &list.after))? {
+        for child in past::children(self, directory.id, &list.after)? {
+            let (name, id) = child?;
+            if id.is_shelf() && !list.with_shelf() {
+                continue;
+            }
             if entries.len() == LISTING_PAGE_ENTRIES
                 || list.with_maps() && bytes > LISTING_PAGE_BYTES
             {
                 return Ok(Listing { entries, more: true });
             }
-            let record = record?;
-            let name = record.key.name().to_vec();
-            let id = record.value.inode;
-            let inode =
-                if id.is_root() { Inode::junction(id) } else { self.require(&keys::inode(id))? };
+            let inode = if id.is_root() { Inode::junction(id) } else { past::require(self, id)? };
             let entry = if list.with_maps() {
                 let FileMap { inode, end, extents, segments, .. } =
                     self.map(inode, 0, FIRST_EXTENTS)?;

@@ -35,7 +35,8 @@ pub(super) fn clone(change: &mut Change<'_>, clone: CloneRange) -> Result<Steppe
     let CloneRange { from, from_offset, to, to_offset, length, locked_by } = clone;
     locks::check_holder(change, locked_by)?;
     path::check_together(from, to)?;
-    let (source, mut inode) = (file(change, from)?, file(change, to)?);
+    let (source, mut inode) = (path::readable(change, from)?, file(change, to)?);
+    commit::check_is_file(&source)?;
     let length = length.min(source.size.saturating_sub(from_offset));
     if length == 0 {
         return Ok(Stepped { inode, bytes: 0 });
@@ -67,8 +68,7 @@ pub(super) fn clone(change: &mut Change<'_>, clone: CloneRange) -> Result<Steppe
 
 /// How many of a range's bytes one step covers.
 fn step(change: &Change<'_>, inode: InodeId, range: Range<u64>) -> Result<u64, Error> {
-    let found = extents::touching(change, inode, range.clone(), STEP_EXTENTS + 1)?;
-    Ok(found.get(STEP_EXTENTS).map_or(range.end, |next| next.key.offset()) - range.start)
+    Ok(extents::page(change, inode, range.clone(), STEP_EXTENTS)?.1 - range.start)
 }
 
 /// Makes a range read as zeros.

@@ -6,7 +6,7 @@ use flashweave_proto::{
     Blob, BlobId, BlobPlace, Code, DriveId, Seal, Segment, SegmentId, Strip, WriterId,
 };
 
-use super::{presence, space};
+use super::{accounts, presence, space};
 use crate::error::refuse;
 use crate::machine::next;
 use crate::store::keys::{self, Sequence};
@@ -38,7 +38,7 @@ pub(super) fn held(
 /// Records a blob, with one reference, in a segment whose lease has been checked.
 pub(super) fn add_blob(change: &mut Change<'_>, place: BlobPlace) -> Result<BlobId, Fault> {
     let id = next(change, Sequence::Blob)?;
-    occupy(change, id, Blob { place, references: 1 })?;
+    occupy(change, id, Blob { place, references: 1, ..Blob::default() })?;
     Ok(id)
 }
 
@@ -77,13 +77,34 @@ pub(super) fn occupy(change: &mut Change<'_>, id: BlobId, blob: Blob) -> Result<
 }
 
 pub(super) fn add_references(change: &mut Change<'_>, id: BlobId, count: i32) -> Result<(), Error> {
-    let Blob { place, references } = change.require(&keys::blob(id))?;
-    let references = references.saturating_add_signed(count);
-    if references > 0 {
-        return change.put(&keys::blob(id), &Blob { place, references });
+    let blob = change.require(&keys::blob(id))?;
+    recount(
+        change,
+        id,
+        blob,
+        Blob { references: blob.references.saturating_add_signed(count), ..blob },
+    )
+}
+
+/// No snapshot needs one of the kept extents that name a blob any more.
+pub(super) fn drop_kept(change: &mut Change<'_>, id: BlobId) -> Result<(), Error> {
+    let blob = change.require(&keys::blob(id))?;
+    let kept = blob.kept().checked_sub(1).filter(|&it| it > 0);
+    recount(change, id, blob, Blob { kept, held_at: kept.and(blob.held_at), ..blob })
+}
+
+fn recount(change: &mut Change<'_>, id: BlobId, old: Blob, new: Blob) -> Result<(), Error> {
+    let is_held = |blob: Blob| blob.references == 0 && blob.kept.is_some();
+    let more = (i64::from(is_held(new)) - i64::from(is_held(old))) * i64::from(old.place.length);
+    if more != 0 {
+        let fileset = change.require(&keys::segment(old.place.segment))?.owner();
+        accounts::book_held(change, fileset, old.held_at(), more)?;
+    }
+    if new.references > 0 || is_held(new) {
+        return change.put(&keys::blob(id), &new);
     }
     change.delete(&keys::blob(id))?;
-    vacate(change, place)
+    vacate(change, old.place)
 }
 
 /// A blob has left this place.

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::iter::once;
 
 use flashweave_proto::{
-    Adopt, Arrive, Code, Counter, Failure, FilesetAccount, FilesetId, Inode, InodeId, KeyValue,
-    Segment,
+    Adopt, Arrive, Code, Counter, Failure, FilesetAccount, FilesetId, History, Inode, InodeId,
+    KeyValue, Segment,
 };
 use prost::Message;
 
@@ -89,6 +89,9 @@ pub(super) fn adopt(change: &mut Change<'_>, adopt: &Adopt) -> Result<(), Error>
             let inode: Inode = decode(value)?;
             inodes::count(change, 1)?;
             accounts::book(change, inode.id, Some(&inode))?;
+        } else if let Some(key) = keys::histories().recognise(key) {
+            let held_bytes = decode::<History>(value)?.held_bytes as i64;
+            accounts::book_bytes(change, key.number(0).into(), held_bytes)?;
         }
         change.set_bytes(key, Some(value))?;
     }
@@ -107,6 +110,10 @@ pub(super) fn release(change: &mut Change<'_>, released: &[Vec<u8>]) -> Result<(
         {
             inodes::count(change, -1)?;
             accounts::book(change, inode.id, None)?;
+        } else if let Some(key) = keys::histories().recognise(key)
+            && let Some(history) = change.get(&key)?
+        {
+            accounts::book_bytes(change, key.number(0).into(), -(history.held_bytes as i64))?;
         }
         change.set_bytes(key, None)?;
     }
@@ -165,13 +172,16 @@ impl View {
                 })),
             }
         });
-        let mut kinds: [Units<'_>; 6] = [
+        let mut kinds: [Units<'_>; 9] = [
             Box::new(with_flaws),
             Box::new(blobs),
             self.units(keys::all_extents().within(fileset.inodes()))?,
             self.units(keys::inodes().within(fileset.inodes()))?,
             self.units(keys::all_xattrs().within(fileset.inodes()))?,
             self.units(keys::all_entries().within(fileset.inodes()))?,
+            self.units(keys::kept(fileset).all())?,
+            self.units(keys::snapshots(fileset).all())?,
+            self.units(keys::history(fileset).all())?,
         ];
         if leaving {
             kinds.reverse();

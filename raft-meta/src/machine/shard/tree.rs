@@ -273,11 +273,15 @@ fn check_replaceable(change: &Change<'_>, inode: &Inode, as_directory: bool) -> 
     match (inode.kind() == FileKind::Directory, as_directory) {
         (true, false) => Err(Code::IsDirectory.into()),
         (false, true) => Err(Code::NotDirectory.into()),
-        (true, true) if change.first(keys::entries(inode.id).all())?.is_some() => {
-            Err(Code::NotEmpty.into())
-        }
+        (true, true) if has_entries(change, inode.id)? => Err(Code::NotEmpty.into()),
         _ => Ok(()),
     }
+}
+
+/// Whether a listing shows anything.
+fn has_entries(change: &Change<'_>, directory: InodeId) -> Result<bool, Error> {
+    let first = change.scan(keys::entries(directory).all(), 2)?;
+    Ok(first.iter().any(|it| !it.value.inode.is_shelf()))
 }
 
 /// Stores an inode under a name, which any inode that had it loses.

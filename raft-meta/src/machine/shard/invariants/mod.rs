@@ -20,6 +20,8 @@ macro_rules! ensure {
     };
 }
 
+mod snapshots;
+
 impl View {
     /// Checks that the records agree with each other, and that no cluster is lost or used twice.
     pub fn check_invariants(&self) -> Result<(), Error> {
@@ -27,6 +29,7 @@ impl View {
         if presence::in_transit(self)?.is_none_or(|(_, transit)| transit == Transit::Frozen) {
             self.check_tree()?;
             self.check_attachments()?;
+            self.check_snapshots()?;
             self.check_blobs(self.count_references()?)?;
         }
         self.check_accounts()?;
@@ -88,6 +91,15 @@ impl View {
         while let Some(directory) = directories.pop() {
             let (before, mut junctions) = (directories.len(), 0);
             for entry in self.values(keys::entries(directory.id).all())? {
+                if entry.inode.is_shelf() {
+                    let shelf = unreached.remove(&entry.inode).and_then(|it| it.parent);
+                    ensure!(
+                        shelf == Some(directory.id),
+                        "directory {} has a stray shelf",
+                        directory.id
+                    );
+                    continue;
+                }
                 if entry.inode.is_root() {
                     junctions += 1;
                     continue;
@@ -244,7 +256,8 @@ impl View {
             let Record { key, value: blob } = record?;
             let (id, place) = (BlobId::from(key.number(0)), blob.place);
             ensure!(
-                references.get(&id) == Some(&blob.references),
+                references.get(&id).copied().unwrap_or(0) == blob.references
+                    && blob.references + blob.kept() > 0,
                 "blob {id} has a wrong count of references"
             );
             ensure!(

@@ -1,5 +1,7 @@
 //! The state machine alone, on a real store.
 
+mod snapshots;
+
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::limits::{FEATURE_LEVEL, MAX_LINKS};
 use flashweave_proto::piece::Content;

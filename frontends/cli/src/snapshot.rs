@@ -1,0 +1,222 @@
+//! `snapshot`.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use flashweave_client::{Client, Restored, Schedule, Snapshot, Snapshots};
+use flashweave_config::{Name, Size, Time};
+use serde_json::{Value, json};
+
+use crate::output::{self, say, table};
+use crate::place::{cluster_path, in_cluster};
+
+/// Manage snapshots of a fileset, or of fw:/. Each is read at FILESET/.snapshots/NAME
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  flashweave snapshot create fw:/imagenet v1")]
+pub(crate) enum SnapshotCommand {
+    /// Take a snapshot. It has all that was closed or synced before, and copies no data
+    #[command(
+        after_help = "Example:\n  flashweave snapshot create fw:/imagenet v1\n  flashweave ls fw:/imagenet/.snapshots/v1"
+    )]
+    Create {
+        #[command(flatten)]
+        of: Fileset,
+        /// Up to 63 letters, digits, '.', '_' and '-'
+        name: Name,
+    },
+    /// List the snapshots and schedules
+    ///
+    /// HELD is what a snapshot has, and neither the fileset nor a later snapshot does. Deleting the oldest frees just that.
+    #[command(alias = "ls", after_help = "Example:\n  flashweave snapshot list fw:/imagenet")]
+    List {
+        #[command(flatten)]
+        of: Fileset,
+    },
+    /// Delete snapshots. Their space comes back in the background
+    #[command(aliases = ["rm", "remove"], after_help = "Example:\n  flashweave snapshot delete fw:/imagenet v1")]
+    Delete {
+        #[command(flatten)]
+        of: Fileset,
+        /// As `flashweave snapshot list` shows them
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<Name>,
+    },
+    /// Make the fileset what it was at a snapshot, and remove what is newer
+    ///
+    /// It first takes a snapshot named before-restore-TIME, so nothing is lost. No data is copied, and filesets
+    /// below are left alone. Stop the fileset's writers first: each file changes in one step, but the whole does not.
+    /// If it is cut off, run it again.
+    #[command(
+        after_help = "Example:\n  flashweave snapshot restore fw:/imagenet v1\n  flashweave snapshot restore fw:/imagenet v1 --only train/n01440764"
+    )]
+    Restore {
+        #[command(flatten)]
+        of: Fileset,
+        /// The snapshot
+        name: Name,
+        /// Just this file or directory, from the fileset's root
+        #[arg(long, value_name = "PATH")]
+        only: Option<PathBuf>,
+        /// Take no snapshot first
+        #[arg(long)]
+        no_backup: bool,
+    },
+    /// Have the cluster take a snapshot now and in each period, and keep the newest few
+    ///
+    /// A fileset may have schedules of several periods. Each deletes only the snapshots that it has taken.
+    #[command(
+        after_help = "Example:\n  flashweave snapshot schedule fw:/runs --every 1h --keep 24\n  flashweave snapshot schedule fw:/runs --every 1d --keep 7"
+    )]
+    Schedule {
+        #[command(flatten)]
+        of: Fileset,
+        /// From 1m to 366d. Periods are counted in UTC, so a day's starts at midnight there
+        #[arg(long, value_name = "TIME")]
+        every: Time,
+        /// How many to keep
+        #[arg(long, value_name = "COUNT", required_unless_present = "off", value_parser = clap::value_parser!(u32).range(1..))]
+        keep: Option<u32>,
+        /// End this schedule, and leave its snapshots
+        #[arg(long, conflicts_with = "keep")]
+        off: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Fileset {
+    /// As `flashweave fileset list` shows it, or fw:/
+    #[arg(value_parser = cluster_path(), value_name = "FILESET")]
+    path: PathBuf,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl SnapshotCommand {
+    pub(crate) fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Create { of, name } => {
+                let snapshot = client.create_snapshot(&of.path, &name)?;
+                let words = format!("Snapshot {name} is at {}.", in_cluster(&of.path_of(&name)));
+                of.report(of.describe(&snapshot), words)
+            }
+            Self::List { of } => of.list(client),
+            Self::Delete { of, names } => {
+                let mut deleted = Vec::new();
+                let outcome = output::for_each(names, |name| {
+                    client.delete_snapshot(&of.path, &name)?;
+                    deleted.push(name.clone());
+                    if of.json { Ok(()) } else { say(format!("Snapshot {name} is deleted.")) }
+                });
+                if of.json {
+                    output::json(&json!({ "deleted": deleted }))?;
+                }
+                outcome
+            }
+            Self::Restore { of, name, only, no_backup } => {
+                of.restore(client, &name, &only.unwrap_or_default(), !no_backup)
+            }
+            Self::Schedule { of, every, keep, off: _ } => {
+                client.schedule_snapshots(&of.path, every.0, keep.unwrap_or(0))?;
+                let schedules = client.snapshots(&of.path)?.schedules;
+                of.report(json!({ "schedules": as_json(&schedules) }), in_words(&schedules))
+            }
+        }
+    }
+}
+
+impl Fileset {
+    fn path_of(&self, name: &str) -> PathBuf {
+        self.path.join(Snapshots::DIRECTORY).join(name)
+    }
+
+    fn report(&self, json: Value, words: String) -> Result<()> {
+        if self.json { output::json(&json) } else { say(words) }
+    }
+
+    fn describe(&self, snapshot: &Snapshot) -> Value {
+        json!({
+            "name": snapshot.name,
+            "path": self.path_of(&snapshot.name).to_string_lossy(),
+            "created": time(snapshot.created),
+            "files": snapshot.files,
+            "bytes": snapshot.bytes,
+            "held_bytes": snapshot.held_bytes,
+            "every_seconds": snapshot.schedule.as_ref().map(Duration::as_secs),
+        })
+    }
+
+    fn list(&self, client: &Client) -> Result<()> {
+        let Snapshots { snapshots, schedules, held_bytes, freeing, .. } =
+            client.snapshots(&self.path)?;
+        if self.json {
+            return output::json(&json!({
+                "snapshots": Vec::from_iter(snapshots.iter().map(|it| self.describe(it))),
+                "schedules": as_json(&schedules),
+                "held_bytes": held_bytes,
+                "freeing": freeing,
+            }));
+        }
+        let rows = snapshots.into_iter().map(|it| {
+            let [bytes, held] = [it.bytes, it.held_bytes].map(|it| Size(it).to_string());
+            [it.name, time(it.created), it.files.to_string(), bytes, held]
+        });
+        table(["NAME", "TAKEN", "FILES", "SIZE", "HELD"], rows)?;
+        let more = if freeing { " Deleted ones are still being freed." } else { "" };
+        say(format!("Only snapshots hold {}.{more} {}", Size(held_bytes), in_words(&schedules)))
+    }
+
+    fn restore(&self, client: &Client, name: &str, only: &Path, backs_up: bool) -> Result<()> {
+        // So that a slip of the pen leaves no backup behind.
+        let restore = client.prepare_restore(&self.path, name, only)?;
+        let backup = backs_up.then(|| {
+            let now = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+            client.create_snapshot(&self.path, &format!("before-restore-{}", now.replace(':', "")))
+        });
+        let backup = backup.transpose().context(
+            "nothing is restored, since no backup could be taken; --no-backup does without",
+        )?;
+        let (backup, spinner) = (backup.map(|it| it.name), output::spinner("restoring"));
+        let kept = backup
+            .as_ref()
+            .map_or(String::new(), |it| format!(" What was there before is in snapshot {it}."));
+        let done = restore.run(|done| spinner.set_message(summary(done)));
+        drop(spinner);
+        let done = done
+            .with_context(|| format!("the restore is not finished; run it again once the cause is mended.{kept} The cause"))?;
+        let mut report = json!(done);
+        report["backup"] = json!(backup);
+        self.report(report, format!("{}.{kept}", summary(done)))?;
+        ensure!(
+            done.skipped == 0,
+            "{} of the snapshot's names are left out, since they are or lead to filesets by now",
+            done.skipped
+        );
+        Ok(())
+    }
+}
+
+fn summary(done: Restored) -> String {
+    format!("{} restored, {} removed, {} unchanged", done.restored, done.removed, done.unchanged)
+}
+
+fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+fn as_json(schedules: &[Schedule]) -> Value {
+    schedules
+        .iter()
+        .map(|it| json!({ "every_seconds": it.every.as_secs(), "keep": it.keep }))
+        .collect()
+}
+
+fn in_words(schedules: &[Schedule]) -> String {
+    let each = Vec::from_iter(schedules.iter().map(Schedule::to_string));
+    if each.is_empty() {
+        "There is no schedule.".into()
+    } else {
+        format!("Schedules: {}.", each.join("; "))
+    }
+}
