@@ -9,6 +9,7 @@ mod file;
 mod listing;
 mod log;
 mod memory;
+mod staging;
 mod transfer;
 mod wait;
 
@@ -28,6 +29,8 @@ mod _native {
     use crate::listing::Listing;
     #[pymodule_export]
     use crate::memory::{RegisteredBuffer, address_of};
+    #[pymodule_export]
+    use crate::staging::{crc32c, tenant_of};
     #[pymodule_export]
     use crate::transfer::{read_listed, read_many, read_ranges, read_to_gpu, write_many};
 

@@ -12,11 +12,13 @@ __all__ = [
     "ReadDir",
     "RegisteredBuffer",
     "address_of",
+    "crc32c",
     "main",
     "read_listed",
     "read_many",
     "read_ranges",
     "read_to_gpu",
+    "tenant_of",
     "write_many",
 ]
 
@@ -88,6 +90,7 @@ class RegisteredBuffer:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 def address_of(buffer: ReadableBuffer) -> int: ...
+def crc32c(data: ReadableBuffer, before: int) -> int: ...
 def main(arguments: Sequence[str], launcher: Sequence[str]) -> int: ...
 def read_many(client: Client, paths: Sequence[str]) -> list[bytes | Exception]: ...
 def read_listed(
@@ -99,6 +102,7 @@ def read_ranges(
 def read_to_gpu(
     client: Client, reads: Sequence[tuple[File, int, int, int]], strict: bool
 ) -> tuple[int, int, str | None, str | None]: ...
+def tenant_of(cluster: str) -> str: ...
 def write_many(
     client: Client, files: Sequence[tuple[str, ReadableBuffer]]
 ) -> list[Exception | None]: ...
