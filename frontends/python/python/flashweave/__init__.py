@@ -7,7 +7,8 @@
         header = file.read(16)
     samples = fs.read_many(fs.glob("/data/*.jpg"))
 
-`flashweave.torch` has data sets and checkpoints, and `flashweave.fsspec` serves `fw://`.
+`flashweave.torch` has data sets and checkpoints, and `flashweave.fsspec` serves `fw://`. `Staging`
+writes checkpoints to a local disk, and flushes them in the background.
 """
 
 from . import _native
@@ -17,6 +18,9 @@ from ._file import File
 from ._listing import Listing
 from ._native import RegisteredBuffer
 from ._ranges import ReadReport
+from ._staged.file import StagedFile
+from ._staged.pending import Pending
+from ._staged.staging import Staging
 
 __version__: str = _native.VERSION
 __all__ = [
@@ -24,8 +28,11 @@ __all__ = [
     "DirEntry",
     "File",
     "Listing",
+    "Pending",
     "ReadReport",
     "RegisteredBuffer",
+    "StagedFile",
+    "Staging",
     "Traffic",
     "connect",
 ]

@@ -17,6 +17,11 @@ def absolute(path: Path) -> str:
     return "/" + text.lstrip("/")
 
 
+def normal(path: Path) -> str:
+    """Absolute, and with no slash too many."""
+    return "/" + "/".join(name for name in absolute(path).split("/") if name)
+
+
 def all_absolute(paths: Iterable[Path]) -> list[str]:
     if isinstance(paths, str | bytes | os.PathLike):
         raise TypeError(f"a list of paths is needed, and {paths!r} is a single one")

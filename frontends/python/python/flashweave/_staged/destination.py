@@ -1,0 +1,113 @@
+"""Which of the drafts for a path gets it: the newest that is ready, unless a newer one is there.
+
+Whoever publishes first lists the ready drafts, removes all but the newest, and only then looks at
+the time of what is at the path. Of two drafts, the one that became ready later is listed with the
+other, or after the other has been published. So an older one is either removed, which makes its
+rename fail, or finds the newer at the path.
+"""
+
+import errno
+import stat
+import time
+
+from .._checkpoint_files import METADATA, TAKEN
+from .._client import Client
+from .._paths import join
+from .draft import Draft
+from .errors import Lost
+from .home import Home
+from .record import Checkpoint
+
+_CLOCKS_DIFFER_US = 60_000_000
+
+
+class Destination:
+    """A checkpoint's path, as that checkpoint sees it."""
+
+    def __init__(self, fs: Client, checkpoint: Checkpoint) -> None:
+        self._fs, self._checkpoint, self._home = fs, checkpoint, Home(fs, checkpoint)
+
+    def draft(self, *, create: bool = False) -> Draft:
+        home = self._home.create() if create else self._home.find()
+        return Draft(self._fs, home, self._checkpoint, "partial")
+
+    def has_draft(self) -> bool:
+        """Whether it, or a newer one that is ready, is still on its way."""
+        return any(
+            it.checkpoint == self._checkpoint or it.state == "ready" for it in self._drafts()
+        )
+
+    def settle(self) -> int | None:
+        """Publishes what is ready. If the path has this checkpoint or a newer one, tells its time.
+
+        If another rank has given the checkpoint up, it raises the reason.
+        """
+        drafts = self._drafts()
+        if ready := [it for it in drafts if it.state == "ready"]:
+            self._publish_newest(ready)
+            drafts = self._drafts()
+        there_us = self._time_us(self._checkpoint)
+        for draft in drafts:
+            if draft.state == "removed" or draft.checkpoint.stamp_us <= (there_us or 0):
+                draft.remove()
+        if there_us is not None and there_us >= self._checkpoint.stamp_us:
+            self._home.remove_if_empty()
+            return there_us
+        for draft in drafts:
+            if draft.checkpoint == self._checkpoint and draft.state == "failed":
+                self.draft().remove()
+                raise draft.read_note()
+        return None
+
+    def give_up(self, error: Lost) -> None:
+        self._give_up(self.draft(create=not self._checkpoint.is_file), error)
+        self._home.remove_if_empty()
+
+    def _give_up(self, draft: Draft, error: Lost) -> None:
+        if not draft.checkpoint.is_file:
+            draft.leave_note(error)
+        for state in ("partial", "ready"):
+            draft._replace(state=state).remove()
+
+    def _drafts(self) -> list[Draft]:
+        return Draft.all_in(self._fs, self._home.find(), self._checkpoint.path)
+
+    def _publish_newest(self, ready: list[Draft]) -> None:
+        while ready and not self._may_be_published(ready[-1]):
+            ready.pop()
+        if ready:
+            *older, newest = ready
+            for draft in older:
+                draft.remove()
+            if (self._time_us(newest.checkpoint) or 0) < newest.checkpoint.stamp_us:
+                newest.publish()
+
+    def _may_be_published(self, draft: Draft) -> bool:
+        """If not, it is removed, and must not displace older ones."""
+        if draft.missing():  # It is what is left of one that has been published.
+            draft.remove()
+            return False
+        if not draft.checkpoint.overwrite:
+            there_us = self._time_us(draft.checkpoint)
+            if there_us is not None and there_us < draft.checkpoint.stamp_us:
+                self._give_up(draft, Lost(errno.EEXIST, TAKEN, draft.checkpoint.path))
+                return False
+        return True
+
+    def _time_us(self, checkpoint: Checkpoint) -> int | None:
+        """That of the checkpoint which is at the path."""
+        path, is_file = checkpoint.path, checkpoint.is_file
+        try:
+            found = self._fs.stat(path if is_file else join(path, METADATA), follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+        if stat.S_ISDIR(found.st_mode):
+            raise IsADirectoryError(errno.EISDIR, "a directory is in the way; move it", path)
+        there_us = found.st_mtime_ns // 1000
+        if there_us > max(checkpoint.stamp_us, time.time_ns() // 1000 + _CLOCKS_DIFFER_US):
+            why = (
+                "what is there has a time in the future, so which is the newer cannot be told; "
+                "set the hosts' clocks, and move it away"
+            )
+            raise OSError(errno.ETIME, why, path)
+        return there_us

@@ -1,0 +1,161 @@
+"""One checkpoint on its way, in the cluster. In its `Home` it is named
+
+    STAMP.ID.PARTS.OVERWRITE.STATE/sending/PART     a part that has yet to arrive
+    STAMP.ID.PARTS.OVERWRITE.STATE/whole            the file, or the checkpoint's directory
+
+and goes from `partial` to `ready` to `removed`. Each step is a rename, which fails for all but one
+of those who try it. So ranks need no lock and no collective, and may die at any point.
+"""
+
+import errno
+import json
+import re
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from .._checkpoint_files import METADATA, data_directory, named_by, rank_file
+from .._client import Client
+from .._paths import join, split
+from .errors import Lost, Withdrawn
+from .record import Checkpoint
+
+_NAME = re.compile(
+    r"(\d{20})\.([0-9a-f]{32})\.(\d+)\.([01])\.(partial|ready|failed|removed)(-\w+)?"
+)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# What a directory had before a draft was moved into it, and what that brought.
+_CANDIDATES = "candidates"
+
+
+class Draft(NamedTuple):
+    fs: Client
+    home: str
+    checkpoint: Checkpoint
+    state: str
+    """Also `failed`, which is no directory, but a note that tells the other ranks why."""
+    suffix: str = ""
+
+    @classmethod
+    def all_in(cls, fs: Client, home: str, path: str) -> list["Draft"]:
+        """The oldest first."""
+        drafts = []
+        for name in _listdir(fs, home):
+            if found := _NAME.fullmatch(name):
+                stamp, id_, parts, overwrite, state, suffix = found.groups("")
+                checkpoint = Checkpoint(int(stamp), id_, int(parts), overwrite == "1", path)
+                drafts.append(cls(fs, home, checkpoint, state, suffix))
+        return drafts
+
+    @property
+    def path(self) -> str:
+        stamp, id_, parts, overwrite, _ = self.checkpoint
+        return join(self.home, f"{stamp:020}.{id_}.{parts}.{overwrite:d}.{self.state}{self.suffix}")
+
+    def sending(self, part: int) -> str:
+        return f"{self.path}/sending/{part}"
+
+    def arrived(self, part: int) -> str:
+        if self.checkpoint.is_file:
+            return self._whole
+        is_last = part == self.checkpoint.parts - 1
+        return join(self._whole, METADATA if is_last else rank_file(self.checkpoint.id, part))
+
+    def prepare(self, part: int) -> None:
+        for file in (self.sending(part), self.arrived(part)):
+            self.fs.makedirs(split(file)[0], exist_ok=True)
+
+    def missing(self) -> list[int]:
+        """The parts that have not arrived."""
+        last, missing = self.checkpoint.parts - 1, []
+        if not self.checkpoint.is_file:
+            here = set(_listdir(self.fs, join(self._whole, self._data)))
+            if not here and self.state == "ready":
+                here = set(_listdir(self.fs, join(self.checkpoint.path, self._data)))
+            missing = [it for it in range(last) if split(self.arrived(it))[1] not in here]
+        return missing if self.fs.exists(self.arrived(last)) else [*missing, last]
+
+    def bytes_on_the_way(self) -> int:
+        try:
+            return sum(it.stat().st_size for it in self.fs.scandir(f"{self.path}/sending"))
+        except FileNotFoundError:
+            return 0
+
+    def seal(self) -> None:
+        with suppress(FileNotFoundError, FileExistsError):
+            self.fs.rename(self.path, self._replace(state="ready").path, replace=False)
+
+    def publish(self) -> None:
+        """The last rename does it. If another has published or removed it, this does nothing."""
+        fs, checkpoint = self.fs, self.checkpoint
+        last = self.arrived(checkpoint.parts - 1)
+        with suppress(FileNotFoundError):
+            fs._connection.set_modified(last, _EPOCH + timedelta(microseconds=checkpoint.stamp_us))
+            if checkpoint.is_file:
+                return fs.rename(last, checkpoint.path)
+            if not fs.isdir(checkpoint.path):
+                with suppress(FileExistsError):
+                    return fs.rename(self._whole, checkpoint.path, replace=False)
+            if self._data not in (old := self._in_use()):
+                fs.write(join(self.path, _CANDIDATES), json.dumps([*old, self._data]).encode())
+            with suppress(FileNotFoundError):
+                fs.rename(join(self._whole, self._data), join(checkpoint.path, self._data))
+            fs.rename(last, join(checkpoint.path, METADATA), replace=checkpoint.overwrite)
+
+    def remove(self) -> None:
+        """From its first step on, nobody can publish it."""
+        doomed = self
+        if self.state != "removed":
+            doomed = self._replace(state="removed", suffix=f"-{uuid.uuid4().hex}")
+            try:
+                self.fs.rename(self.path, doomed.path)
+            except FileNotFoundError:
+                return
+        with suppress(FileNotFoundError, NotADirectoryError):
+            candidates = json.loads(self.fs.read(join(doomed.path, _CANDIDATES)))
+            for name in set(candidates) - self._in_use():
+                _remove_all(self.fs, join(self.checkpoint.path, name))
+        _remove_all(self.fs, doomed.path)
+
+    def leave_note(self, error: Lost) -> None:
+        note = {"errno": error.errno, "why": error.strerror, "withdrawn": type(error) is Withdrawn}
+        self.fs.write(self._replace(state="failed").path, json.dumps(note).encode())
+
+    def read_note(self) -> Lost:
+        note = json.loads(self.fs.read(self.path))
+        kind = Withdrawn if note["withdrawn"] else Lost
+        return kind(note["errno"], note["why"], self.checkpoint.path)
+
+    @property
+    def _whole(self) -> str:
+        return join(self.path, "whole")
+
+    @property
+    def _data(self) -> str:
+        return data_directory(self.checkpoint.id)
+
+    def _in_use(self) -> set[str]:
+        metadata = join(self.checkpoint.path, METADATA)
+        # Reading also fails as not found if the file is replaced meanwhile. That is not "none".
+        while self.fs.exists(metadata):
+            with suppress(FileNotFoundError):
+                return named_by(self.fs.read(metadata))
+        return set()
+
+
+def _listdir(fs: Client, path: str) -> list[str]:
+    try:
+        return fs.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _remove_all(fs: Client, path: str) -> None:
+    """Other ranks may be doing the same."""
+    while fs.exists(path):
+        try:
+            fs.rmtree(path) if fs.isdir(path) else fs.remove(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise

@@ -1,0 +1,88 @@
+"""One part of a checkpoint on the local disk: a directory, which its writer or flusher locks.
+
+    STAMP.ID.PART/record    which checkpoint it belongs to
+    STAMP.ID.PART/data      the bytes, as they will be in the cluster
+    STAMP.ID.PART/whole     their checksums, once they are durable
+
+The last file's name is the entry's state, so a change of state is atomic and needs no space.
+"""
+
+import os
+import pathlib
+import re
+import shutil
+from contextlib import suppress
+from typing import Literal
+
+from .record import Record, Sums
+
+State = Literal["unfinished", "whole", "sent", "damaged", "gone"]
+NAME = re.compile(r"(\d{20})\.[0-9a-f]{32}\.\d+(\.removed)?")
+# In the order in which they follow each other, so that looking during a rename misses none.
+_MARKED: tuple[State, ...] = ("whole", "sent", "damaged")
+
+
+class Entry:
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path, self.data = path, path / "data"
+
+    def state(self) -> State:
+        for state in _MARKED:
+            if (self.path / state).exists():
+                return state
+        return "unfinished" if self.path.exists() else "gone"
+
+    def nbytes(self) -> int:
+        """What it takes of the folder's room."""
+        try:
+            return 0 if self.state() == "sent" else self.data.stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def record(self) -> Record:
+        return Record.load(self.path / "record")
+
+    def sums(self) -> Sums:
+        return Sums.load(self.path / "whole")
+
+    def begin(self, record: Record) -> None:
+        record.store(self.path / "record")
+
+    def mark_whole(self, sums: Sums) -> None:
+        """The data must have been synced."""
+        sums.store(self.path / "sums")
+        (self.path / "sums").rename(self.path / "whole")
+        sync_directory(self.path)
+        sync_directory(self.path.parent)
+
+    def mark_unfinished(self) -> None:
+        (self.path / "whole").unlink(missing_ok=True)
+        self.data.unlink(missing_ok=True)
+
+    def mark_sent(self) -> None:
+        """The part is durable in the cluster, so its room here is given back."""
+        if self.state() == "whole":
+            (self.path / "whole").rename(self.path / "sent")
+            sync_directory(self.path)
+        self.data.unlink(missing_ok=True)
+
+    def mark_damaged(self) -> None:
+        """It stays for whoever wants to salvage it, until its room is needed."""
+        if (state := self.state()) in _MARKED:
+            (self.path / state).rename(self.path / "damaged")
+
+    def remove(self) -> None:
+        """Half of it must never be taken for a part whose save was cut off."""
+        doomed = self.path.with_name(self.path.name.removesuffix(".removed") + ".removed")
+        with suppress(FileNotFoundError):
+            self.path.rename(doomed)
+            sync_directory(doomed.parent)
+            shutil.rmtree(doomed)
+
+
+def sync_directory(path: pathlib.Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,31 @@
+"""The ways in which a flush ends badly. After any other error it is tried again."""
+
+import errno
+
+
+class Lost(OSError):
+    """This checkpoint will never be at its path."""
+
+    def __init__(self, number: int, why: str, path: str) -> None:
+        super().__init__(number, why, path)
+
+
+class Withdrawn(Lost):
+    """Its save never ended, or somebody removed it. That is news only to the process that saved."""
+
+
+class Damaged(Lost):
+    """What is on the local disk is not what was written."""
+
+    @classmethod
+    def at(cls, file: object, flaw: str) -> "Damaged":
+        why = f"a staged checkpoint is damaged on the local disk ({flaw}), and is not published"
+        return cls(errno.EIO, f"{why}; save it again, and check the disk", str(file))
+
+
+class Stalled(TimeoutError):
+    """The other ranks' parts do not come."""
+
+
+class Stopped(Exception):
+    """The staging folder was closed in mid-flush."""

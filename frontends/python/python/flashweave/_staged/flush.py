@@ -1,0 +1,168 @@
+"""The way of one entry, from the local disk to its checkpoint's path."""
+
+import errno
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from .._client import Client
+from .destination import Destination
+from .entry import Entry
+from .errors import Damaged, Lost, Stalled, Stopped, Withdrawn
+from .lock import Lock
+from .record import Record
+from .send import send
+
+# Counting the parts takes a listing of all, which a thousand ranks must not ask for at every poll.
+_COUNT_SECONDS = 15
+_RACES = 8
+
+
+class Flush:
+    def __init__(
+        self,
+        fs: Client,
+        entry: Entry,
+        record: Record | None,
+        patience: float,
+        stop: threading.Event,
+    ) -> None:
+        self.entry, self.record = entry, record
+        self._fs, self._patience, self._stop = fs, patience, stop
+        self.path = record.checkpoint.path if record else None
+        self.is_own = self.is_over = self.is_sent = self.is_superseded = self.is_reported = False
+        self.error: Exception | None = None
+        """That of the last attempt."""
+        self.sent_bytes = 0
+        self.due = self.pause = 0.0
+        self._counted_at = self._moved_at = -float("inf")
+        self._progress: tuple[list[int], int] | None = None
+
+    def holds_room(self) -> bool:
+        return not (self.is_over or self.is_sent)
+
+    def advance(self) -> bool:
+        """Does what can be done now. True if the path has this checkpoint, or a newer one."""
+        try:
+            lock = Lock(self.entry.path)
+        except BlockingIOError:
+            return False
+        except FileNotFoundError:
+            return self._carry_through_races()
+        with lock:
+            try:
+                if is_done := self._carry_through_races():
+                    self.entry.remove()
+            except Damaged:
+                self.entry.mark_damaged()
+                raise
+            except Lost:
+                self.entry.remove()
+                raise
+        return is_done
+
+    def discard(self, record: Record) -> Withdrawn:
+        error = Withdrawn(errno.ECANCELED, "it was discarded", record.checkpoint.path)
+        try:
+            lock = Lock(self.entry.path, wait=True)
+        except FileNotFoundError:
+            return error
+        with lock:
+            if self.entry.state() != "gone":
+                destination = Destination(self._fs, record.checkpoint)
+                # With a file in place of a directory above the path, there are no drafts.
+                with suppress(NotADirectoryError):
+                    destination.give_up(error)
+                self.entry.remove()
+                # If it had been published after all, this takes the note away again.
+                with suppress(OSError):
+                    destination.settle()
+        return error
+
+    def _carry_through_races(self) -> bool:
+        # Other ranks, and newer checkpoints, rename and remove drafts at any time.
+        for _ in range(_RACES):
+            with suppress(FileNotFoundError):
+                return self._carry()
+        return self._carry()
+
+    def _carry(self) -> bool:
+        record, state = self.record or self.entry.record(), self.entry.state()
+        destination, path = Destination(self._fs, record.checkpoint), record.checkpoint.path
+        if state == "damaged":
+            raise Damaged.at(self.entry.path, "as another process has found")
+        if self._is_there(destination, record):
+            return True
+        if state == "unfinished":
+            why = f"its save did not finish on {socket.gethostname()}, so it is not published"
+            destination.give_up(error := Withdrawn(errno.ECANCELED, why, path))
+            raise error
+        if state == "whole":
+            self._send(destination, record)
+        if state == "whole" or self._should_count():
+            self._count(destination)
+            if self._is_there(destination, record):
+                return True
+        if not destination.has_draft():
+            if self._is_there(destination, record):
+                return True
+            if state == "whole":
+                raise FileNotFoundError(errno.ENOENT, "its draft keeps being removed", path)
+            why = "neither the checkpoint nor its draft is in the cluster: it was moved or deleted"
+            raise Withdrawn(errno.ENOENT, why, path)
+        if not record.checkpoint.is_file:
+            self.entry.mark_sent()
+            self.is_sent = True
+            self._check_progress(record)
+        return False
+
+    def _is_there(self, destination: Destination, record: Record) -> bool:
+        there_us = destination.settle()
+        self.is_superseded = there_us not in (None, record.checkpoint.stamp_us)
+        return there_us is not None
+
+    def _send(self, destination: Destination, record: Record) -> None:
+        draft, part = destination.draft(), record.part
+        if self._fs.exists(draft.arrived(part)):
+            return
+        if self._fs.exists(draft._replace(state="ready").path) or destination.settle() is not None:
+            return
+        draft = destination.draft(create=True)
+        draft.prepare(part)
+        try:
+            send(self._fs, self.entry, draft.sending(part), self._note_sent)
+        except Damaged as error:
+            where = f"{error.strerror}: {socket.gethostname()}:{error.filename}"
+            destination.give_up(Lost(errno.EIO, where, record.checkpoint.path))
+            raise
+        self._fs.rename(draft.sending(part), draft.arrived(part))
+
+    def _note_sent(self, nbytes: int) -> None:
+        self.sent_bytes += nbytes
+        if self._stop.is_set():
+            raise Stopped
+
+    def _should_count(self) -> bool:
+        now = time.monotonic()
+        return now >= min(self._counted_at + _COUNT_SECONDS, self._moved_at + self._patience)
+
+    def _count(self, destination: Destination) -> None:
+        draft, self._counted_at = destination.draft(), time.monotonic()
+        if not (missing := draft.missing()):
+            draft.seal()
+        progress = missing, draft.bytes_on_the_way() if missing else 0
+        if progress != self._progress:
+            self._progress, self._moved_at = progress, self._counted_at
+
+    def _check_progress(self, record: Record) -> None:
+        if self._progress is None or self._counted_at - self._moved_at < self._patience:
+            return
+        missing, last = self._progress[0], record.checkpoint.parts - 1
+        names = ["the coordinator's metadata" if it == last else f"rank {it}" for it in missing]
+        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        why = (
+            f"nothing has come from {', '.join(names[:8])}{more} for {self._patience:g} s. Run "
+            "`flashweave-flush FOLDER` on their hosts, or give it up with its --discard"
+        )
+        raise Stalled(errno.ETIMEDOUT, why, record.checkpoint.path)

@@ -1,0 +1,108 @@
+"""The local folder, which any number of processes share: its entries, its clock and its room."""
+
+import os
+import pathlib
+import time
+from contextlib import suppress
+
+from .entry import NAME, Entry, sync_directory
+from .errors import Damaged
+from .lock import Lock
+from .record import Record
+
+_STAMP_BYTES = 8
+
+
+class Folder:
+    """Files in it that are not entries are left alone."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+
+    def create(self) -> None:
+        missing = [it for it in (self.path, *self.path.parents) if not it.exists()]
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        for directory in missing:
+            sync_directory(directory.parent)
+        self.stamp_us()  # This takes the clock's block, and fails now if it cannot be written.
+
+    def entries(self) -> list[Entry]:
+        """The oldest first."""
+        return [it for it in self._all() if it.path.suffix != ".removed"]
+
+    def stamp_us(self) -> int:
+        """The time; but later than any that it has given before, even if the clock was set back."""
+        with self._locked() as lock:
+            last = int.from_bytes(os.pread(lock.fd, _STAMP_BYTES, 0), "little")
+            # A power cut can lose the last stamp, but not the entries that have it.
+            staged = (int(it.path.name.partition(".")[0]) for it in self._all())
+            stamp = max(time.time_ns() // 1000, max([last, *staged]) + 1)
+            os.pwrite(lock.fd, stamp.to_bytes(_STAMP_BYTES, "little"), 0)
+        return stamp
+
+    def begin(self, record: Record) -> tuple[Entry, Lock]:
+        checkpoint = record.checkpoint
+        entry = Entry(self.path / f"{checkpoint.stamp_us:020}.{checkpoint.id}.{record.part}")
+        # Until it has its own lock, `survey` would take it for a dead process's.
+        with self._locked():
+            entry.path.mkdir(0o700)
+            lock = Lock(entry.path)
+        try:
+            entry.begin(record)
+        except BaseException:
+            with lock:
+                entry.remove()
+            raise
+        return entry, lock
+
+    def reserve(self, fd: int, nbytes: int, max_bytes: int) -> bool:
+        """Extends an entry's data to `nbytes`, unless all would then have more than `max_bytes`."""
+        with self._locked():
+            others = sum(it.nbytes() for it in self.entries()) - os.fstat(fd).st_size
+            if fits := others + nbytes <= max_bytes:
+                os.ftruncate(fd, nbytes)
+        return fits
+
+    def survey(self, tenant: str | None) -> list[tuple[Entry, Record | None]]:
+        """What there is to flush, with its record if that is intact. It clears up after the dead.
+
+        If anything is a newer release's, or not `tenant`'s, it raises and changes nothing.
+        """
+        with self._locked():
+            entries = self._all()
+        found = [(it, _record_of(it, tenant)) for it in entries]
+        return [(entry, record) for entry, record in found if _needs_flush(entry, record)]
+
+    def _all(self) -> list[Entry]:
+        return [Entry(it) for it in sorted(self.path.iterdir()) if NAME.fullmatch(it.name)]
+
+    def _locked(self) -> Lock:
+        return Lock(self.path / ".flashweave-clock", wait=True, flags=os.O_RDWR | os.O_CREAT)
+
+
+def _record_of(entry: Entry, tenant: str | None) -> Record | None:
+    try:
+        record = entry.record()
+    except Damaged:
+        return None
+    if tenant is not None and record.tenant != tenant:
+        folder = entry.path.parent
+        raise ValueError(
+            f"{folder} holds {record.checkpoint.path!r} for another cluster or tenant. Flush it "
+            f"with `flashweave-flush {folder} --cluster {record.cluster_file}`, remove "
+            f"{entry.path} to give it up, or stage in another folder"
+        )
+    return record
+
+
+def _needs_flush(entry: Entry, record: Record | None) -> bool:
+    is_removed = entry.path.suffix == ".removed"
+    if is_removed or entry.state() == "unfinished":
+        with suppress(BlockingIOError, FileNotFoundError), Lock(entry.path):
+            if is_removed or entry.state() == "unfinished":
+                if not is_removed and record is not None and not record.checkpoint.is_file:
+                    # The other ranks have yet to hear that this part will not come.
+                    entry.mark_unfinished()
+                    return True
+                entry.remove()
+    return not is_removed and entry.state() in ("whole", "sent")

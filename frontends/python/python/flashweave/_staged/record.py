@@ -1,0 +1,92 @@
+"""What is recorded of a staged part on the local disk: JSON, with a version and a CRC."""
+
+import json
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+from .._native import crc32c
+from .errors import Damaged
+
+VERSION = 1
+
+
+class Checkpoint(NamedTuple):
+    """What all parts of one checkpoint agree on. Of two for one path, the greater is the newer."""
+
+    stamp_us: int
+    """When its save began, since the epoch. It becomes the time of the file, or of `.metadata`."""
+    id: str
+    parts: int
+    """One for a file. A distributed checkpoint has one for each rank, and then its metadata."""
+    overwrite: bool
+    path: str
+
+    @property
+    def is_file(self) -> bool:
+        return self.parts == 1
+
+
+class Record(NamedTuple):
+    checkpoint: Checkpoint
+    part: int
+    tenant: str
+    """Of which cluster too: see `tenant_of`."""
+    cluster_file: str
+
+    def store(self, file: pathlib.Path) -> None:
+        _store(file, {**self._asdict(), "checkpoint": self.checkpoint._asdict()})
+
+    @classmethod
+    def load(cls, file: pathlib.Path) -> "Record":
+        fields = _load(file)
+        return cls(Checkpoint(**fields.pop("checkpoint")), **fields)
+
+
+class Sums(NamedTuple):
+    """A part's length, and the CRC32C of each of its chunks."""
+
+    nbytes: int
+    chunk_bytes: int
+    crcs: list[int]
+
+    def store(self, file: pathlib.Path) -> None:
+        _store(file, self._asdict())
+
+    @classmethod
+    def load(cls, file: pathlib.Path) -> "Sums":
+        return cls(**_load(file))
+
+    def span(self, chunk: int) -> tuple[int, int]:
+        """Its offset and length."""
+        offset = chunk * self.chunk_bytes
+        return offset, min(self.chunk_bytes, self.nbytes - offset)
+
+
+def _crc(fields: dict[str, Any]) -> int:
+    return crc32c(json.dumps(fields, sort_keys=True).encode(), 0)
+
+
+def _store(file: pathlib.Path, fields: dict[str, Any]) -> None:
+    with file.open("w") as out:
+        out.write(json.dumps({"version": VERSION, **fields, "crc": _crc(fields)}))
+        out.flush()
+        os.fsync(out.fileno())
+
+
+def _load(file: pathlib.Path) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = json.loads(file.read_bytes())
+        version = int(fields.pop("version"))
+    except FileNotFoundError:
+        raise Damaged.at(file, "this file is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged.at(file, "this file cannot be parsed") from None
+    if version > VERSION:
+        raise ValueError(
+            f"{file} has version {version}, and this Flashweave knows only up to {VERSION}; "
+            "flush it with the newer release that staged it, or stage in another folder"
+        )
+    if fields.pop("crc", None) != _crc(fields):
+        raise Damaged.at(file, "this file fails its checksum")
+    return fields
