@@ -16,13 +16,11 @@ import time
 import uuid
 from contextlib import suppress
 
+from .._checkpoint_files import DATA, METADATA, PYTORCHS_DATA, TAKEN, data_directory
 from .._client import Client
 from .._paths import join, split
 
-METADATA = ".metadata"
 PARTIAL = re.compile(r"(\..*\.[0-9a-f]{32})\.(partial|removed)", re.DOTALL)
-DATA = re.compile(r"data-[0-9a-f]{32}")
-PYTORCHS_DATA = re.compile(r"__\d+_\d+\.distcp")
 ABANDONED_SECONDS = 24 * 3600
 
 
@@ -32,7 +30,7 @@ class Save:
     def __init__(self, client: Client, path: str, overwrite: bool) -> None:
         self._fs, self.path, self._overwrite = client, path, overwrite
         self.id = uuid.uuid4().hex
-        self.data = f"data-{self.id}"
+        self.data = data_directory(self.id)
         self.staging = ""
 
     def begin(self) -> None:
@@ -111,5 +109,4 @@ class Save:
         self._fs.rmtree(doomed)
 
     def _taken(self) -> FileExistsError:
-        why = "a checkpoint is there already; choose another path, or pass overwrite=True"
-        return FileExistsError(errno.EEXIST, why, self.path)
+        return FileExistsError(errno.EEXIST, TAKEN, self.path)

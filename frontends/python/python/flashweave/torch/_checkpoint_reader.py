@@ -16,12 +16,12 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from .._checkpoint_files import METADATA
 from .._client import Client, shared
 from .._file import File
 from .._memory import host_destination
 from .._paths import Path, absolute, join
 from .._ranges import ReadReport
-from ._checkpoint_layout import METADATA
 from ._checkpoint_writer import CheckpointWriter
 from ._tensors import Batch
 

@@ -15,11 +15,14 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 from torch.utils.serialization import config
 
-from .._client import Client, shared
-from .._file import File
+from .._checkpoint_files import rank_file
+from .._client import Client
 from .._paths import Path, absolute, join
+from .._staged.staging import Staging
 from ._checkpoint_layout import Save
+from ._output import Output, client_of
 from ._serialization import dump
+from ._staged_save import StagedSave
 
 
 class CheckpointWriter(StorageWriter):
@@ -27,15 +30,23 @@ class CheckpointWriter(StorageWriter):
 
     It writes PyTorch's own format, which `FileSystemReader` loads from a mount or from a copy. A
     checkpoint that is there already stays whole until the new one is. Other files beside it stay.
+
+    With `staging`, which all ranks pass or none, a save returns once each rank's part is on its
+    local disk. The checkpoint appears when all parts have arrived, which `staging.wait` waits for.
     """
 
     def __init__(
-        self, path: Path, *, overwrite: bool = True, client: Client | Path | None = None
+        self,
+        path: Path,
+        *,
+        overwrite: bool = True,
+        client: Client | Path | None = None,
+        staging: Staging | None = None,
     ) -> None:
-        self.client, self.overwrite = shared(client), overwrite
+        self.client, self.overwrite, self.staging = client_of(client, staging), overwrite, staging
         self.path = absolute(path).rstrip("/") or "/"
         # Saves that overlap share their writer, and each has a thread of its own.
-        self._saves: dict[int, Save] = {}
+        self._saves: dict[int, Save | StagedSave] = {}
         self._paths: dict[int, str] = {}
 
     @property
@@ -56,24 +67,39 @@ class CheckpointWriter(StorageWriter):
             raise ValueError("without collectives no rank knows when all are done; use_collectives")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
+        return dataclasses.replace(plan, storage_data=self.staging is not None)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         thread = threading.get_ident()
-        if (failed := self._saves.get(thread)) is not None:
+        if isinstance(failed := self._saves.get(thread), Save):
             failed.clear_away()
         path = self._paths.pop(thread, self.path)
-        save = self._saves[thread] = Save(self.client, path, self.overwrite)
-        save.begin()
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise ValueError("only some ranks' writers have staging=; give it to all, or to none")
+        shared: Any
+        if self.staging is None:
+            save = self._saves[thread] = Save(self.client, path, self.overwrite)
+            save.begin()
+            shared, save_id = save.staging, save.id
+        else:
+            staged = self._saves[thread] = StagedSave(
+                self.staging, path, self.overwrite, len(plans)
+            )
+            shared, save_id = staged.checkpoint, staged.id
         return [
-            dataclasses.replace(plan, storage_data=(save.staging, f"{save.data}/__{rank}_0.distcp"))
+            dataclasses.replace(plan, storage_data=(shared, rank, rank_file(save_id, rank)))
             for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        staging, name = plan.storage_data
+        shared, rank, name = plan.storage_data
+        output: Output
+        if self.staging is None:
+            output = self.client.open(join(shared, name), "wb", atomic=True)
+        else:
+            output = self.staging._open_part(shared, rank)
         with (
-            self.client.open(join(staging, name), "wb", atomic=True) as file,
+            output as file,
             # The cluster checks every byte, and torch.load never looks at an archive's own CRCs.
             config.patch({"save.compute_crc32": False}),  # type: ignore[attr-defined]
         ):
@@ -91,7 +117,9 @@ class CheckpointWriter(StorageWriter):
         save.publish(pickle.dumps(metadata))
 
 
-def _write(file: File, name: str, item: WriteItem, data: torch.Tensor | io.BytesIO) -> WriteResult:
+def _write(
+    file: Output, name: str, item: WriteItem, data: torch.Tensor | io.BytesIO
+) -> WriteResult:
     start, data_offset = file.tell(), None
     if isinstance(data, io.BytesIO):
         file.write(data.getbuffer())

@@ -12,6 +12,8 @@ from .._client import Client, shared
 from .._file import File
 from .._paths import Path, absolute, join, split
 from .._ranges import ReadReport
+from .._staged.staging import Staging
+from ._output import create
 from ._tensors import Batch
 
 MAX_HEADER_BYTES = 100_000_000
@@ -80,8 +82,9 @@ def save_safetensors(
     metadata: Mapping[str, str] | None = None,
     *,
     client: Client | Path | None = None,
+    staging: Staging | None = None,
 ) -> None:
-    """Writes a file that appears whole and durable, or not at all."""
+    """Writes a file that appears whole and durable, or not at all. `staging` is as for `save`."""
     codes = {dtype: code for code, dtype in DTYPES.items()}
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     if not all(isinstance(it, str) for pair in (metadata or {}).items() for it in pair):
@@ -99,9 +102,7 @@ def save_safetensors(
         header[name] = {**about, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    fs = shared(client)
-    fs.makedirs(split(absolute(path))[0], exist_ok=True)
-    with fs.open(path, "wb", atomic=True) as file:
+    with create(path, client, staging) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:
             file.write(tensor)

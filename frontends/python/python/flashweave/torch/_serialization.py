@@ -5,16 +5,25 @@ from typing import Any
 import torch
 
 from .._client import Client, shared
-from .._file import File
 from .._native import address_of
-from .._paths import Path, absolute, split
+from .._paths import Path
+from .._staged.staging import Staging
+from ._output import Output, create
 
 
-def save(obj: Any, path: Path, *, client: Client | Path | None = None, **options: Any) -> None:
-    """`torch.save`, to a file that appears whole and durable, or not at all."""
-    fs = shared(client)
-    fs.makedirs(split(absolute(path))[0], exist_ok=True)
-    with fs.open(path, "wb", atomic=True) as file:
+def save(
+    obj: Any,
+    path: Path,
+    *,
+    client: Client | Path | None = None,
+    staging: Staging | None = None,
+    **options: Any,
+) -> None:
+    """`torch.save`, to a file that appears whole and durable, or not at all.
+
+    With `staging` it returns once the file is on the local disk, and `staging.wait` does the rest.
+    """
+    with create(path, client, staging) as file:
         dump(obj, file, **options)
 
 
@@ -24,7 +33,7 @@ def load(path: Path, *, client: Client | Path | None = None, **options: Any) -> 
         return torch.load(file, **options)  # type: ignore[arg-type]
 
 
-def dump(obj: Any, file: File, **options: Any) -> int | None:
+def dump(obj: Any, file: Output, **options: Any) -> int | None:
     """`torch.save` with no sync. For one tensor, it tells where in the file its bytes start."""
     is_tensor = type(obj) is torch.Tensor and obj.layout == torch.strided
     sink: Any = _Sink(file, (obj.data_ptr(), obj.nbytes) if is_tensor else None)
@@ -39,7 +48,7 @@ def dump(obj: Any, file: File, **options: Any) -> int | None:
 
 
 class _Sink:
-    def __init__(self, file: File, wanted: tuple[int, int] | None) -> None:
+    def __init__(self, file: Output, wanted: tuple[int, int] | None) -> None:
         self._file, self._wanted = file, wanted
         self.offset: int | None = None
         self.failure: BaseException | None = None
