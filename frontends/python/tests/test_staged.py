@@ -452,6 +452,17 @@ def test_all_ranks_learn_of_one_ranks_damage_or_of_a_path_that_was_taken(fs, top
     assert labels(fs, path) == [b"first"]
 
 
+def test_a_checkpoint_that_is_whole_waits_behind_a_dangling_symlink(fs, top, folder, opened):
+    fs.symlink("nowhere", path := f"{top}/c")
+    stage_parts([folder], path, b"one")
+    staging = opened()
+    with pytest.raises(FileExistsError, match="in the way"):
+        staging.wait()
+    fs.remove(path)
+    staging.wait()
+    assert labels(fs, path) == [b"one"]
+
+
 def test_ranks_agree_on_a_draft_though_the_directory_appears_between_them(
     fs, top, tmp_path, opened
 ):

@@ -9,6 +9,7 @@ rename fail, or finds the newer at the path.
 import errno
 import stat
 import time
+from collections import Counter
 
 from .._checkpoint_files import METADATA, TAKEN
 from .._client import Client
@@ -19,6 +20,7 @@ from .home import Home
 from .record import Checkpoint
 
 _CLOCKS_DIFFER_US = 60_000_000
+_TRIES = 4
 
 
 class Destination:
@@ -42,11 +44,7 @@ class Destination:
 
         If another rank has given the checkpoint up, it raises the reason.
         """
-        drafts = self._drafts()
-        if ready := [it for it in drafts if it.state == "ready"]:
-            self._publish_newest(ready)
-            drafts = self._drafts()
-        there_us = self._time_us(self._checkpoint)
+        drafts, there_us = self._publish()
         for draft in drafts:
             if draft.state == "removed" or draft.checkpoint.stamp_us <= (there_us or 0):
                 draft.remove()
@@ -71,6 +69,27 @@ class Destination:
 
     def _drafts(self) -> list[Draft]:
         return Draft.all_in(self._fs, self._home.find(), self._checkpoint.path)
+
+    def _publish(self) -> tuple[list[Draft], int | None]:
+        """Returns the drafts that are left, and the time of what is then at the path.
+
+        A newer draft may displace the one that is being published. That is then published in turn,
+        so that a process which is exiting does not depend on another.
+        """
+        drafts, tries = self._drafts(), Counter[Checkpoint]()
+        while True:
+            if ready := [it for it in drafts if it.state == "ready"]:
+                tries[ready[-1].checkpoint] += 1
+                if tries[ready[-1].checkpoint] > _TRIES:
+                    why = "something is in the way, such as a symlink that leads nowhere; move it"
+                    raise FileExistsError(errno.EEXIST, why, self._checkpoint.path)
+                self._publish_newest(ready)
+                drafts = self._drafts()
+            there_us = self._time_us(self._checkpoint)
+            has_arrived = (there_us or 0) >= self._checkpoint.stamp_us
+            stamps = (it.checkpoint.stamp_us for it in drafts if it.state == "ready")
+            if has_arrived or max(stamps, default=0) <= (there_us or 0):
+                return drafts, there_us
 
     def _publish_newest(self, ready: list[Draft]) -> None:
         while ready and not self._may_be_published(ready[-1]):

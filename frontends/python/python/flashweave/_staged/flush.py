@@ -104,17 +104,16 @@ class Flush:
             self._count(destination)
             if self._is_there(destination, record):
                 return True
-        if not destination.has_draft():
+        if record.checkpoint.is_file or not destination.has_draft():
             if self._is_there(destination, record):
                 return True
             if state == "whole":
                 raise FileNotFoundError(errno.ENOENT, "its draft keeps being removed", path)
             why = "neither the checkpoint nor its draft is in the cluster: it was moved or deleted"
             raise Withdrawn(errno.ENOENT, why, path)
-        if not record.checkpoint.is_file:
-            self.entry.mark_sent()
-            self.is_sent = True
-            self._check_progress(record)
+        self.entry.mark_sent()
+        self.is_sent = True
+        self._check_progress(record)
         return False
 
     def _is_there(self, destination: Destination, record: Record) -> bool:
