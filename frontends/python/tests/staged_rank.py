@@ -1,5 +1,6 @@
 """One of the two ranks of a test in test_staged.py. Each has a staging folder of its own."""
 
+import gc
 import sys
 import threading
 
@@ -35,6 +36,7 @@ with pytest.raises(dcp.CheckpointException, match="only some ranks"):
 room, staging.max_bytes = staging.max_bytes, 1000 if rank else staging.max_bytes
 with pytest.raises(dcp.CheckpointException, match="larger than max_bytes"):
     save("c", by_rows - 1)
+gc.collect()  # The exception has kept the writer, which has the metadata open.
 with pytest.raises(OSError, match="did not finish"):
     staging.wait()
 staging.max_bytes = room

@@ -15,6 +15,7 @@ from pathlib import Path
 import flashweave
 import pytest
 from flashweave import Staging
+from flashweave._staged.errors import Withdrawn
 from flashweave._staged.flusher import Flusher
 from support import COMMAND, HERE, MIB, noise, python, ranks, run, wait_until
 
@@ -328,6 +329,54 @@ def test_what_rots_on_the_local_disk_is_told_and_not_published(fs, top, folder, 
         staging.write(f"{top}/a", noise(2, CHUNK))
         staging.wait(f"{top}/a")
         assert staging.pending() == []
+
+
+def test_damage_that_another_process_has_found_is_still_told_once(fs, top, folder, opened):
+    with unflushed(folder) as staging:
+        staging.write(f"{top}/./a", b"rots")
+    flip(in_folder(folder)[0] / "data", 0)
+    python("import flashweave, sys; flashweave.Staging(sys.argv[1])", folder)
+    assert (in_folder(folder)[0] / "damaged").exists()
+    with pytest.raises(OSError, match="damaged"):
+        opened().wait()
+    staging = opened()
+    staging.wait()
+    with pytest.raises(OSError, match="damaged"):
+        staging.wait(f"{top}/a")
+    staging.write(f"{top}/a", b"sound")
+    staging.wait(f"{top}/a")
+    opened().wait(f"{top}/a")
+    assert fs.read(f"{top}/a") == b"sound" and in_folder(folder) == []
+
+
+def test_a_save_that_dies_before_its_metadata_holds_no_later_run_up(fs, top, folder, opened):
+    pytest.importorskip("torch")
+    source = """
+        import flashweave, flashweave.torch as fw, os, sys, torch
+        import torch.distributed.checkpoint as dcp
+        fw.CheckpointWriter.finish = lambda *_, **__: os._exit(0)
+        writer = fw.CheckpointWriter(sys.argv[2], staging=flashweave.Staging(sys.argv[1]))
+        dcp.save({"w": torch.ones(9)}, storage_writer=writer)
+    """
+    python(source, folder, f"{top}/c")
+    assert len(in_folder(folder)) == 2
+    with contextlib.suppress(Withdrawn):
+        opened(patience=20).wait()
+    assert not fs.exists(f"{top}/c") and in_folder(folder) == []
+
+
+def test_a_plan_that_was_cached_for_another_checkpoint_is_refused(fs, top, opened):
+    torch = pytest.importorskip("torch")
+    import flashweave.torch as fw
+    import torch.distributed.checkpoint as dcp
+
+    staging, planner = opened(), dcp.DefaultSavePlanner(enable_plan_caching=True)
+    first, second = (fw.CheckpointWriter(f"{top}/{it}", staging=staging) for it in "ab")
+    dcp.save({"w": torch.ones(9)}, storage_writer=first, planner=planner)
+    with pytest.raises(dcp.CheckpointException, match="enable_plan_caching=False"):
+        dcp.save({"w": torch.ones(9)}, storage_writer=second, planner=planner)
+    staging.wait()
+    assert fs.listdir(top) == ["a"]
 
 
 def test_a_newer_releases_record_is_refused_and_left_alone(top, folder):

@@ -18,8 +18,8 @@ def absolute(path: Path) -> str:
 
 
 def normal(path: Path) -> str:
-    """Absolute, and with no slash too many."""
-    return "/" + "/".join(name for name in absolute(path).split("/") if name)
+    """Absolute, and with no slash or dot too many."""
+    return "/" + "/".join(name for name in absolute(path).split("/") if name not in ("", "."))
 
 
 def all_absolute(paths: Iterable[Path]) -> list[str]:

@@ -71,6 +71,14 @@ class Entry:
         if (state := self.state()) in _MARKED:
             (self.path / state).rename(self.path / "damaged")
 
+    def mark_told(self) -> None:
+        """A caller has heard of its loss, so the next run's start need not fail for it too."""
+        with suppress(OSError):
+            (self.path / "told").touch()
+
+    def is_told(self) -> bool:
+        return (self.path / "told").exists()
+
     def remove(self) -> None:
         """Half of it must never be taken for a part whose save was cut off."""
         doomed = self.path.with_name(self.path.name.removesuffix(".removed") + ".removed")

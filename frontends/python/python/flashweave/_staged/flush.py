@@ -31,7 +31,8 @@ class Flush:
         self.entry, self.record = entry, record
         self._fs, self._patience, self._stop = fs, patience, stop
         self.path = record.checkpoint.path if record else None
-        self.is_own = self.is_over = self.is_sent = self.is_superseded = self.is_reported = False
+        self.is_own = self.is_over = self.is_sent = self.is_superseded = False
+        self.is_reported = entry.is_told()
         self.error: Exception | None = None
         """That of the last attempt."""
         self.sent_bytes = 0
@@ -91,7 +92,10 @@ class Flush:
         record, state = self.record or self.entry.record(), self.entry.state()
         destination, path = Destination(self._fs, record.checkpoint), record.checkpoint.path
         if state == "damaged":
-            raise Damaged.at(self.entry.path, "as another process has found")
+            with suppress(Lost):
+                if self._is_there(destination, record):
+                    return True
+            raise Damaged.at(self.entry.path, "as an earlier flush has found")
         if self._is_there(destination, record):
             return True
         if state == "unfinished":

@@ -64,7 +64,7 @@ class Folder:
         return fits
 
     def survey(self, tenant: str | None) -> list[tuple[Entry, Record | None]]:
-        """What there is to flush, with its record if that is intact. It clears up after the dead.
+        """What to flush or tell of, with its record if that is intact. It clears up after the dead.
 
         If anything is a newer release's, or not `tenant`'s, it raises and changes nothing.
         """
@@ -105,4 +105,4 @@ def _needs_flush(entry: Entry, record: Record | None) -> bool:
                     entry.mark_unfinished()
                     return True
                 entry.remove()
-    return not is_removed and entry.state() in ("whole", "sent")
+    return not is_removed and entry.state() in ("whole", "sent", "damaged")

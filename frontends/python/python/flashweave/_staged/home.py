@@ -44,14 +44,17 @@ class Home:
         return self.find()
 
     def remove_if_empty(self) -> None:
+        home = self.find()
+        # A link that has been made since the home beside the path was removed is another's.
+        has_link = home == self._inside or stat.S_ISLNK(self._mode_beside())
         try:
-            self._fs.rmdir(self.find())
+            self._fs.rmdir(home)
         except OSError as error:
             if error.errno == errno.ENOTEMPTY:
                 return
             if error.errno not in (errno.ENOENT, errno.ENOTDIR):
                 raise
-        if not self._checkpoint.is_file:
+        if has_link and not self._checkpoint.is_file:
             self._remove_link()
 
     def _mode_beside(self) -> int:

@@ -1,5 +1,6 @@
 """Copying a part from the local disk to a file in the cluster, which may have some of it."""
 
+import errno
 import os
 from collections.abc import Callable
 
@@ -13,7 +14,14 @@ from .record import Sums
 def send(fs: Client, entry: Entry, to: str, progress: Callable[[int], None]) -> None:
     """Only bytes that match their checksum are sent. `progress` is told how many, and may raise."""
     sums, exists = entry.sums(), fs.exists(to)
-    arrived = _arrived(fs, to, sums, progress) if exists else set()
+    try:
+        arrived = _arrived(fs, to, sums, progress) if exists else set()
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        # The cluster has lost some of it, and the local disk has all.
+        fs.remove(to)
+        exists, arrived = False, set()
     try:
         local = entry.data.open("rb", buffering=0)
     except FileNotFoundError:

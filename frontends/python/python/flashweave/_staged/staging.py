@@ -1,7 +1,6 @@
 """A staging folder, as programs use it."""
 
 import errno
-import functools
 import os
 import pathlib
 import shutil
@@ -91,7 +90,7 @@ class Staging:
 
         Each path then has that checkpoint with all ranks' parts, or a newer one. If one cannot be
         flushed, this raises the cause, and it stays staged. If one is lost, this raises once, and
-        then only when it is asked for that path.
+        then only when it is asked for that path. A save that has not returned is not waited for.
         """
         flushes = self._flusher.adopt()
         if path is not None:
@@ -158,6 +157,8 @@ def _raise_failures(flushes: list[Flush], errors: dict[Flush, Exception], again:
         is_moot = flush.entry.path < newest_there.get(flush.path, flush.entry.path)
         if not is_moot and (again or not flush.is_reported):
             flush.is_reported = isinstance(error, Lost)
+            if flush.is_reported:
+                flush.entry.mark_told()
             news.append(error)
     if news:
         _, *others = dict.fromkeys(map(str, news))
@@ -165,9 +166,13 @@ def _raise_failures(flushes: list[Flush], errors: dict[Flush, Exception], again:
         raise news[0]
 
 
-@functools.cache
+_unpickled: dict[tuple[object, ...], Staging] = {}
+
+
 def _unpickle(folder: pathlib.Path, settings: Any, max_bytes: int, patience: float) -> Staging:
     """One for each process, however many saves it is sent with."""
-    cluster, timeout, transport = settings
-    client = shared(cluster, timeout=timeout, transport=transport)
-    return Staging(folder, client=client, max_bytes=max_bytes, patience=patience)
+    key, (cluster, timeout, transport) = (folder, settings, max_bytes, patience), settings
+    if key not in _unpickled or _unpickled[key]._is_closed:
+        client = shared(cluster, timeout=timeout, transport=transport)
+        _unpickled[key] = Staging(folder, client=client, max_bytes=max_bytes, patience=patience)
+    return _unpickled[key]

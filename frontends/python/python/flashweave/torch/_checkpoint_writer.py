@@ -71,11 +71,16 @@ class CheckpointWriter(StorageWriter):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         thread = threading.get_ident()
-        if isinstance(failed := self._saves.get(thread), Save):
+        if (failed := self._saves.pop(thread, None)) is not None:
             failed.clear_away()
         path = self._paths.pop(thread, self.path)
         if len({plan.storage_data for plan in plans}) > 1:
             raise ValueError("only some ranks' writers have staging=; give it to all, or to none")
+        # Such a rank would use its last plan again, and so write into the last checkpoint.
+        if not all(getattr(plan, "usable", True) for plan in plans):
+            raise ValueError(
+                "each save needs new plans; give its planner enable_plan_caching=False"
+            )
         shared: Any
         if self.staging is None:
             save = self._saves[thread] = Save(self.client, path, self.overwrite)

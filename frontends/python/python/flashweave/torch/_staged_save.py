@@ -10,7 +10,8 @@ from .._staged.staging import Staging
 class StagedSave:
     """One save, as its coordinator carries it out. The metadata is one more part, after the ranks'.
 
-    It is staged only once all ranks have reported, so a save that fails never has all its parts.
+    It is whole only once all ranks have reported, so a save that fails never has all its parts.
+    It is opened first, so that one which is cut off at any point leaves word for the other ranks.
     """
 
     def __init__(self, staging: Staging, path: str, overwrite: bool, ranks: int) -> None:
@@ -21,7 +22,11 @@ class StagedSave:
             staging._new_checkpoint(path, ranks + 1, overwrite),
         )
         self.path, self.id = self.checkpoint.path, self.checkpoint.id
+        self._metadata = staging._open_part(self.checkpoint, ranks)
+
+    def clear_away(self) -> None:
+        self._metadata.discard()
 
     def publish(self, metadata: bytes) -> None:
-        with self._staging._open_part(self.checkpoint, self.checkpoint.parts - 1) as file:
+        with self._metadata as file:
             file.write(metadata)
