@@ -3,6 +3,7 @@
 //! Every call passes [`Caller::confine`], which names each kind of call, so that a new one cannot
 //! be let through unawares. Another tenant's inode is refused as if it did not exist.
 
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use flashweave_keys::{PublicKey, Role};
@@ -17,15 +18,21 @@ use crate::node::{Node, still_starting};
 pub(crate) struct Caller {
     pub(crate) owner: Owner,
     role: Role,
+    /// Where the call comes from. It is a hint for placing, and proves nothing.
+    pub(crate) machine: Option<IpAddr>,
 }
 
 impl Caller {
-    pub(crate) const NODE: Self = Self { owner: Owner::NODES, role: Role::Node };
+    pub(crate) const NODE: Self = Self { owner: Owner::NODES, role: Role::Node, machine: None };
 
     pub(crate) fn new(tenant: TenantId, key: &KeyRecord) -> Self {
         let role = key.may();
         let (may_write, administers) = (role > Role::ReadOnly, role >= Role::Administrator);
-        Self { owner: Owner { tenant, key: key.id(), may_write, administers }, role }
+        Self { owner: Owner { tenant, key: key.id(), may_write, administers }, role, machine: None }
+    }
+
+    pub(crate) fn on(self, machine: Option<IpAddr>) -> Self {
+        Self { machine, ..self }
     }
 
     /// Whether it may learn of this tenant. An administrator still has only the default tenant's files.

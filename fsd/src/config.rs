@@ -31,6 +31,9 @@ pub struct Config {
     /// The copies in the root directory's layout, when the cluster is founded.
     #[serde(default = "default_copies")]
     pub default_copies: u32,
+    /// A writer's first copy goes to a target with the writer's own address, while that has room.
+    #[serde(default)]
+    pub prefer_local: bool,
     /// A Raft log is compacted when it has grown by this much.
     #[serde(default = "default_log_size")]
     pub log_size: Size,

@@ -2,6 +2,7 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use flashweave_keys::PublicKey;
@@ -122,13 +123,18 @@ impl Service for Front {
         };
     }
 
-    async fn answer(&self, key: PublicKey, request: Request) -> Result<Reply, Failure> {
+    async fn answer(
+        &self,
+        key: PublicKey,
+        machine: Option<IpAddr>,
+        request: Request,
+    ) -> Result<Reply, Failure> {
         let mut call = request.call.ok_or_else(crate::service::unknown_call)?;
         // A call that races its key's revocation goes to another node, and hears of it there.
         let caller = if key == self.own_key {
             Caller::NODE
         } else {
-            self.first.node()?.caller(key).ok_or(Code::NotLeader)?
+            self.first.node()?.caller(key).ok_or(Code::NotLeader)?.on(machine)
         };
         caller.confine(&mut call, || self.first.node()?.map())?;
         let origin = request.origin.map(|origin| Origin { owner: Some(caller.owner), ..origin });

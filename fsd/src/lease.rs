@@ -1,6 +1,7 @@
 //! Leasing a segment: place it, log it, and admit its writer on its targets.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use flashweave_proto::layout::Protection;
@@ -19,6 +20,8 @@ use crate::watch::ADMIT_TIMEOUT;
 
 /// One lease takes at most this fraction of what a drive has left, so that it starves no other writer.
 const FAIR_DIVISOR: u64 = 4;
+/// With less than this left, a writer's own drive is one like any other.
+const LOCAL_CLUSTERS: u64 = 16;
 /// A drive is waited for this long before anything is written with fewer copies for lack of it.
 const BLINK: Duration = Duration::from_secs(1);
 /// While any lease has been placed this lately, one that waits for a grant is only queueing.
@@ -85,14 +88,16 @@ impl Node {
     pub(crate) async fn lease(
         &self,
         origin: Origin,
+        machine: Option<IpAddr>,
         request: LeaseSegment,
     ) -> Result<Segment, Failure> {
         let remembered = self.shard.view()?.remembered(origin)?;
         let reply = match remembered {
             Some(reply) => reply,
             None => {
-                let plan =
-                    self.plan(origin.owner.and_then(|it| it.tenant.stored()), &request).await?;
+                let plan = self
+                    .plan(origin.owner.and_then(|it| it.tenant.stored()), machine, &request)
+                    .await?;
                 let _earmark = Earmark::new(self, &plan);
                 self.shard.propose(Some(origin), plan.into()).await?
             }
@@ -122,6 +127,7 @@ impl Node {
     async fn plan(
         &self,
         tenant: Option<TenantId>,
+        machine: Option<IpAddr>,
         request: &LeaseSegment,
     ) -> Result<PlaceSegment, Failure> {
         request.layout.check()?;
@@ -143,12 +149,18 @@ impl Node {
         let debt: u64 =
             survey.pool(pool).filter(|it| it.condition == Condition::Up).map(overdrawn).sum();
         let potential = |it: &Surveyed| potential(it).saturating_sub(debt);
+        let local = machine.filter(|_| self.config.prefer_local).map(|ip| survey.drives_at(ip));
+        // A local drive that only lacks a grant is waited for, as a whole pool would be.
+        let mut local = local.unwrap_or_default();
+        local.retain(|drive| {
+            let takes =
+                |it: &Surveyed| it.condition == Condition::Up && potential(it) >= LOCAL_CLUSTERS;
+            !request.avoid.contains(drive) && survey.drives.get(drive).is_some_and(takes)
+        });
         let try_with = |room: &dyn Fn(&Surveyed) -> u64| {
-            place(
-                &survey.candidates(pool, || self.handle.random(), room),
-                layout,
-                request.wanted_bytes,
-            )
+            let mut candidates = survey.candidates(pool, || self.handle.random(), room);
+            candidates.iter_mut().for_each(|it| it.is_local = local.contains(&it.drive));
+            place(&candidates, layout, request.wanted_bytes)
         };
         let planned = |it: &Surveyed| self.planned.borrow().get(&it.drive.id).copied().unwrap_or(0);
         let room = |it: &Surveyed| {

@@ -18,6 +18,8 @@ pub(crate) struct Candidate<'a> {
     pub(crate) room: u64,
     /// Among drives with room, the lowest goes first.
     pub(crate) rank: u64,
+    /// It is on the writer's host. If any is, each column's first copy must be on such a one.
+    pub(crate) is_local: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -98,12 +100,14 @@ fn choose(
     strip_clusters: u64,
 ) -> Option<Vec<PlacedColumn>> {
     let mut strips = vec![0; ring.len()];
+    let has_local = ring.iter().any(|it| it.is_local);
 
     let mut column = || {
         let mut chosen: Vec<usize> = Vec::new();
         for _ in 0..copies {
             let fits = |&at: &usize| {
                 (strips[at] + 1) * strip_clusters <= ring[at].room
+                    && (ring[at].is_local || !has_local || !chosen.is_empty())
                     && chosen.iter().all(|&other| ring[other].domain != ring[at].domain)
             };
             // A far partner is better than no write.
@@ -139,6 +143,7 @@ mod tests {
                 domain: DOMAINS[n / each],
                 room,
                 rank: 0,
+                is_local: false,
             })
             .collect()
     }
@@ -201,6 +206,22 @@ mod tests {
                     .count(),
                 4
             );
+        }
+    }
+
+    #[test]
+    fn local_drives_take_one_copy_of_each_column_even_if_the_strips_must_be_shorter() {
+        for (room, strip_clusters) in [(1000, 8), (8, 4)] {
+            let mut candidates = drives(4, 2, 1000);
+            for drive in &mut candidates[2..4] {
+                (drive.is_local, drive.rank, drive.room) = (true, u64::MAX, room);
+            }
+            let placement = place(&candidates, &Layout::standard(2), 32 << 20).unwrap();
+            let strips_on = |drive: u64| {
+                placement.columns.iter().filter(|it| it.drives.contains(&drive.into())).count()
+            };
+            assert_eq!((placement.columns.len(), placement.strip_clusters), (4, strip_clusters));
+            assert_eq!([2, 3].map(strips_on), [2, 2]);
         }
     }
 

@@ -173,13 +173,14 @@ impl Node {
             Call::ListSnapshots(list) => Ok(shard.read().await?.snapshots(&list.at)?.into()),
             Call::TestLock(test) => self.test_lock(test).await.map(Reply::from),
             Call::Listen(listen) => self.listen(owner, listen).await.map(Reply::from),
-            Call::Held(held) => Ok(Box::new(self.answer_held(owner, origin, *held).await?).into()),
-            call => self.change_shard(origin, call).await,
+            Call::Held(held) => Ok(Box::new(self.answer_held(caller, origin, *held).await?).into()),
+            call => self.change_shard(caller, origin, call).await,
         }
     }
 
     pub(crate) async fn change_shard(
         &self,
+        caller: Caller,
         origin: Option<Origin>,
         call: Call,
     ) -> Result<Reply, Failure> {
@@ -187,7 +188,9 @@ impl Node {
         let command: Command = match call {
             // No cache shows these.
             Call::LeaseSegment(lease) => {
-                return Box::pin(self.lease(known_origin()?, lease)).await.map(Reply::from);
+                return Box::pin(self.lease(known_origin()?, caller.machine, lease))
+                    .await
+                    .map(Reply::from);
             }
             Call::OpenWriter(command) => return change(shard, origin, command).await,
             Call::EndWriter(command) => return change(shard, origin, command).await,

@@ -1,6 +1,7 @@
 //! How every drive is, as the shard's leader sees it at one moment. All placing starts from this.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use futures_util::future::join_all;
 use crate::condition::Condition;
 use crate::node::{Node, superseded};
 use crate::placement::Candidate;
-use crate::watch::serves;
+use crate::watch::{parse_address, serves};
 
 /// The shard's duties ask every target more often than this, so only a new leader has to.
 const REPORT_AGE: Duration = Duration::from_secs(5);
@@ -73,6 +74,16 @@ impl Survey {
         })
     }
 
+    /// The drives of the targets that serve at this address.
+    pub(crate) fn drives_at(&self, machine: IpAddr) -> BTreeSet<DriveId> {
+        let is_there = |target: &&Target| {
+            let mut all = target.info.more_tcp_addresses.iter().chain([&target.info.nvme_address]);
+            all.any(|address| parse_address(address).is_ok_and(|it| it.ip() == machine))
+        };
+        let targets = self.map.targets.iter().filter(is_there);
+        targets.flat_map(|target| self.map.drives_of(target.id)).map(|drive| drive.id).collect()
+    }
+
     /// The pool of a segment that has a strip on this drive.
     pub(crate) fn pool_of(&self, drive: DriveId) -> &str {
         self.drives.get(&drive).map_or("", |it| &it.drive.info.pool)
@@ -89,7 +100,13 @@ impl Survey {
             let fullness =
                 (it.filled() + it.open.space.garbage) * 256 / it.drive.info.clusters.max(1);
             let rank = fullness << 32 | random() >> 32;
-            Candidate { drive: it.drive.id, domain: &it.domain, room: room(it), rank }
+            Candidate {
+                drive: it.drive.id,
+                domain: &it.domain,
+                room: room(it),
+                rank,
+                is_local: false,
+            }
         });
         candidates.collect()
     }

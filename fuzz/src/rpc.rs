@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::io;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
@@ -83,7 +84,12 @@ impl Service for Refuser {
         Ok(())
     }
 
-    async fn answer(&self, _: PublicKey, request: Request) -> Result<Reply, Failure> {
+    async fn answer(
+        &self,
+        _: PublicKey,
+        _: Option<IpAddr>,
+        request: Request,
+    ) -> Result<Reply, Failure> {
         assert_eq!(Request::decode(&request.encode_to_vec()[..]).as_ref(), Ok(&request));
         Err(Code::Invalid.into())
     }

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -56,7 +57,12 @@ impl<E: Engine> Service for Guarded<E> {
         }
     }
 
-    async fn answer(&self, _: PublicKey, request: Request) -> Result<Reply, Failure> {
+    async fn answer(
+        &self,
+        _: PublicKey,
+        _: Option<IpAddr>,
+        request: Request,
+    ) -> Result<Reply, Failure> {
         match request.call {
             // So that `fsd` places around it at once, and asks nothing of drives that are being put away.
             _ if self.0.supervisor.wants_stop() => {

@@ -1,6 +1,7 @@
 //! What the mount asks of the metadata nodes, and of its own memory.
 
 use std::io::Read;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -26,7 +27,12 @@ impl Service for Proxy {
         Ok(())
     }
 
-    async fn answer(&self, _: PublicKey, request: Request) -> Result<Reply, Failure> {
+    async fn answer(
+        &self,
+        _: PublicKey,
+        _: Option<IpAddr>,
+        request: Request,
+    ) -> Result<Reply, Failure> {
         let call = request.call.unwrap();
         self.count
             .fetch_add((!matches!(call, Call::Listen(_) | Call::ReportMoved(_))).into(), SeqCst);

@@ -1,5 +1,6 @@
 //! Answering calls.
 
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,8 +41,13 @@ pub trait Service: 'static {
     /// Hears that the holder of this key has one connection more, or one less.
     fn count_connection(&self, _key: PublicKey, _change: isize) {}
 
-    /// Answers a request from the holder of this key.
-    async fn answer(&self, key: PublicKey, request: Request) -> Result<Reply, Failure>;
+    /// Answers a request from the holder of this key, who calls from this machine.
+    async fn answer(
+        &self,
+        key: PublicKey,
+        machine: Option<IpAddr>,
+        request: Request,
+    ) -> Result<Reply, Failure>;
 }
 
 /// Accepts connections for ever, and answers each request in a task of its own.
@@ -104,7 +110,8 @@ impl<S: Service> Server<S> {
         let outcome = match greeted {
             Ok(key) => {
                 let sending = async { Err(outbox.pump(&channel).await) };
-                let work = future::or(self.receive(key, reader, &channel, &outbox), sending);
+                let work =
+                    future::or(self.receive(key, machine, reader, &channel, &outbox), sending);
                 self.service.count_connection(key, 1);
                 let ending = future::or(self.watch(key), work).await;
                 self.service.count_connection(key, -1);
@@ -172,6 +179,7 @@ impl<S: Service> Server<S> {
     async fn receive(
         &self,
         key: PublicKey,
+        machine: Option<IpAddr>,
         mut reader: Reader,
         channel: &Channel,
         outbox: &Rc<Outbox>,
@@ -183,7 +191,7 @@ impl<S: Service> Server<S> {
             let (service, outbox, slots) = (self.service.clone(), outbox.clone(), slots.clone());
             self.handle.detach(async move {
                 let id = request.id;
-                let reply = service.answer(key, request).await.unwrap_or_else(Reply::from);
+                let reply = service.answer(key, machine, request).await.unwrap_or_else(Reply::from);
                 if id != 0
                     && let Err(error) = outbox.push(&Response { id, reply: Some(reply) })
                 {

@@ -55,6 +55,8 @@ impl Node {
         let may_start =
             self.healing.setbacks.borrow().rebalance_after.is_none_or(|after| after <= now)
                 && survey.drives.values().all(|it| it.condition != Condition::Away);
+        // Drives are meant to differ where writers keep to their own.
+        let may_start = may_start && !self.config.prefer_local;
         if !(is_on || is_needed || may_start && is_uneven(&survey)) {
             return Ok(false);
         }

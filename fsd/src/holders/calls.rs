@@ -11,6 +11,7 @@ use flashweave_raft_meta::View;
 use futures_lite::future;
 
 use super::Table;
+use crate::callers::Caller;
 use crate::node::{Lease, Node};
 
 /// How long a call waits for something to happen. The client must not give up first.
@@ -56,11 +57,11 @@ impl Node {
     /// Nothing is awaited between a read, its grants and its notices, so no change falls between.
     pub(crate) async fn answer_held(
         &self,
-        owner: Owner,
+        caller: Caller,
         origin: Option<Origin>,
         Held { seen, request }: Held,
     ) -> Result<HeldReply, Failure> {
-        let id = seen.holder;
+        let (id, owner) = (seen.holder, caller.owner);
         let outcome = match request.and_then(|request| request.call).ok_or(Code::Invalid)? {
             Call::Describe(describe) => {
                 let view = self.read_for(owner, id).await?;
@@ -75,7 +76,7 @@ impl Node {
                 self.grant(owner, id, children.chain(is_here(&listing).then_some(list.at.base)))?;
                 listing.map(Reply::from)
             }
-            call => self.change_shard(origin, call).await,
+            call => self.change_shard(caller, origin, call).await,
         };
         let reply = match outcome {
             Err(failure) if matches!(failure.code(), Code::NotLeader | Code::Throttled) => {
