@@ -100,6 +100,12 @@ pub(crate) fn json(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
 }
 
+/// Quotes text that is meant to be pasted into a shell.
+pub(crate) fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 /// A value as JSON names it.
 pub(crate) fn word(value: impl Serialize) -> String {
     serde_json::to_value(value)

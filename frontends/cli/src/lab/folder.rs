@@ -2,18 +2,18 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use flashweave_config::{Name, Size, Version};
 use serde::{Deserialize, Serialize};
 
+use crate::node::Node;
 use crate::output::word;
+use crate::ports;
 
-/// Below the ports that Linux gives to outgoing connections, which could take a stopped node's.
-const PORTS: std::ops::Range<u16> = 10_000..32_000;
 const FOUNDED: &str = "founded";
 pub(super) const MAX_TARGETS: u16 = 64;
 pub(super) const MAX_META: u16 = 7;
@@ -73,20 +73,6 @@ pub(crate) struct Lab {
     _lock: File,
 }
 
-/// One process of a lab.
-pub(super) struct Node {
-    pub(super) name: String,
-    /// The subcommand that runs it.
-    pub(super) daemon: &'static str,
-    pub(super) folder: PathBuf,
-}
-
-impl Node {
-    pub(super) fn config_file(&self) -> PathBuf {
-        self.folder.join(format!("{}.toml", self.daemon))
-    }
-}
-
 impl Lab {
     pub(crate) fn open(folder: &Path) -> Result<Self> {
         ensure!(
@@ -140,7 +126,7 @@ impl Lab {
         ensure!(
             shape.meta.saturating_add(shape.added_meta.unwrap_or(0)) <= MAX_META
                 && shape.targets.saturating_add(shape.added_targets.unwrap_or(0)) <= MAX_TARGETS
-                && PORTS.contains(&shape.first_port),
+                && ports::RANGE.contains(&shape.first_port),
             "lab.toml is not as `flashweave up` wrote it"
         );
         Ok(Self { folder: folder.canonicalize()?, shape, is_new, _lock: lock })
@@ -322,27 +308,8 @@ fn lock(folder: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// The first of `count` free ports in a row. Runs start on a grid, so that a lab with even one node
-/// running keeps others off all of its ports.
 pub(super) fn free_ports(count: u16) -> Result<u16> {
-    const GRID: u16 = 16;
-    let count = count.next_multiple_of(GRID);
-    for _ in 0..200 {
-        let first = fastrand::u16(PORTS.start..PORTS.end - count) / GRID * GRID;
-        let mut ports = (first..first + count).map(|port| (Ipv4Addr::LOCALHOST, port));
-        let claims: Result<Vec<_>, _> =
-            ports.clone().step_by(GRID.into()).map(UdpSocket::bind).collect();
-        if claims.is_ok() && ports.all(|port| TcpListener::bind(port).is_ok()) {
-            // Until this process ends, by when the nodes listen, they keep another `up` away.
-            std::mem::forget(claims);
-            return Ok(first);
-        }
-    }
-    bail!(
-        "found no {count} free ports in a row on 127.0.0.1, between {} and {}",
-        PORTS.start,
-        PORTS.end
-    )
+    ports::claim(Ipv4Addr::LOCALHOST.into(), count)
 }
 
 fn write_if_missing(path: &Path, text: &str) -> Result<()> {

@@ -15,7 +15,7 @@ use serde_json::json;
 
 pub(crate) use self::folder::{DriveKind, Engine, Lab, Wishes};
 pub(crate) use self::processes::Processes;
-use crate::output::{self, say};
+use crate::output::{self, say, shell_word};
 
 /// Start a cluster on this machine, or restart those of its nodes that are dead
 #[derive(clap::Args)]
@@ -127,10 +127,4 @@ impl Down {
             stopped => say(format!("Stopped {}.", stopped.join(", "))),
         }
     }
-}
-
-/// Quotes text that is meant to be pasted into a shell.
-fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
-    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

@@ -1,24 +1,22 @@
 //! Splitting a run among hosts.
 //!
-//! Each runs `stage share`, and gets its job on standard input, so that no key or pattern meets a shell
-//! or a list of processes. It answers in lines of JSON, and stops when its input ends.
+//! Each runs `stage share`, gets its job on standard input, and stops when that ends.
 
-use std::ffi::{OsStr, OsString};
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::process::{Command, Stdio};
+use std::io::{self, Write};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use flashweave_config::Hosts;
 use flashweave_stage::{Event, Job, Report, Share};
 use serde::{Deserialize, Serialize};
 
 use super::view::View;
 use crate::connect::Connection;
-use crate::{interrupt, program};
+use crate::interrupt;
+use crate::remote::{self, Remote};
 
 /// Hosts whose orders differ in this could split the files differently.
 const ORDER_VERSION: u32 = 1;
@@ -44,16 +42,13 @@ pub(super) fn spread(
     ssh: &str,
     view: &View,
 ) -> Result<Report> {
-    let own = program::command()?;
-    let arguments = connection.arguments()?;
-    let words = [own.get_program()].into_iter().chain(own.get_args());
-    let words = words.chain(arguments.iter().map(OsString::as_os_str));
-    let words = Vec::from_iter(words.chain(["stage", "share"].map(OsStr::new)).map(quote));
-    let (remote, names) = (OsString::from_vec(words.join(&b' ')), hosts.names());
+    let mut words = remote::own_words()?;
+    words.extend(connection.arguments()?);
+    words.extend(["stage".into(), "share".into()]);
+    let names = hosts.names();
     let run = |index: usize, host: &str| {
         let share = Share { index: index as u64, count: names.len() as u64 };
-        let mut command = Command::new("/bin/sh");
-        command.args(["-c", &format!("exec {ssh} \"$@\""), "sh", host]).arg(&remote);
+        let mut command = remote::over_ssh(ssh, host, &words);
         let report = follow(&mut command, &Job { share, ..job.clone() }, host, view);
         report.inspect_err(|error| view.complain(Some(host), &format!("{error:#}"))).ok()
     };
@@ -69,40 +64,20 @@ pub(super) fn spread(
     Ok(sum)
 }
 
-fn quote(word: &OsStr) -> Vec<u8> {
-    let pieces = Vec::from_iter(word.as_bytes().split(|&byte| byte == b'\''));
-    [b"'", &pieces.join(&b"'\\''"[..])[..], b"'"].concat()
-}
-
 /// Runs one host's share.
 fn follow(command: &mut Command, job: &Job, host: &str, view: &View) -> Result<Report> {
     let order = serde_json::to_string(&Order { version: ORDER_VERSION, job })?;
-    let mut child =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let (Some(mut input), Some(output), Some(errors)) =
-        (child.stdin.take(), child.stdout.take(), child.stderr.take())
-    else {
-        bail!("it has no pipes");
-    };
+    let Remote { mut child, mut input, output, errors } = Remote::start(command)?;
     let report = std::thread::scope(|scope| {
-        scope.spawn(|| {
-            for line in BufReader::new(errors).split(b'\n').map_while(Result::ok) {
-                let line = String::from_utf8_lossy(&line);
-                view.complain(Some(host), line.trim_start_matches("flashweave: ").trim());
-            }
-        });
+        scope.spawn(|| remote::complaints(errors).for_each(|it| view.complain(Some(host), &it)));
         // If it has ended already, its status tells more.
         _ = writeln!(input, "{order}");
         let mut input = Some(input);
         let mut report = None;
-        for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
-            match serde_json::from_slice(&line) {
-                Ok(Line::Event(event)) => {
-                    drop(view.show(Some(host), event).map_err(|_| input.take()))
-                }
-                Ok(Line::Report(last)) => report = Some(last),
-                // A login script may print anything.
-                Err(_) => {}
+        for line in remote::answers(output) {
+            match line {
+                Line::Event(event) => drop(view.show(Some(host), event).map_err(|_| input.take())),
+                Line::Report(last) => report = Some(last),
             }
         }
         report
@@ -137,14 +112,14 @@ pub(super) fn serve(connection: &Connection) -> Result<()> {
         match event {
             Event::Listed(more) => drop(pending.listed.fetch_add(more, Relaxed)),
             Event::Moved(more) => drop(pending.moved.fetch_add(more, Relaxed)),
-            rare => send(&Line::Event(rare))?,
+            rare => remote::answer(&Line::Event(rare))?,
         }
         match pending.is_called_off.load(Relaxed) {
             true => Err(io::ErrorKind::Interrupted.into()),
             false => interrupt::check(),
         }
     })?;
-    Ok(send(&Line::Report(report))?)
+    Ok(remote::answer(&Line::Report(report))?)
 }
 
 /// Progress that has not been sent yet.
@@ -159,13 +134,8 @@ impl Pending {
     fn send(&self) -> io::Result<()> {
         let report = |count: &AtomicU64, event: fn(u64) -> Event| match count.swap(0, Relaxed) {
             0 => Ok(()),
-            more => send(&Line::Event(event(more))),
+            more => remote::answer(&Line::Event(event(more))),
         };
         report(&self.listed, Event::Listed).and_then(|()| report(&self.moved, Event::Moved))
     }
-}
-
-/// It starts a line of its own, whatever a login script has left unfinished.
-fn send(line: &Line) -> io::Result<()> {
-    writeln!(io::stdout(), "\n{}", serde_json::to_string(line)?)
 }

@@ -81,7 +81,7 @@ pub(crate) struct Options {
     #[arg(
         long,
         value_name = "COMMAND",
-        default_value = "ssh -o BatchMode=yes",
+        default_value = crate::remote::DEFAULT_SSH,
         requires = "hosts"
     )]
     ssh: String,
@@ -115,8 +115,6 @@ impl StageCommand {
             ),
             Self::Share => return hosts::serve(connection),
         };
-        let variables = std::env::vars_os()
-            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let job = Job {
             direction,
             inside,
@@ -130,7 +128,7 @@ impl StageCommand {
             patience: options.patience,
             anonymous: options.anonymous,
             ignore_etags: options.ignore_etags,
-            aws: variables.filter(|(name, _)| name.starts_with("AWS_")).collect(),
+            aws: aws_variables().collect(),
         };
         let hosts = options.hosts.as_deref().map(Hosts::load).transpose()?;
         interrupt::catch()?;
@@ -145,7 +143,14 @@ impl StageCommand {
     }
 }
 
-fn parse_outside(typed: OsString) -> Result<Outside> {
+/// The settings of S3 in this process's environment.
+pub(crate) fn aws_variables() -> impl Iterator<Item = (String, String)> {
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    variables.filter(|(name, _)| name.starts_with("AWS_"))
+}
+
+pub(crate) fn parse_outside(typed: OsString) -> Result<Outside> {
     let text = typed.to_string_lossy();
     let is_scheme = |it: &str| !it.is_empty() && it.chars().all(|c| c.is_ascii_alphanumeric());
     match text.split_once("://").filter(|(scheme, _)| is_scheme(scheme) && *scheme != "fw") {
