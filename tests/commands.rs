@@ -13,7 +13,7 @@ use crate::support::*;
 #[test]
 fn every_command_has_help_with_an_example() {
     let lab = Lab::empty();
-    let commands = "demo,up,down,status,cp,ls,stat,cat,mkdir,mv,rm,du,layout,layout get,layout set,namespace,namespace create,namespace list,namespace delete,bench,targetd,fsd,top,doctor,smart,manual,completions,";
+    let commands = "demo,up,down,status,cp,ls,stat,cat,mkdir,mv,rm,du,layout,layout get,layout set,namespace,namespace create,namespace list,namespace delete,bench,targetd,fsd,top,doctor,smart,manual,completions,scratch,scratch start,scratch stop,";
     for command in commands.split(',') {
         assert!(
             lab.run(&format!("{command} --help"))

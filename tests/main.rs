@@ -21,6 +21,7 @@ mod mount;
 mod outside;
 mod qos;
 mod rdma;
+mod scratch;
 mod snapshots;
 mod spdk;
 mod stage;

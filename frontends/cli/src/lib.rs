@@ -27,6 +27,7 @@ mod ports;
 mod private;
 mod program;
 mod remote;
+mod scratch;
 mod side;
 mod smart;
 mod snapshot;
@@ -83,6 +84,8 @@ enum Command {
     Du(files::Du),
     #[command(subcommand)]
     Stage(stage::StageCommand),
+    #[command(subcommand)]
+    Scratch(scratch::ScratchCommand),
     Mount(mount::Mount),
     Unmount(mount::Unmount),
     #[command(subcommand)]
@@ -171,6 +174,7 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Rm(rm) => rm.run(&connection.client()?),
         Command::Du(du) => du.run(&connection.client()?),
         Command::Stage(stage) => stage.run(connection),
+        Command::Scratch(scratch) => scratch.run(),
         Command::Mount(mount) => mount.run(connection),
         Command::Unmount(unmount) => unmount.run(),
         Command::Layout(layout) => layout.run(connection),

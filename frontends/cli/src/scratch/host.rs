@@ -1,0 +1,251 @@
+//! `scratch host`: one host's end of the talk.
+
+use std::io::{self, Read, Seek};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use flashweave_config::Size;
+use flashweave_stage::{Report, Share};
+use rustix::fs::{MemfdFlags, memfd_create};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::address;
+use super::folder::{Folder, Record};
+use super::plan::{Plan, Transfer};
+use super::processes::{PORTS, Processes};
+use super::talk::{Answer, Claimed, Found, Portion, Request, Site, VERSION, Wish};
+use crate::place::Place;
+use crate::{ports, remote};
+
+const POLL: Duration = Duration::from_millis(50);
+const STAYING_POLL: Duration = Duration::from_millis(200);
+/// Slurm kills what has not ended 30 s after its SIGTERM, unless it is set otherwise.
+const LAST_PATIENCE: Duration = Duration::from_secs(20);
+
+/// The connection to the command.
+pub(super) struct Line {
+    requests: Receiver<String>,
+    has_ended: Arc<AtomicBool>,
+    is_signalled: Arc<AtomicBool>,
+}
+
+impl Line {
+    fn open() -> Result<Self> {
+        let (sender, requests) = mpsc::channel();
+        let line = Self { requests, has_ended: Arc::default(), is_signalled: Arc::default() };
+        for signal in [SIGHUP, SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, line.is_signalled.clone())?;
+        }
+        let has_ended = line.has_ended.clone();
+        std::thread::Builder::new().spawn(move || {
+            io::stdin().lines().map_while(Result::ok).for_each(|it| drop(sender.send(it)));
+            has_ended.store(true, Relaxed);
+        })?;
+        Ok(line)
+    }
+
+    fn next(&self) -> Option<String> {
+        loop {
+            match self.requests.recv_timeout(POLL) {
+                Err(RecvTimeoutError::Timeout) if !self.is_signalled.load(Relaxed) => {}
+                received => return received.ok(),
+            }
+        }
+    }
+
+    /// Waits a moment. It fails if the work is called off.
+    pub(super) fn pause(&self) -> Result<()> {
+        std::thread::sleep(POLL);
+        ensure!(!self.is_signalled.load(Relaxed), "it was ended by a signal");
+        ensure!(!self.has_ended.load(Relaxed), "it was called off");
+        Ok(())
+    }
+
+    /// Runs a command for as long as the work is not called off, and returns its output.
+    fn run(&self, command: &mut Command) -> Result<String> {
+        let mut output = std::fs::File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
+        let mut child = command.stdin(Stdio::null()).stdout(output.try_clone()?).spawn()?;
+        let status = loop {
+            if let Some(status) = child.try_wait()? {
+                break status;
+            }
+            self.pause().inspect_err(|_| drop((child.kill(), child.wait())))?;
+        };
+        ensure!(status.success(), "it ended with {status}");
+        let mut said = String::new();
+        output.rewind().and_then(|()| output.read_to_string(&mut said))?;
+        Ok(said)
+    }
+}
+
+/// A start that is under way.
+struct Starting {
+    wish: Wish,
+    first_port: SocketAddr,
+    sizes: Vec<Size>,
+    plan: Plan,
+}
+
+struct Host {
+    line: Line,
+    scratch: Option<Processes>,
+    starting: Option<Starting>,
+    stays: bool,
+}
+
+pub(super) fn serve() -> Result<()> {
+    // It must keep no directory busy, and another user's may be closed to it.
+    std::env::set_current_dir("/")?;
+    let mut host = Host { line: Line::open()?, scratch: None, starting: None, stays: false };
+    let talked = host.talk();
+    match host.scratch {
+        Some(mut scratch) if host.starting.is_some() => scratch.remove()?,
+        Some(scratch) if host.stays => stay(&host.line, scratch)?,
+        _ => {}
+    }
+    talked
+}
+
+/// Keeps a step of Slurm's alive, and so the processes in it. At the job's end it removes the scratch,
+/// unless that holds results.
+fn stay(line: &Line, mut scratch: Processes) -> Result<()> {
+    scratch.folder.unlock()?;
+    while scratch.folder.exists() && !line.is_signalled.load(Relaxed) {
+        std::thread::sleep(STAYING_POLL);
+    }
+    scratch.folder.lock(LAST_PATIENCE)?;
+    match scratch.folder.exists() {
+        true if scratch.folder.has_results() => scratch.halt(),
+        true => scratch.remove(),
+        false => Ok(()),
+    }
+}
+
+impl Host {
+    fn talk(&mut self) -> Result<()> {
+        remote::answer(&Answer::Hello { version: VERSION })?;
+        while let Some(text) = self.line.next() {
+            // The parser's own words could repeat a key.
+            let request = serde_json::from_str(&text).ok().context("it cannot read the request");
+            let answer = request.and_then(|request| self.obey(request));
+            remote::answer(&answer.unwrap_or_else(|error| Answer::Failed(format!("{error:#}"))))?;
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, request: Request) -> Result<Answer> {
+        let line = &self.line;
+        match (request, &mut self.scratch, &self.starting) {
+            (Request::Claim(wish), None, _) => return self.claim(wish).map(Answer::Claimed),
+            (Request::Serve { node_key, metadata }, Some(scratch), Some(starting)) => {
+                let Starting { wish, first_port, sizes, .. } = starting;
+                scratch.configure(wish, *first_port, sizes, &metadata, &node_key.parse()?)?;
+                scratch.serve(line, wish.patience)?;
+                (wish.index == 0).then(|| scratch.make_private()).transpose()?;
+            }
+            (Request::Mount, Some(scratch), Some(starting)) => {
+                scratch.mount(line, &starting.wish)?
+            }
+            (Request::StageIn(portion), Some(scratch), Some(Starting { plan, .. })) => {
+                // A job that writes nothing there has nothing to stage out, which is no failure.
+                for result in plan.results.iter().filter(|_| portion.share.index == 0) {
+                    let directory = Place::from(std::ffi::OsString::from(&result.from)).path;
+                    scratch.client()?.create_dir_all(directory)?;
+                }
+                return stage(line, scratch, "in", &plan.inputs, &portion).map(Answer::Staged);
+            }
+            (Request::Warm, Some(scratch), Some(starting)) => warm(line, scratch, starting)?,
+            (Request::Keep { stay }, Some(scratch), Some(Starting { plan, .. })) => {
+                if !plan.results.is_empty() {
+                    scratch.folder.promise_results(&plan.results)?;
+                }
+                (self.starting, self.stays) = (None, stay);
+            }
+            (Request::Open { site, after_epilog, patience }, None, _) => {
+                return self.open(&site, after_epilog, patience).map(Answer::Opened);
+            }
+            (Request::Revive { patience }, Some(scratch), _) => scratch.serve(line, patience)?,
+            (Request::StageOut(portion), Some(scratch), _) => {
+                let results = scratch.folder.results()?;
+                return stage(line, scratch, "out", &results, &portion).map(Answer::Staged);
+            }
+            (Request::Remove, scratch, _) => {
+                scratch.take().iter_mut().try_for_each(Processes::remove)?;
+                return Ok(Answer::Removed);
+            }
+            _ => bail!("the request is out of order"),
+        }
+        Ok(Answer::Done)
+    }
+
+    fn claim(&mut self, wish: Wish) -> Result<Claimed> {
+        let record = Record::new(&wish)?;
+        let sizes = record.drive_sizes(wish.size, wish.cache_size)?;
+        let doomed: Vec<&Path> =
+            record.folders.iter().chain([&record.mount]).map(PathBuf::as_path).collect();
+        let plan = wish.plan.as_ref().map(|file| Plan::load(file, &wish.site.name, &doomed));
+        let plan = plan.transpose()?.unwrap_or_default();
+        let ip = address::own(&wish.hosts, wish.index, wish.network)?;
+        let first_port = SocketAddr::new(ip, ports::claim(ip, PORTS)?);
+        let raw_bytes = sizes.iter().map(|size| size.0).sum();
+
+        let folder = &self.scratch.insert(Processes::new(Folder::create(record)?)).folder;
+        self.starting = Some(Starting { wish, first_port, sizes, plan });
+        folder.complete()?;
+        Ok(Claimed { metadata: first_port, cluster_file: folder.cluster_file(), raw_bytes })
+    }
+
+    fn open(&mut self, site: &Site, after_epilog: bool, limit: Duration) -> Result<Option<Found>> {
+        let begun = Instant::now();
+        let Some(folder) = Folder::open(site, limit)? else { return Ok(None) };
+        // A host whose slurmd has died runs no epilog, and must not hold the others up for ever.
+        while after_epilog && !folder.take_end_of_job() && begun.elapsed() < limit {
+            self.line.pause()?;
+        }
+        let (hosts, has_results) = (folder.record.hosts.clone(), folder.has_results());
+        let found = Found { hosts, cluster_file: folder.cluster_file(), has_results };
+        self.scratch = Some(Processes::new(folder));
+        Ok(Some(found))
+    }
+}
+
+fn stage(
+    line: &Line,
+    scratch: &Processes,
+    direction: &str,
+    transfers: &[Transfer],
+    Portion { share: Share { index, count }, aws }: &Portion,
+) -> Result<Report> {
+    let (mut sum, mut failure) = (Report::default(), Ok(()));
+    for transfer in transfers {
+        let mut command = scratch.command()?;
+        command.args(["stage", direction, "--json", &format!("--share={index}/{count}")]);
+        let said = line.run(command.args(transfer.arguments()).envs(aws.iter().cloned()));
+        let report = said.and_then(|said| Ok(serde_json::from_str::<Report>(&said)?));
+        let named = || format!("cannot stage {} to {}", transfer.from, transfer.to);
+        // The other results may well be saved.
+        failure = failure.and(report.map(|report| sum += report).with_context(named));
+        if failure.is_err() && direction == "in" {
+            break;
+        }
+    }
+    failure.map(|()| sum)
+}
+
+/// A cold cache is only slower, so a failure does not fail the start.
+fn warm(line: &Line, scratch: &Processes, Starting { wish, plan, .. }: &Starting) -> Result<()> {
+    if wish.cache_size.is_some() && !plan.inputs.is_empty() {
+        let mut command = scratch.command()?;
+        command.args(["cache", "warm"]).args(plan.inputs.iter().map(|it| &it.to));
+        if let Err(error) = line.run(&mut scratch.with_cache(command, wish.cache_size)) {
+            tracing::warn!("the cache is not warm: {error:#}");
+        }
+    }
+    Ok(())
+}
