@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# For scripts/test-deploy and scripts/check-deploy.
+# For scripts/test-deploy, scripts/test-slurm and scripts/check-deploy.
 PATH+=:/usr/sbin:/sbin
 
 as_root() { if ((EUID)); then sudo "$@"; else "$@"; fi; }
