@@ -101,7 +101,9 @@ class Site:
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "/run/host_key")
         host_key = Path("/run/host_key.pub").read_text()
         Path("/etc/ssh/ssh_known_hosts").write_text(f"gpu* {host_key}")
-        Path("/etc/ssh/test_config").write_text("HostKey /run/host_key\nPidFile none\nUsePAM yes\nLogLevel ERROR\n")
+        Path("/etc/ssh/test_config").write_text(
+            "HostKey /run/host_key\nPidFile none\nUsePAM yes\nLogLevel ERROR\n"
+        )
         keys = (
             "ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id_ed25519; cp ~/.ssh/{*.pub,authorized_keys}"
         )
