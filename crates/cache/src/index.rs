@@ -1,0 +1,206 @@
+//! The index file. `docs/cache.md` has its layout.
+//!
+//! Space is handed out under its lock. Lookups take none, so a process that is stopped holds up no reads.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use crate::geometry::{Geometry, MAX_SLABS};
+use crate::slot::{BUCKET_BYTES, Bucket, GENERATION_BITS, Slot, Spot, low};
+use crate::{Counts, Error, Moment};
+
+pub(crate) const VERSION: u64 = 1;
+const MAGIC: u64 = u64::from_le_bytes(*b"FWRCACHE");
+const WORD: usize = size_of::<u64>();
+const CURSOR_AT: u64 = 512;
+const COUNTS_AT: u64 = 1024;
+const ROWS_AT: u64 = 4096;
+const ROW_WORDS: usize = 3;
+pub(crate) const BUCKETS_AT: u64 = ROWS_AT + MAX_SLABS * (ROW_WORDS * WORD) as u64;
+const IN_USE: u64 = 1 << 63;
+
+pub(crate) struct Index(pub(crate) File);
+
+/// It unlocks outright, since a forked child may have a copy of the descriptor.
+pub(crate) struct Lock<'a>(&'a File);
+
+/// Where the next piece goes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cursor {
+    pub(crate) slab: Option<usize>,
+    pub(crate) filled_bytes: u64,
+    /// What a claim must beat to get into that slab.
+    pub(crate) bar: Moment,
+    /// When the disk last had no room for another slab.
+    pub(crate) disk_full_at: Moment,
+}
+
+/// One slab.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Row {
+    pub(crate) is_in_use: bool,
+    pub(crate) generation: u64,
+    pub(crate) used_at: Moment,
+    /// Its hits since then.
+    pub(crate) hit_bytes: u64,
+}
+
+impl Row {
+    pub(crate) fn holds(&self, spot: Spot) -> bool {
+        self.is_in_use && self.generation == spot.generation
+    }
+
+    /// The row of the slab that replaces this one. A first generation is as good as random, so that
+    /// slots do not come back to life if their rows are lost.
+    pub(crate) fn successor(&self, now: Moment) -> Self {
+        let generation = if self.generation == 0 { now.0 } else { self.generation + 1 };
+        Self {
+            is_in_use: true,
+            generation: low(generation, GENERATION_BITS),
+            used_at: now,
+            hit_bytes: 0,
+        }
+    }
+
+    fn decode([state, used_at, hit_bytes]: [u64; ROW_WORDS]) -> Self {
+        let (is_in_use, generation) = (state & IN_USE != 0, low(state, GENERATION_BITS));
+        Self { is_in_use, generation, used_at: Moment(used_at), hit_bytes }
+    }
+}
+
+impl Index {
+    pub(crate) fn lock(&self) -> io::Result<Lock<'_>> {
+        loop {
+            match self.0.lock() {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                locked => return locked.map(|()| Lock(&self.0)),
+            }
+        }
+    }
+
+    /// `None` if the header is missing or damaged.
+    pub(crate) fn geometry(&self) -> Result<Option<Geometry>, Error> {
+        match self.read_sealed(0)? {
+            Some([MAGIC, VERSION, first_size, size]) => Ok(Geometry::new(first_size, size)),
+            Some([MAGIC, version, ..]) if version > VERSION => Err(Error::Newer(version)),
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn set_geometry(&self, geometry: Geometry) -> io::Result<()> {
+        self.write_sealed(0, &[MAGIC, VERSION, geometry.first_size, geometry.size])
+    }
+
+    pub(crate) fn cursor(&self) -> io::Result<Cursor> {
+        let [slab, filled_bytes, bar, disk_full_at] =
+            self.read_sealed(CURSOR_AT)?.unwrap_or_default();
+        let slab = (slab as usize).checked_sub(1);
+        Ok(Cursor { slab, filled_bytes, bar: Moment(bar), disk_full_at: Moment(disk_full_at) })
+    }
+
+    pub(crate) fn set_cursor(&self, cursor: Cursor) -> io::Result<()> {
+        let slab = cursor.slab.map_or(0, |slab| slab as u64 + 1);
+        self.write_sealed(
+            CURSOR_AT,
+            &[slab, cursor.filled_bytes, cursor.bar.0, cursor.disk_full_at.0],
+        )
+    }
+
+    /// `None` if there are none yet, or they are being written.
+    pub(crate) fn counts(&self) -> io::Result<Option<Counts>> {
+        Ok(self.read_sealed(COUNTS_AT)?.map(Counts::from_words))
+    }
+
+    pub(crate) fn set_counts(&self, counts: Counts) -> io::Result<()> {
+        self.write_sealed(COUNTS_AT, &counts.words())
+    }
+
+    pub(crate) fn row(&self, slab: usize) -> io::Result<Row> {
+        self.read_words(row_at(slab)).map(Row::decode)
+    }
+
+    pub(crate) fn rows(&self, geometry: Geometry) -> io::Result<Vec<Row>> {
+        let mut rows = vec![[[0; WORD]; ROW_WORDS]; geometry.slabs()];
+        self.read(ROWS_AT, rows.as_flattened_mut().as_flattened_mut())?;
+        Ok(rows.into_iter().map(|row| Row::decode(row.map(u64::from_le_bytes))).collect())
+    }
+
+    pub(crate) fn set_row(&self, slab: usize, row: Row) -> io::Result<()> {
+        let state = row.generation | if row.is_in_use { IN_USE } else { 0 };
+        self.write_words(row_at(slab), &[state, row.used_at.0, row.hit_bytes])
+    }
+
+    /// It leaves the generation alone, and so needs no lock.
+    pub(crate) fn set_use(&self, slab: usize, used_at: Moment, hit_bytes: u64) -> io::Result<()> {
+        self.write_words(row_at(slab) + WORD as u64, &[used_at.0, hit_bytes])
+    }
+
+    pub(crate) fn bucket(&self, geometry: Geometry, tag: u64) -> io::Result<Bucket> {
+        Ok(Bucket { tag, words: self.read_words(bucket_at(geometry, tag))? })
+    }
+
+    pub(crate) fn set_slot(
+        &self,
+        geometry: Geometry,
+        tag: u64,
+        number: usize,
+        slot: Slot,
+    ) -> io::Result<()> {
+        self.write_words(bucket_at(geometry, tag) + (2 * WORD * number) as u64, &slot.encode(tag))
+    }
+
+    /// Words that are followed by their CRC32C.
+    fn read_sealed<const N: usize>(&self, at: u64) -> io::Result<Option<[u64; N]>> {
+        let mut words = vec![[0; WORD]; N + 1];
+        self.read(at, words.as_flattened_mut())?;
+        let is_intact = seal(words[..N].as_flattened()) == words[N];
+        Ok(is_intact.then(|| std::array::from_fn(|at| u64::from_le_bytes(words[at]))))
+    }
+
+    fn write_sealed(&self, at: u64, words: &[u64]) -> io::Result<()> {
+        let mut bytes = to_bytes(words);
+        bytes.extend(seal(&bytes));
+        self.0.write_all_at(&bytes, at)
+    }
+
+    fn read_words<const N: usize>(&self, at: u64) -> io::Result<[u64; N]> {
+        let mut words = [[0; WORD]; N];
+        self.read(at, words.as_flattened_mut())?;
+        Ok(words.map(u64::from_le_bytes))
+    }
+
+    fn write_words(&self, at: u64, words: &[u64]) -> io::Result<()> {
+        self.0.write_all_at(&to_bytes(words), at)
+    }
+
+    /// Beyond the file's end, `zeros` stay as they are.
+    fn read(&self, at: u64, zeros: &mut [u8]) -> io::Result<()> {
+        match self.0.read_exact_at(zeros, at) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            read => read,
+        }
+    }
+}
+
+impl Drop for Lock<'_> {
+    fn drop(&mut self) {
+        drop(self.0.unlock());
+    }
+}
+
+fn row_at(slab: usize) -> u64 {
+    ROWS_AT + (slab * ROW_WORDS * WORD) as u64
+}
+
+fn bucket_at(geometry: Geometry, tag: u64) -> u64 {
+    BUCKETS_AT + tag % geometry.buckets() * BUCKET_BYTES as u64
+}
+
+fn to_bytes(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn seal(bytes: &[u8]) -> [u8; WORD] {
+    u64::from(crc_fast::crc32_iscsi(bytes)).to_le_bytes()
+}
