@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_config::{Address, Name, Version, relative_to};
+use flashweave_config::{Address, Name, Size, Version, relative_to};
 use flashweave_keys::{Key, Role, warn_unless_private};
 use flashweave_rpc::Credentials;
 use serde::{Deserialize, Deserializer, de};
 
-use crate::{Error, ErrorKind, Result, Transport};
+use crate::{Error, ErrorKind, Result, Transport, cache};
 
 /// How to reach a cluster: the contents of a `cluster.toml`.
 #[derive(Clone, Debug)]
@@ -19,6 +19,7 @@ pub struct Config {
     pub(crate) timeout: Duration,
     pub(crate) transport: Transport,
     pub(crate) rdma_traffic_class: Option<u8>,
+    cache: cache::Settings,
     key: Key,
     path: PathBuf,
     /// The file that has the key: this one, or the one that it names.
@@ -39,6 +40,10 @@ struct ClusterFile {
     #[serde(default)]
     transport: Transport,
     rdma_traffic_class: Option<u8>,
+    cache_dir: Option<PathBuf>,
+    cache_size: Option<Size>,
+    #[serde(default = "default_cache_timeout", deserialize_with = "duration")]
+    cache_timeout: Duration,
 }
 
 impl Config {
@@ -46,7 +51,8 @@ impl Config {
     pub const ENV: &str = "FLASHWEAVE_CLUSTER";
     const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
-    /// Reads a cluster file; or, given a folder, the `cluster.toml` in it.
+    /// Reads a cluster file; or, given a folder, the `cluster.toml` in it. What the environment says of
+    /// the [`cache`] goes before what the file says.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let path = if path.is_dir() { &path.join("cluster.toml") } else { path };
@@ -64,11 +70,25 @@ impl Config {
             timeout,
             transport,
             rdma_traffic_class,
+            cache_dir,
+            cache_size,
+            cache_timeout,
             ..
         } = flashweave_config::load(path).map_err(invalid)?;
         if metadata.is_empty() {
             return refuse("metadata must list at least one fsd node");
         }
+        if cache_timeout.is_zero() {
+            return refuse(
+                "cache_timeout must be above zero; `cache_size = 0` turns the cache off",
+            );
+        }
+        let cache = cache::Settings {
+            directory: cache_dir.filter(|it| it != Path::new("")).map(|it| relative_to(path, &it)),
+            size_bytes: cache_size.map(|size| size.0),
+            timeout: cache_timeout,
+            ..cache::Settings::default()
+        };
         let own_path = std::path::absolute(path).unwrap_or(path.to_owned());
         let (key, key_path) = match (key, key_file.map(|file| relative_to(path, &file))) {
             (Some(key), None) => {
@@ -89,11 +109,12 @@ impl Config {
             timeout,
             transport,
             rdma_traffic_class,
+            cache: cache::Settings::default(),
             key,
             path: own_path,
             key_path,
         };
-        Ok(config.with_timeout(timeout))
+        Ok(config.with_timeout(timeout).with_cache(cache.with_env()?))
     }
 
     /// The cluster's name.
@@ -114,6 +135,11 @@ impl Config {
     /// That of its RDMA connections, if it sets one.
     pub fn rdma_traffic_class(&self) -> Option<u8> {
         self.rdma_traffic_class
+    }
+
+    /// Which cache on this host's disk it reads through.
+    pub fn cache(&self) -> &cache::Settings {
+        &self.cache
     }
 
     /// Whether its key may only read.
@@ -156,6 +182,14 @@ impl Config {
         Self { timeout: timeout.min(Self::MAX_TIMEOUT), ..self }
     }
 
+    /// Sets the cache. A relative directory starts from the present working directory.
+    #[must_use]
+    pub fn with_cache(self, mut cache: cache::Settings) -> Self {
+        cache.directory = cache.directory.map(|it| std::path::absolute(&it).unwrap_or(it));
+        cache.timeout = cache.timeout.min(Self::MAX_TIMEOUT);
+        Self { cache, ..self }
+    }
+
     /// Sets how the targets are reached.
     #[must_use]
     pub fn with_transport(self, transport: Transport) -> Self {
@@ -171,6 +205,10 @@ impl Config {
 
 fn default_timeout() -> Duration {
     Duration::from_secs(15)
+}
+
+fn default_cache_timeout() -> Duration {
+    cache::Settings::default().timeout
 }
 
 fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Duration, D::Error> {

@@ -20,10 +20,12 @@
 //! on one reactor thread for each client. [`admin`] has status, layouts, tenants and block namespaces.
 //! A [`Listing`] lets a data loader read files without asking for them. [`gpu`] reads into GPU memory.
 //! [`vfs`] is what a mount is built on: calls by inode, with caches and locks.
+//! [`cache`] keeps file data on this host's own disk.
 #![forbid(unsafe_code)]
 
 pub mod admin;
 mod batch;
+pub mod cache;
 mod client;
 mod config;
 pub mod engine;

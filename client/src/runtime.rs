@@ -56,6 +56,7 @@ pub(crate) fn start_engine<S: 'static>(
     transports
         .check()
         .map_err(|error| Error::new(ErrorKind::Other, format!("RDMA is required, and {error}")))?;
+    let cache = config.cache().open()?;
     let remote = Remote::start("flashweave", SPIN, move |reactor| {
         let addresses: Vec<_> = config.metadata.iter().map(|address| address.0).collect();
         let fallback = reactor
@@ -65,6 +66,9 @@ pub(crate) fn start_engine<S: 'static>(
         let handle = reactor.handle();
         let engine =
             Engine::new(handle, &config.credentials(), &addresses, config.timeout, transports);
+        if let Some(cache) = cache {
+            engine.use_cache(cache, config.cache().purpose, config.cache().timeout);
+        }
         engine.start_reporting(crate::host_name());
         build(engine, fallback)
     });

@@ -8,6 +8,7 @@
 //! written again by a new writer. Reads go from `read` through the file's map to the drives.
 
 mod budget;
+mod cached;
 mod clone;
 mod commit;
 mod deliver;
@@ -44,6 +45,7 @@ use flashweave_rpc::{Credentials, Quorum, Session};
 use flashweave_segment::{Buffers, Host, Preference, Reader, Traffic, Transports};
 
 pub(crate) use self::budget::{Budget, Permit};
+pub(crate) use self::cached::Cached;
 pub(crate) use self::deliver::Delivery;
 pub use self::file::OpenFile;
 pub(crate) use self::held::Hearer;
@@ -80,6 +82,8 @@ pub struct Engine {
     host: Host,
     pub(crate) buffers: Buffers,
     reader: Reader,
+    /// Present if it reads through a cache on this host's disk.
+    pub(crate) cached: OnceCell<Rc<Cached>>,
     pub(crate) read_ahead: Rc<Budget>,
     write_behind: Rc<Budget>,
     writers: Writers,
@@ -117,6 +121,7 @@ impl Engine {
             map: RefCell::default(),
             fetching_map: Turnstile::default(),
             reader: Reader::new(handle, &host, &buffers),
+            cached: OnceCell::new(),
             host,
             buffers,
             read_ahead: Budget::new(READ_AHEAD_BYTES),

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use flashweave_proto::{
-    BlobPlace, ClusterMap, Code, Failure, FileMap, GroupId, Inode, Lookup, MappedExtent, Mirrored,
-    ReportDamage, Segment,
+    BlobId, BlobPlace, ClusterMap, Code, Failure, FileMap, GroupId, Inode, Lookup, MappedExtent,
+    Mirrored, ReportDamage, Segment,
 };
 use flashweave_segment::{Blob, ReadError};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -183,9 +183,10 @@ impl Engine {
             return Ok(Ok(()));
         }
         let map = &*self.map_with(parts.iter().map(|(part, _)| part.segment)).await?;
-        let reads = parts
-            .into_iter()
-            .map(|(part, to)| self.reader.read(part.blob(map), part.blob_offset, to));
+        let reads = parts.into_iter().map(async |(part, to)| match self.cached.get() {
+            Some(cached) => Box::pin(cached.read(&self.reader, map, &part, to)).await,
+            None => self.reader.read(part.blob(map), part.blob_offset, to).await,
+        });
         let outcome = stream::iter(reads).buffer_unordered(BLOB_DEPTH).try_collect::<()>().await;
         self.count_read(if outcome.is_ok() { len } else { 0 });
         self.report_suspects();
@@ -213,6 +214,7 @@ pub(super) struct Part<'a> {
     pub(super) range: Range<u64>,
     pub(super) segment: &'a Segment,
     geometry: &'a Mirrored,
+    pub(super) id: BlobId,
     pub(super) place: BlobPlace,
     /// Where in the blob it starts.
     pub(super) blob_offset: usize,
@@ -243,6 +245,7 @@ pub(super) fn parts_of(
             range,
             segment,
             geometry: segment.mirrored()?,
+            id: mapped.extent.blob,
             place: mapped.place,
         })
     })

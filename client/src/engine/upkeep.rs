@@ -56,7 +56,7 @@ impl Chores {
         });
     }
 
-    async fn all_finished(&self) {
+    pub(super) async fn all_finished(&self) {
         while self.running.get() > 0 {
             self.finished.listen().await;
         }
@@ -124,5 +124,8 @@ impl Engine {
         };
         futures_lite::future::zip(self.handle.timeout(CLOSE_TIMEOUT, farewell), self.report_last())
             .await;
+        if let Some(cached) = self.cached.get() {
+            cached.settle().await;
+        }
     }
 }

@@ -14,7 +14,7 @@ use flashweave_proto::{
 use futures_util::future::try_join_all;
 use prost::Message;
 
-use super::{MAGIC, VERSION};
+use super::{BlobNumbers, MAGIC, VERSION};
 use crate::batch::together;
 use crate::engine::Engine;
 use crate::runtime::location;
@@ -161,14 +161,15 @@ impl<W: Write> Writer<W> {
             let segment = entry.segments.iter().find(|segment| segment.id == place.segment);
             let Some(segment) = segment.filter(|_| is_whole_and_next) else { break };
             end += u64::from(place.length);
-            blobs.push((segment, place));
+            blobs.push((segment, place, extent.blob.value));
         }
         let mut file = ListingFile { name: entry.name, ..ListingFile::default() };
         if end != entry.inode.size {
             file.size = Some(entry.inode.size);
             blobs.clear();
         }
-        for (segment, place) in blobs {
+        let numbers = BlobNumbers { numbers: blobs.iter().map(|(.., number)| *number).collect() };
+        for (segment, place, _) in blobs {
             file.blobs.push(ListingBlob {
                 segment_at: self.segment(segment)?,
                 offset: place.offset,
@@ -177,15 +178,20 @@ impl<W: Write> Writer<W> {
                 paged: place.paged.then_some(true),
             });
         }
-        self.record(&file)
+        // Messages that are joined are one message.
+        let (at, fields) = (self.len, [file.encode_to_vec(), numbers.encode_to_vec()].concat());
+        let mut length = Vec::new();
+        prost::encode_length_delimiter(fields.len(), &mut length)?;
+        self.put(&length).and_then(|()| self.put(&fields)).map(|()| at)
     }
 
     fn segment(&mut self, segment: &Segment) -> io::Result<u64> {
         if let Some(&at) = self.segments.get(&(segment.id, segment.version)) {
             return Ok(at);
         }
-        let geometry = segment.geometry.clone();
-        let at = self.record(&Segment { id: segment.id, geometry, ..Segment::default() })?;
+        let (geometry, fileset) = (segment.geometry.clone(), segment.fileset);
+        let at =
+            self.record(&Segment { id: segment.id, geometry, fileset, ..Segment::default() })?;
         self.segments.insert((segment.id, segment.version), at);
         Ok(at)
     }

@@ -10,6 +10,7 @@ use flashweave_proto::limits::CACHE_LEASE;
 
 use super::{Meter, Vfs};
 use crate::Job;
+use crate::cache::Counts;
 
 impl Vfs {
     /// Where to count what a job reads and writes. The cluster is told of that, and of nothing else
@@ -62,5 +63,23 @@ impl Vfs {
             let help = "To and from the targets, with copies and checksums";
             page.counter("mount_transport_bytes", help, &[("transport", transport)], bytes as f64);
         }
+        self.engine.cached.get().inspect(|cached| add_read_cache(page, cached.counts()));
     }
+}
+
+fn add_read_cache(page: &mut Page, it: Counts) {
+    let mut add = |name: &str, help, label, values: &[(&str, u64)]| {
+        for &(kind, value) in values {
+            page.counter(&format!("mount_read_cache_{name}"), help, &[(label, kind)], value as f64);
+        }
+    };
+    let help = "Reads of pieces: those that the local disk served, and those left to the targets";
+    add("reads", help, "outcome", &[("hit", it.hits), ("miss", it.misses)]);
+    let read = [("hit", it.hit_bytes), ("miss", it.miss_bytes)];
+    let written = [("stored", it.stored_bytes), ("skipped", it.skipped_bytes)];
+    let help =
+        "The bytes of those reads; what went to the local disk, and what it was too slow for";
+    add("bytes", help, "outcome", &[read, written].concat());
+    let faults = [("damaged", it.damaged), ("error", it.errors), ("stall", it.stalls)];
+    add("faults", "Wrong bytes, failed calls and time-outs of the local disk", "kind", &faults);
 }

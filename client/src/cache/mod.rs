@@ -1,0 +1,107 @@
+//! The read cache on this host's own disk: its settings, its counts, and warming it.
+//!
+//! A [`Config`](crate::Config) takes its [`Settings`] from the cluster file and the environment, and a
+//! client then reads through the cache unasked.
+
+mod warm;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use flashweave_cache::{Cache, Purpose};
+pub use flashweave_cache::{Counts, Status};
+use flashweave_config::Size;
+
+pub use self::warm::{Warmed, warm};
+use crate::{Client, Error, ErrorKind, Result};
+
+/// Which cache to use. There is none without a directory, or with a size of zero.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Where it is. All who name the same directory share it.
+    pub directory: Option<PathBuf>,
+    /// How much of the disk it may take. Without this it must be there already, and keeps its size.
+    pub size_bytes: Option<u64>,
+    /// How long a read waits for its disk, before it asks the targets.
+    pub timeout: Duration,
+    pub(crate) purpose: Purpose,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            directory: None,
+            size_bytes: None,
+            timeout: Duration::from_secs(2),
+            purpose: Purpose::Read,
+        }
+    }
+}
+
+impl Settings {
+    /// The environment variable that names the directory.
+    pub const DIRECTORY_ENV: &str = "FLASHWEAVE_CACHE_DIR";
+    /// The one that gives the size.
+    pub const SIZE_ENV: &str = "FLASHWEAVE_CACHE_SIZE";
+
+    /// The same, with what the environment sets in place of its own.
+    pub fn with_env(self) -> Result<Self> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let size = variable(Self::SIZE_ENV).map(|text| text.to_string_lossy().parse::<Size>());
+        let size = size.transpose().map_err(|why| invalid(format!("{}: {why}", Self::SIZE_ENV)))?;
+        Ok(Self {
+            directory: variable(Self::DIRECTORY_ENV).map(PathBuf::from).or(self.directory),
+            size_bytes: size.map(|size| size.0).or(self.size_bytes),
+            ..self
+        })
+    }
+
+    /// The state of the cache, and the counts of all who have used it. It needs no cluster.
+    pub fn status(&self) -> Result<Status> {
+        let cache = Self { size_bytes: None, ..self.clone() }.open()?.ok_or_else(unnamed)?;
+        cache.status().map_err(|error| invalid(describe(cache.folder(), error)))
+    }
+
+    /// Touches no file.
+    pub(crate) fn open(&self) -> Result<Option<Cache>> {
+        let directory = self.directory.as_ref().filter(|_| self.size_bytes != Some(0));
+        let open = |it: &PathBuf| {
+            Cache::new(it.clone(), self.size_bytes).map_err(|why| invalid(describe(it, why)))
+        };
+        directory.map(open).transpose()
+    }
+}
+
+impl Client {
+    /// Makes the cache now, if it is missing, and fails if it is set up wrongly. Reads never fail for
+    /// its sake: they warn through `tracing`, as this does of a faulty disk.
+    pub fn prepare_cache(&self) -> Result<()> {
+        let prepared = self.runtime.run(async |inside| match inside.engine.cached.get() {
+            Some(cached) => Ok(cached.prepare().await),
+            None => Ok(Ok(())),
+        });
+        prepared?.map_err(invalid)
+    }
+
+    /// What the cache has done for this client in this process, if it has one.
+    pub fn cache_counts(&self) -> Result<Option<Counts>> {
+        self.runtime.run(async |inside| Ok(inside.engine.cached.get().map(|it| it.counts())))
+    }
+}
+
+pub(crate) fn describe(directory: &Path, why: impl Display) -> String {
+    format!("the cache in {}: {why}", directory.display())
+}
+
+fn unnamed() -> Error {
+    let env = Settings::DIRECTORY_ENV;
+    invalid(format!(
+        "no cache is in use: pass --cache-dir DIR or set {env}, and give it a size above 0"
+    ))
+}
+
+fn invalid(why: String) -> Error {
+    Error::new(ErrorKind::InvalidInput, why)
+}
