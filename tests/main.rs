@@ -5,6 +5,7 @@
 mod bench;
 mod block;
 mod c_api;
+mod cache;
 mod chaos;
 mod commands;
 mod daemons;

@@ -26,6 +26,11 @@ impl Connection {
         Ok(Client::new(self.config()?.1)?)
     }
 
+    /// A client that reads from the targets, whatever cache the host has.
+    pub(crate) fn uncached_client(&self) -> Result<Client> {
+        Ok(Client::new(self.config()?.1.with_cache(Default::default()))?)
+    }
+
     /// A client that gives up after `timeout`, unless the command line has another.
     pub(crate) fn hasty_client(&self, timeout: Duration) -> Result<Client> {
         Ok(Client::new(self.config()?.1.with_timeout(self.timeout.unwrap_or(timeout)))?)

@@ -116,7 +116,7 @@ impl LayoutCommand {
 /// A path on a mount leads to that mount's cluster, whichever one is named.
 fn find(connection: &Connection, place: Place, to_change: bool) -> Result<(Client, PathBuf)> {
     if place.in_cluster {
-        return Ok((connection.client()?, place.path));
+        return Ok((connection.uncached_client()?, place.path));
     }
     let shown = place.path.display().to_string();
     let hint = "a path in the cluster is written fw:/path";

@@ -5,6 +5,7 @@
 
 mod admin;
 mod bench;
+mod cache;
 mod connect;
 mod copy;
 mod daemon;
@@ -86,6 +87,8 @@ enum Command {
     Stage(stage::StageCommand),
     #[command(subcommand)]
     Scratch(scratch::ScratchCommand),
+    #[command(subcommand)]
+    Cache(cache::CacheCommand),
     Mount(mount::Mount),
     Unmount(mount::Unmount),
     #[command(subcommand)]
@@ -175,6 +178,7 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Du(du) => du.run(&connection.client()?),
         Command::Stage(stage) => stage.run(connection),
         Command::Scratch(scratch) => scratch.run(),
+        Command::Cache(cache) => cache.run(connection),
         Command::Mount(mount) => mount.run(connection),
         Command::Unmount(unmount) => unmount.run(),
         Command::Layout(layout) => layout.run(connection),
@@ -192,7 +196,7 @@ fn run(connection: &Connection, command: Command) -> Result<()> {
         Command::Fsck(fsck) => fsck.run(connection),
         Command::Meta(meta) => meta.run(connection),
         Command::Bench(bench) => bench.run(connection),
-        Command::GpuCheck(check) => check.run(&connection.client()?),
+        Command::GpuCheck(check) => check.run(&connection.uncached_client()?),
         Command::Smart(smart) => smart.run(),
         Command::Completions(completions) => completions.run(Cli::command()),
         Command::Manual(manual) => manual.run(Cli::command()),

@@ -65,7 +65,7 @@ impl Bench {
             settings.hosts == 1 || self.run.is_some(),
             "--hosts needs --run NAME, the same on each host"
         );
-        let client = self.directory.in_cluster.then(|| connection.client()).transpose()?;
+        let client = self.directory.in_cluster.then(|| connection.uncached_client()).transpose()?;
         let side: Box<dyn Side> = match &client {
             Some(client) => Box::new(client.clone()),
             None => Box::new(Local { sync: true }),

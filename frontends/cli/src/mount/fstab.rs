@@ -8,8 +8,17 @@ use anyhow::{Result, bail};
 use flashweave_mount::Flag;
 
 /// Options with a value, which are the command's own under the same name.
-const OWN: [&str; 7] =
-    ["log", "log-format", "metadata-cache", "metrics", "timeout", "transport", "wait"];
+const OWN: [&str; 9] = [
+    "cache-dir",
+    "cache-size",
+    "log",
+    "log-format",
+    "metadata-cache",
+    "metrics",
+    "timeout",
+    "transport",
+    "wait",
+];
 /// Each flag, by the word that sets it and the one that clears it.
 const FLAGS: [(Flag, &str, &str); 7] = [
     (Flag::ReadOnly, "ro", "rw"),

@@ -14,6 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 pub(crate) use self::fstab::translate;
+use crate::cache::CacheOptions;
 use crate::connect::{Connection, parse_time};
 
 const MIN_CACHE: Size = Size(4 << 20);
@@ -36,6 +37,8 @@ pub(crate) struct Mount {
     /// How much memory names, attributes and extents may take: about 500 bytes a file
     #[arg(long, value_name = "SIZE", default_value_t = Size(Options::DEFAULT_CACHE_BYTES as u64))]
     metadata_cache: Size,
+    #[command(flatten)]
+    cache: CacheOptions,
     /// Flags as mount(8) takes them: ro, allow_other, dev, suid, noexec, sync. With write_behind, small
     /// files are made much faster, and those that were closed in its last second are lost if the mount dies
     #[arg(short, long, value_name = "FLAGS", value_delimiter = ',')]
@@ -105,7 +108,13 @@ impl Mount {
             self.metadata_cache.0 >= MIN_CACHE.0,
             "--metadata-cache must be at least {MIN_CACHE}"
         );
-        let (file, mut config) = connection.config()?;
+        let (file, config) = connection.config()?;
+        let (mut config, directory) =
+            (self.cache.apply(config)?, std::path::absolute(&self.directory)?);
+        ensure!(
+            !config.cache().directory.as_ref().is_some_and(|it| it.starts_with(&directory)),
+            "the cache cannot lie within the mount; name a directory on a local disk"
+        );
         let mut options = Options::new(file.canonicalize()?);
         options.cache_bytes = self.metadata_cache.0 as usize;
         options.flags = fstab::flags(&self.options)?;
@@ -114,7 +123,10 @@ impl Mount {
         (options.metrics, options.version) = (self.metrics.map(|it| it.0), crate::VERSION);
         // A cluster that is not there at the start is an error, rather than something to wait for.
         let patient = self.wait.map(|wait| config.clone().with_timeout(wait));
-        Client::new(patient.unwrap_or(config.clone()))?.metadata("/")?;
+        let client = Client::new(patient.unwrap_or(config.clone()))?;
+        client.metadata("/")?;
+        client.prepare_cache()?;
+        drop(client);
         if !connection.has_timeout() {
             config = config.with_timeout(Duration::MAX);
         }

@@ -94,7 +94,7 @@ pub(super) fn serve(connection: &Connection) -> Result<()> {
     ensure!(version == ORDER_VERSION, "this host has another release of flashweave");
     let job: Job =
         serde_json::from_value(job).context("this host has another release of flashweave")?;
-    let client = connection.client()?;
+    let client = connection.uncached_client()?;
     interrupt::catch()?;
 
     let pending = Arc::new(Pending::default());

@@ -135,9 +135,9 @@ impl StageCommand {
         let view = View::new(options.json, job.dry_run);
         let report = match hosts {
             Some(hosts) => hosts::spread(connection, &job, &hosts, &options.ssh, &view)?,
-            None => {
-                flashweave_stage::run(&connection.client()?, &job, |event| view.show(None, event))?
-            }
+            None => flashweave_stage::run(&connection.uncached_client()?, &job, |event| {
+                view.show(None, event)
+            })?,
         };
         view.finish(&report)
     }
