@@ -132,22 +132,25 @@ impl Cache {
         }
         let rows = index.rows(geometry)?;
         let room = Room::find(geometry, index.cursor()?, &rows, piece.footprint_bytes(), now);
-        if bucket.own().live_spot(&rows).is_some()
-            || room.as_ref().is_some_and(|it| it.admits(own_claim))
-        {
+        if bucket.own().live_spot(&rows).is_some() {
             return Ok(Found::Miss(Some(own_claim)));
         }
+        let Some(room) = room else { return Ok(Found::Miss(None)) };
+        let plain = Some(own_claim).filter(|&claim| room.admits(claim));
         // One pass over a piece in small reads is one miss.
-        let Some(room) = room.filter(|_| purpose == Purpose::Read && part.start == 0) else {
-            return Ok(Found::Miss(None));
-        };
-        let (verdict, number) = (room.weigh(bucket.own(), now), bucket.choose(&rows, now));
+        if purpose != Purpose::Read || part.start > 0 {
+            return Ok(Found::Miss(plain));
+        }
+        // Even if there is room: a slab looks free while it is being evicted for stronger claims.
+        let verdict = room.weigh(bucket.own(), now);
         if let Err(ghost) = verdict
+            && (plain.is_none() || bucket.own() != Slot::Empty)
+            && let number = bucket.choose(&rows, now)
             && bucket.slot(number).live_spot(&rows).is_none()
         {
             drop(index.set_slot(geometry, piece.tag(), number, ghost));
         }
-        Ok(Found::Miss(verdict.ok()))
+        Ok(Found::Miss(verdict.ok().or(plain)))
     }
 
     /// Stores all of a piece, and tells whether there was room for it.

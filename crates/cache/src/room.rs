@@ -85,7 +85,7 @@ impl Room {
         claim.0 > self.bar
     }
 
-    /// After one more miss of a piece that it does not admit outright: its claim, or else its new ghost.
+    /// After one more miss of a piece: its claim, or else its new ghost.
     pub(crate) fn weigh(&self, slot: Slot, now: Moment) -> Result<Claim, Slot> {
         match slot {
             Slot::Ghost(first, misses) if self.admits(Claim(first.within(ABANDONED, now))) => {

@@ -180,6 +180,15 @@ fn a_few_live_pieces_keep_no_slab_of_dead_ones() {
 }
 
 #[test]
+fn a_third_miss_keeps_its_claim_while_a_slab_is_being_evicted() {
+    let mut rig = Rig::new(16 * MIB, 1 << 20);
+    rig.hits((0..14).chain([100, 100]));
+    let index = crate::folder::Folder(rig.path("")).index().unwrap().unwrap();
+    index.set_row(0, Default::default()).unwrap();
+    assert!(matches!(rig.read(100, Purpose::Read), Found::Miss(Some(it)) if it != Claim::WEAKEST));
+}
+
+#[test]
 fn small_reads_of_one_piece_are_one_miss() {
     let mut rig = Rig::new(16 * MIB, 1 << 20);
     rig.hits(0..14);
