@@ -22,7 +22,8 @@ use crate::{Client, Error, ErrorKind, Result};
 pub struct Settings {
     /// Where it is. All who name the same directory share it.
     pub directory: Option<PathBuf>,
-    /// How much of the disk it may take. Without this it must be there already, and keeps its size.
+    /// How much of the disk it may take. Without this it must be there already.
+    /// Only [`Client::prepare_cache`] and warming change the size of one that is there.
     pub size_bytes: Option<u64>,
     /// How long a read waits for its disk, before it asks the targets.
     pub timeout: Duration,

@@ -1,18 +1,16 @@
 //! Looking pieces up, and storing them.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use flashweave_config::Size;
 use rustix::fs::OFlags;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
-use crate::folder::Folder;
+use crate::folder::{Folder, Opened};
 use crate::geometry::Geometry;
 use crate::index::{Cursor, Index, Row};
 use crate::room::{self, Room};
@@ -24,8 +22,6 @@ use crate::{Claim, Counts, Error, Moment, Piece};
 pub struct Cache {
     folder: Folder,
     wanted: Option<Geometry>,
-    /// It sets its size once, so that two users who disagree do not keep undoing each other.
-    has_set_size: AtomicBool,
     /// A write beyond this would end the process, by SIGXFSZ.
     max_file_bytes: u64,
 }
@@ -69,12 +65,7 @@ impl Cache {
     pub fn new(folder: PathBuf, size: Option<u64>) -> Result<Self, Error> {
         let wanted = size.map(|size| Geometry::new(size, size).ok_or(Error::Size(Size(size))));
         let max_file_bytes = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
-        Ok(Self {
-            folder: Folder(folder),
-            wanted: wanted.transpose()?,
-            has_set_size: false.into(),
-            max_file_bytes,
-        })
+        Ok(Self { folder: Folder(folder), wanted: wanted.transpose()?, max_file_bytes })
     }
 
     /// Where it is.
@@ -82,9 +73,11 @@ impl Cache {
         &self.folder.0
     }
 
-    /// Makes it, or gives it its size, as any other call would.
+    /// Makes it, or gives it its size. Other calls only make it, so that no passing reader shrinks it.
     pub fn prepare(&self) -> Result<(), Error> {
-        self.open().map(drop)
+        let (index, found) = self.open()?;
+        let wanted = self.wanted.filter(|wanted| wanted.size != found.size);
+        wanted.map_or(Ok(()), |wanted| self.shape(&index, wanted, true).map(drop))
     }
 
     /// Looks for a part of a piece, which must not be empty.
@@ -122,7 +115,7 @@ impl Cache {
                     _ => u64::MAX,
                 };
                 let (used_at, hit_bytes) = room::after_hit(geometry, row, bytes, now);
-                // A disk that takes no more writes may still serve.
+                // A full disk may still serve.
                 drop(index.set_use(spot.slab, used_at, hit_bytes));
                 return Ok(Found::Hit);
             }
@@ -231,7 +224,7 @@ impl Cache {
     }
 
     /// Under the lock.
-    fn slab_to_write(&self, slab: usize, geometry: Geometry) -> Result<File, Error> {
+    fn slab_to_write(&self, slab: usize, geometry: Geometry) -> Result<Opened, Error> {
         match self.folder.slab(slab, OFlags::WRONLY) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 self.folder.renew_slab(slab, geometry.slab_bytes())?;
@@ -283,15 +276,9 @@ impl Cache {
             (None, None) => return Err(Error::Absent),
         };
         let geometry = match (index.geometry()?, self.wanted) {
-            (Some(found), Some(wanted))
-                if found.size == wanted.size || self.has_set_size.load(Relaxed) =>
-            {
-                found
-            }
-            (_, Some(wanted)) => self.shape(&index, wanted)?,
-            (found, None) => found.ok_or(Error::Absent)?,
+            (None, Some(wanted)) => self.shape(&index, wanted, false)?,
+            (found, _) => found.ok_or(Error::Absent)?,
         };
-        self.has_set_size.store(true, Relaxed);
         Ok((index, self.if_allowed(geometry)?))
     }
 
@@ -305,9 +292,12 @@ impl Cache {
     }
 
     /// Gives it a size. The header is written last, so what was cut off is done again.
-    fn shape(&self, index: &Index, wanted: Geometry) -> Result<Geometry, Error> {
+    fn shape(&self, index: &Index, wanted: Geometry, resizes: bool) -> Result<Geometry, Error> {
         let _lock = index.lock()?;
         let found = index.geometry()?;
+        if let Some(found) = found.filter(|_| !resizes) {
+            return Ok(found);
+        }
         let kept = found.and_then(|found| Geometry::new(found.first_size, wanted.size));
         let geometry = self.if_allowed(kept.unwrap_or(wanted))?;
         match found.zip(kept) {

@@ -2,9 +2,11 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
+use std::ops::Deref;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use flashweave_reactor::Withheld;
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 use rustix::io::Errno;
 
@@ -21,12 +23,26 @@ const OTHERS_WRITE: u32 = 0o002;
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(pub(crate) PathBuf);
 
+/// A forked child would keep an evicted slab on the disk, or a dead parent's lock.
+pub(crate) struct Opened {
+    _withheld: Withheld,
+    file: File,
+}
+
+impl Deref for Opened {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.file
+    }
+}
+
 impl Folder {
     /// `None` if there is none.
     pub(crate) fn index(&self) -> Result<Option<Index>, Error> {
         match open(&self.0.join(INDEX), OFlags::RDWR) {
             Ok(file) if file.metadata()?.mode() & OTHERS != 0 => Err(Error::Public),
-            Ok(file) => Ok(Some(Index(file))),
+            Ok(file) => self.check_closed().map(|_| Some(Index(file))),
             Err(Errno::NOENT) => Ok(None),
             Err(errno) => Err(Error::Io(errno.into())),
         }
@@ -45,7 +61,7 @@ impl Folder {
     }
 
     /// It goes round the page cache where it can: the readers' memory has better uses.
-    pub(crate) fn slab(&self, number: usize, access: OFlags) -> io::Result<File> {
+    pub(crate) fn slab(&self, number: usize, access: OFlags) -> io::Result<Opened> {
         let path = self.slab_path(number);
         match open(&path, access | OFlags::DIRECT) {
             Err(Errno::INVAL) => Ok(open(&path, access)?),
@@ -57,7 +73,7 @@ impl Folder {
     pub(crate) fn renew_slab(&self, number: usize, bytes: u64) -> Result<(), Error> {
         let path = self.slab_path(number);
         remove(&path)?;
-        match fallocate(self.create(&path)?, FallocateFlags::empty(), 0, bytes) {
+        match fallocate(&*self.create(&path)?, FallocateFlags::empty(), 0, bytes) {
             Ok(()) | Err(Errno::OPNOTSUPP) => Ok(()),
             Err(errno) => Err(remove(&path).err().unwrap_or(errno.into()).into()),
         }
@@ -78,12 +94,14 @@ impl Folder {
         self.0.join(format!("{SLAB_PREFIX}{number}"))
     }
 
+    /// Anybody could have put files into a folder that all may write in.
+    fn check_closed(&self) -> Result<fs::Metadata, Error> {
+        Some(fs::metadata(&self.0)?).filter(|it| it.mode() & OTHERS_WRITE == 0).ok_or(Error::Public)
+    }
+
     /// What root makes belongs to the folder's owner, so that root's mount and that user's jobs share it.
-    fn create(&self, path: &Path) -> Result<File, Error> {
-        let folder = fs::metadata(&self.0)?;
-        if folder.mode() & OTHERS_WRITE != 0 {
-            return Err(Error::Public);
-        }
+    fn create(&self, path: &Path) -> Result<Opened, Error> {
+        let folder = self.check_closed()?;
         let file =
             open(path, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL).map_err(io::Error::from)?;
         if folder.mode() & SHARED == SHARED {
@@ -91,16 +109,16 @@ impl Folder {
         }
         if rustix::process::geteuid().is_root() && folder.uid() != 0 {
             // A container's root may not give files away, and can still use them itself.
-            drop(fchown(&file, Some(folder.uid()), Some(folder.gid())));
+            drop(fchown(&*file, Some(folder.uid()), Some(folder.gid())));
         }
         Ok(file)
     }
 }
 
-fn open(path: &Path, flags: OFlags) -> Result<File, Errno> {
+fn open(path: &Path, flags: OFlags) -> Result<Opened, Errno> {
     let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
     rustix::io::retry_on_intr(|| rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR))
-        .map(File::from)
+        .map(|fd| Opened { _withheld: Withheld::new(&fd), file: fd.into() })
 }
 
 fn remove(path: &Path) -> io::Result<()> {

@@ -32,7 +32,7 @@ impl Geometry {
         is_valid.then_some(geometry)
     }
 
-    /// They are at most half full.
+    /// At its first size they are at most half full.
     pub(crate) fn buckets(&self) -> u64 {
         2 * self.first_size / MIN_FOOTPRINT_BYTES / BUCKET_SLOTS as u64
     }

@@ -5,7 +5,9 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::folder::Opened;
 use crate::geometry::{Geometry, MAX_SLABS};
 use crate::slot::{BUCKET_BYTES, Bucket, GENERATION_BITS, Slot, Spot, low};
 use crate::{Counts, Error, Moment};
@@ -20,7 +22,7 @@ const ROW_WORDS: usize = 3;
 pub(crate) const BUCKETS_AT: u64 = ROWS_AT + MAX_SLABS * (ROW_WORDS * WORD) as u64;
 const IN_USE: u64 = 1 << 63;
 
-pub(crate) struct Index(pub(crate) File);
+pub(crate) struct Index(pub(crate) Opened);
 
 /// It unlocks outright, since a forked child may have a copy of the descriptor.
 pub(crate) struct Lock<'a>(&'a File);
@@ -51,10 +53,10 @@ impl Row {
         self.is_in_use && self.generation == spot.generation
     }
 
-    /// The row of the slab that replaces this one. A first generation is as good as random, so that
-    /// slots do not come back to life if their rows are lost.
+    /// The row of the slab that replaces this one. Its generation is as good as random, so that
+    /// slots do not come back to life if their rows are lost, or set back by a power cut.
     pub(crate) fn successor(&self, now: Moment) -> Self {
-        let generation = if self.generation == 0 { now.0 } else { self.generation + 1 };
+        let generation = now.0 + u64::from(low(now.0, GENERATION_BITS) == self.generation);
         Self {
             is_in_use: true,
             generation: low(generation, GENERATION_BITS),
@@ -92,18 +94,23 @@ impl Index {
         self.write_sealed(0, &[MAGIC, VERSION, geometry.first_size, geometry.size])
     }
 
+    /// After a power cut, slots may name spots beyond it. So no slab is filled on after a reboot.
     pub(crate) fn cursor(&self) -> io::Result<Cursor> {
-        let [slab, filled_bytes, bar, disk_full_at] =
+        let [slab, filled_bytes, bar, disk_full_at, set_in] =
             self.read_sealed(CURSOR_AT)?.unwrap_or_default();
-        let slab = (slab as usize).checked_sub(1);
+        let slab = (slab as usize).checked_sub(1).filter(|_| set_in == boot());
         Ok(Cursor { slab, filled_bytes, bar: Moment(bar), disk_full_at: Moment(disk_full_at) })
     }
 
     pub(crate) fn set_cursor(&self, cursor: Cursor) -> io::Result<()> {
+        self.set_cursor_in(boot(), cursor)
+    }
+
+    pub(crate) fn set_cursor_in(&self, boot: u64, cursor: Cursor) -> io::Result<()> {
         let slab = cursor.slab.map_or(0, |slab| slab as u64 + 1);
         self.write_sealed(
             CURSOR_AT,
-            &[slab, cursor.filled_bytes, cursor.bar.0, cursor.disk_full_at.0],
+            &[slab, cursor.filled_bytes, cursor.bar.0, cursor.disk_full_at.0, boot],
         )
     }
 
@@ -187,6 +194,16 @@ impl Drop for Lock<'_> {
     fn drop(&mut self) {
         drop(self.0.unlock());
     }
+}
+
+/// Tells this boot of the host from others. It takes no lock, which a fork could leave taken.
+fn boot() -> u64 {
+    static BOOT: AtomicU64 = AtomicU64::new(0);
+    if BOOT.load(Relaxed) == 0 {
+        let id = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        BOOT.store(u64::from(crc_fast::crc32_iscsi(&id)) + 1, Relaxed);
+    }
+    BOOT.load(Relaxed)
 }
 
 fn row_at(slab: usize) -> u64 {

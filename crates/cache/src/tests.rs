@@ -259,6 +259,17 @@ fn no_damage_to_the_index_gives_wrong_bytes_breaks_the_bound_or_lasts() {
 }
 
 #[test]
+fn a_cursor_that_a_power_cut_has_set_back_gives_no_spot_out_twice() {
+    let mut rig = Rig::new(32 * MIB, 1 << 20);
+    rig.hits(0..2);
+    let index = crate::folder::Folder(rig.path("")).index().unwrap().unwrap();
+    let earlier = index.cursor().unwrap();
+    rig.hits(2..5);
+    index.set_cursor_in(0, earlier).unwrap();
+    assert_eq!([(); 2].map(|()| rig.hits(0..8)), [5, 8]);
+}
+
+#[test]
 fn a_new_size_keeps_what_fits_unless_it_is_very_different() {
     let mut rig = Rig::new(32 * MIB, 1 << 20);
     rig.hits(0..28);
@@ -269,7 +280,7 @@ fn a_new_size_keeps_what_fits_unless_it_is_very_different() {
     assert_eq!(rig.hits(0..56), 14);
     let earlier = std::mem::replace(&mut rig.cache, Cache::new(PathBuf::new(), None).unwrap());
     rig.resize(1024 * MIB);
-    earlier.prepare().unwrap();
+    earlier.count(Default::default()).unwrap();
     let status = earlier.status().unwrap();
     assert_eq!((status.size_bytes, status.used_bytes), (1024 * MIB, 0));
     assert!(rig.disk_bytes() < MIB);
@@ -315,6 +326,10 @@ fn its_files_are_private_unless_the_folder_is_a_groups() {
         assert_eq!(modes(&rig)[1..], [files; 2]);
     }
     fs::set_permissions(rig.path("flashweave.index"), fs::Permissions::from_mode(0o666)).unwrap();
+    assert!(matches!(rig.cache.prepare(), Err(Error::Public)));
+    remake(&rig, 0o700);
+    rig.hits([1]);
+    fs::set_permissions(rig.path(""), fs::Permissions::from_mode(0o1777)).unwrap();
     assert!(matches!(rig.cache.prepare(), Err(Error::Public)));
     remake(&rig, 0o1777);
     assert!(matches!(rig.cache.prepare(), Err(Error::Public)));

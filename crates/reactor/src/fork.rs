@@ -128,10 +128,11 @@ impl<T> Drop for PerProcess<T> {
 }
 
 /// Keeps a descriptor from forked children. It must be dropped before the descriptor is closed.
-pub(crate) struct Withheld(RawFd);
+pub struct Withheld(RawFd);
 
 impl Withheld {
-    pub(crate) fn new(fd: &impl AsRawFd) -> Self {
+    /// From now on.
+    pub fn new(fd: &impl AsRawFd) -> Self {
         watch();
         withheld().insert(fd.as_raw_fd());
         Self(fd.as_raw_fd())

@@ -23,7 +23,7 @@ mod turnstile;
 pub use async_executor::Task;
 pub use buffer::{Buffer, Pool, PrivatePool};
 pub use disk::{Completion, Completions, Disk, DiskOp, DiskRequest};
-pub use fork::{PerProcess, Process};
+pub use fork::{PerProcess, Process, Withheld};
 pub use handle::{BusyTime, Handle, Platform, Scheduler};
 pub use lobby::{Lobby, Seat};
 pub use memory::MemoryDisk;

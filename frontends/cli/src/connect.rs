@@ -36,9 +36,9 @@ impl Connection {
         Ok(Client::new(self.config()?.1.with_timeout(self.timeout.unwrap_or(timeout)))?)
     }
 
-    /// A client of another cluster than the one that is named.
+    /// A client of another cluster than the one that is named, with no cache.
     pub(crate) fn client_of(&self, cluster_file: &Path) -> Result<Client> {
-        Ok(Client::new(self.load(cluster_file)?)?)
+        Ok(Client::new(self.load(cluster_file)?.with_cache(Default::default()))?)
     }
 
     /// The cluster file, if one is named.

@@ -96,7 +96,7 @@ impl Cached {
         match stored.await {
             Some(true) => self.count(|it| it.stored_bytes += piece.whole().len() as u64),
             Some(false) => self.is_full.set(true),
-            None => {}
+            None => self.count(|it| it.skipped_bytes += piece.whole().len() as u64),
         }
     }
 }

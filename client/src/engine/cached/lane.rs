@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use flashweave_reactor::Handle;
@@ -20,7 +20,7 @@ const REST: Duration = Duration::from_secs(2);
 pub(super) enum Lapse {
     /// It took too long. It keeps what it owns until it ends.
     Stalled,
-    /// An earlier job that took too long has yet to end.
+    /// It was not begun: the disk is far behind, or a job that took too long has yet to end.
     Blocked,
     NoThread(io::Error),
 }
@@ -30,6 +30,8 @@ pub(super) struct Lane {
     queue: Arc<Queue>,
     max_threads: usize,
     patience: Duration,
+    /// Its jobs wait for their turn as long as the disk answers.
+    never_skips: bool,
     health: Rc<Health>,
 }
 
@@ -55,9 +57,14 @@ struct State {
 
 impl Lane {
     /// Threads start when they are needed.
-    pub(super) fn new(handle: &Handle, max_threads: usize, patience: Duration) -> Self {
+    pub(super) fn new(
+        handle: &Handle,
+        max_threads: usize,
+        patience: Duration,
+        never_skips: bool,
+    ) -> Self {
         let (queue, health) = Default::default();
-        Self { handle: handle.clone(), queue, max_threads, patience, health }
+        Self { handle: handle.clone(), queue, max_threads, patience, never_skips, health }
     }
 
     /// Whether the disk should be given work that can be done without.
@@ -82,14 +89,26 @@ impl Lane {
             return Err(Lapse::Blocked);
         }
         let (sender, mut outcome) = oneshot::channel();
+        let begun_at = Arc::new(OnceLock::new());
+        let begin = begun_at.clone();
         let unless_given_up = move || {
             if !sender.is_canceled() {
+                begin.get_or_init(Instant::now);
                 drop(sender.send(job()));
             }
         };
         self.push(Box::new(unless_given_up)).map_err(Lapse::NoThread)?;
-        if let Some(outcome) = self.handle.timeout(self.patience, &mut outcome).await {
-            return outcome.map_err(|_| Lapse::NoThread(io::Error::other("it has panicked")));
+        let mut left = self.patience;
+        while !left.is_zero() {
+            if let Some(outcome) = self.handle.timeout(left, &mut outcome).await {
+                return outcome.map_err(|_| Lapse::NoThread(io::Error::other("it has panicked")));
+            }
+            // Time in the queue is no stall.
+            match begun_at.get() {
+                Some(at) => left = self.patience.saturating_sub(at.elapsed()),
+                None if self.never_skips && !self.is_blocked() => {}
+                None => return Err(Lapse::Blocked),
+            }
         }
         let (health, handle) = (self.health.clone(), self.handle.clone());
         health.overdue_jobs.update(|jobs| jobs + 1);

@@ -51,8 +51,8 @@ impl Engine {
                 purpose,
                 patience,
                 buffers: self.buffers.clone(),
-                reads: Lane::new(&self.handle, READ_THREADS, patience),
-                writes: Lane::new(&self.handle, WRITE_THREADS, patience),
+                reads: Lane::new(&self.handle, READ_THREADS, patience, purpose != Purpose::Read),
+                writes: Lane::new(&self.handle, WRITE_THREADS, patience, purpose != Purpose::Read),
                 fills: Rc::default(),
                 chores: Chores::new(&self.handle),
                 tally: Tally::default(),
@@ -119,8 +119,8 @@ impl Cached {
                     to.copy_from_slice(&data[part]);
                     return Ok(());
                 }
-                // The damage may lie in what was not asked for.
-                Err(error) if !error.unreachable && part != piece.whole() => {}
+                // The damage, or the target that is down, may have only what was not asked for.
+                Err(_) if part != piece.whole() => {}
                 Err(error) => return Err(error),
             }
         }

@@ -85,7 +85,7 @@ impl Cached {
         // A call that has stalled still ends some time, and must not be made again.
         let is_blocked = self.writes.is_blocked();
         let is_added = self.call(&self.writes, move |cache| Ok(cache.count(more).is_ok())).await;
-        if is_added.unwrap_or(!is_blocked) {
+        if is_added.unwrap_or(!is_blocked && self.writes.is_blocked()) {
             *shared = counts;
         }
     }
