@@ -268,6 +268,9 @@ fn results_that_cannot_be_staged_out_are_kept_and_outlast_a_crash_of_all_hosts()
     fails(&mut rack.scratch("stop"), &["cannot stage fw:/out", "the scratch is kept", "--discard"]);
     rack.on("gpu03", r#"diff -r "$lab/-set" "$mnt/out""#);
 
+    rack.on("gpu01", r#"rm "$lab/saved"; ln -s "$mnt/out" "$lab/saved""#);
+    fails(&mut rack.scratch("stop"), &["would be deleted with it", "the scratch is kept"]);
+
     HOSTS.into_iter().for_each(|host| rack.crash(host));
     fs::remove_file(lab.path("saved")).unwrap();
     lab.write("gpu02.down", "");

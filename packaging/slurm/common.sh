@@ -3,7 +3,7 @@
 #
 # Root only opens the SSH connections. Whatever the job's user has chosen or can change (the plan, the
 # folders, the report) is opened as that user.
-export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 DIRS=() START_OPTIONS=() MOUNT='' CACHE_SIZE='' SSH='ssh -o BatchMode=yes' TIME_LIMIT=3600 DRAIN_IF_LEFT=no
 # shellcheck source=packaging/etc/slurm
 [[ ! -e /etc/default/flashweave-slurm ]] || . /etc/default/flashweave-slurm
@@ -22,14 +22,29 @@ find_place() {
     place=${place:-0}
 }
 
+is_cancelled() { [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%A %T') =~ (^|$'\n')$SLURM_JOB_ID\ (COMPLETING|CANCELLED) ]]; }
+
 # scratch start|stop OPTION...
 scratch() {
     timeout --kill-after=10 "$TIME_LIMIT" flashweave scratch "$1" --via=ssh --ssh="$SSH" \
-        --user="$SLURM_JOB_USER" --name="$SLURM_JOB_ID" "${DIRS[@]/#/--dir=}" "${@:2}" 2>&1 </dev/null
+        --user="$SLURM_JOB_USER" --name="$SLURM_JOB_ID" "${DIRS[@]/#/--dir=}" "${@:2}" 2>&1 </dev/null &
+    local pid=$! fifths=0
+    # Slurm lets a prolog run on when its job is cancelled.
+    while [[ $1 == start ]] && kill -0 $pid 2>/dev/null; do
+        sleep 0.2
+        if ((++fifths % 25 == 0)) && is_cancelled; then
+            kill $pid
+            break
+        fi
+    done
+    wait $pid
     local status=$?
     ((status != 124)) || echo "It was cut off after $TIME_LIMIT s, which is this site's limit."
     return $status
 }
+
+# The user can shape what a command has said, so it must not pass for the script's own words.
+quoted() { echo "> ${1//$'\n'/$'\n'> }"; }
 
 # Slurm keeps nothing that these scripts print. So the user is told in a file, and the site in syslog.
 report() {

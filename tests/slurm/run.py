@@ -74,13 +74,9 @@ def a_user_starts_and_stops_it_over_ssh(site):
 
 
 def the_prolog_stages_in_and_the_epilog_stages_out(site):
-    has_cache = "--cache-size" in run("flashweave", "mount", "--help")
-    if has_cache:
-        configure("CACHE_SIZE=64MiB\n")
-    else:
-        print("SKIPPED warming the cache: this build has none")
+    configure("CACHE_SIZE=64MiB\n")
     cached = f"srun bash -ec '(($(du -sk {DRIVE}/flashweave-*/cache | cut -f1) > 1000))'"
-    job = submit((cached if has_cache else "") + TRAIN, WITH_PLAN)
+    job = submit(cached + TRAIN, WITH_PLAN)
     assert finish(job) == "COMPLETED"
     assert_saved(job)
     assert not Path("/ran").exists() and not (HOME / "ran").exists()
@@ -108,6 +104,28 @@ def a_plan_that_only_root_may_read_cancels_the_job_and_drains_no_node(site):
     assert "Permission denied" in report(job) and not (HOME / "started").exists()
 
 
+def one_task_of_an_array_whose_start_fails_is_cancelled_alone(site):
+    # The last task has the array's own number.
+    configure("[[ $(squeue -hj $SLURM_JOB_ID -o '%A %K') != *\"$SLURM_JOB_ID 2\"* ]] || SSH=false\n")
+    options = "--comment=flashweave-scratch", "--array=1-2", "--nodes=1"
+    job = submit("sleep 8; touch task-$SLURM_ARRAY_TASK_ID", *options)
+    assert sorted(finish(job).split()) == ["CANCELLED", "COMPLETED"]
+    assert [it.name for it in HOME.glob("task-*")] == ["task-1"]
+
+
+def a_job_that_is_cancelled_while_it_stages_in_lets_its_nodes_go(site):
+    (HOME / "slow.toml").write_text('[[in]]\nfrom = "s3://bucket/set"\nto = "fw:/set"\n')
+    keys = f"sh -c 'touch {HOME}/staging; while kill -0 $PPID; do sleep 1; done'"
+    config = f"[default]\nendpoint_url = http://127.0.0.1:9\ncredential_process = exec {keys}\n"
+    (HOME / ".aws").mkdir()
+    (HOME / ".aws/config").write_text(config)
+    job = submit("touch started", "--comment=flashweave-scratch=slow.toml")
+    wait_for("the stage-in", (HOME / "staging").exists)
+    run("scancel", job)
+    assert finish(job) == "CANCELLED"
+    assert not (HOME / f"flashweave-scratch-{job}.log").exists()
+
+
 def results_that_cannot_be_staged_out_are_kept_and_reported(site):
     configure("DRAIN_IF_LEFT=yes\n")
     job = submit(TRAIN + "chmod -w ~/saved", WITH_PLAN)
@@ -126,7 +144,8 @@ def a_job_starts_and_stops_it_with_srun(site):
     # Without the epilog's help.
     configure("DIRS=()\n")
     start = f"flashweave scratch start {DRIVE}/scratch-$SLURM_JOB_ID --dir {DRIVE} --plan ~/it*"
-    job = submit(f"export SLURM_LABELIO=1\n{start}{TRAIN}flashweave scratch stop --dir {DRIVE}")
+    warned = f"{start}\nscancel --signal=USR1 $SLURM_JOB_ID; sleep 2"
+    job = submit(f"export SLURM_LABELIO=1\n{warned}{TRAIN}flashweave scratch stop --dir {DRIVE}")
     assert finish(job) == "COMPLETED"
     assert_saved(job)
 
@@ -162,6 +181,8 @@ CHECKS = [
     a_job_that_does_not_ask_gets_none,
     a_checkpoint_that_one_rank_writes_as_it_is_cancelled_is_saved,
     a_plan_that_only_root_may_read_cancels_the_job_and_drains_no_node,
+    one_task_of_an_array_whose_start_fails_is_cancelled_alone,
+    a_job_that_is_cancelled_while_it_stages_in_lets_its_nodes_go,
     results_that_cannot_be_staged_out_are_kept_and_reported,
     a_job_starts_and_stops_it_with_srun,
     one_that_a_job_does_not_stop_is_left_to_the_epilog,

@@ -67,6 +67,11 @@ impl Record {
         Ok(Self { version: Version::default(), cluster, hosts, folders, mount, makes_mount })
     }
 
+    /// What goes away with the scratch.
+    pub(super) fn doomed(&self) -> Vec<&Path> {
+        self.folders.iter().chain([&self.mount]).map(PathBuf::as_path).collect()
+    }
+
     /// The size of the drive in each folder. Drives are sparse, so nothing else would notice too little room.
     pub(super) fn drive_sizes(&self, size: Option<Size>, cache: Option<Size>) -> Result<Vec<Size>> {
         let dirs = Vec::from_iter(self.folders.iter().filter_map(|folder| folder.parent()));

@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Seek};
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -187,8 +186,7 @@ impl Host {
     fn claim(&mut self, wish: Wish) -> Result<Claimed> {
         let record = Record::new(&wish)?;
         let sizes = record.drive_sizes(wish.size, wish.cache_size)?;
-        let doomed: Vec<&Path> =
-            record.folders.iter().chain([&record.mount]).map(PathBuf::as_path).collect();
+        let doomed = record.doomed();
         let plan = wish.plan.as_ref().map(|file| Plan::load(file, &wish.site.name, &doomed));
         let plan = plan.transpose()?.unwrap_or_default();
         let ip = address::own(&wish.hosts, wish.index, wish.network)?;
@@ -226,7 +224,12 @@ fn stage(
     for transfer in transfers {
         let mut command = scratch.command()?;
         command.args(["stage", direction, "--json", &format!("--share={index}/{count}")]);
-        let said = line.run(command.args(transfer.arguments()).envs(aws.iter().cloned()));
+        let checked = match direction {
+            "out" => transfer.check_destination(&scratch.folder.record.doomed()),
+            _ => Ok(()),
+        };
+        command.args(transfer.arguments()).envs(aws.iter().cloned());
+        let said = checked.and_then(|()| line.run(&mut command));
         let report = said.and_then(|said| Ok(serde_json::from_str::<Report>(&said)?));
         let named = || format!("cannot stage {} to {}", transfer.from, transfer.to);
         // The other results may well be saved.

@@ -17,6 +17,12 @@ use crate::{remote, stage};
 const MAX_HOSTS: usize = 256;
 const MAX_WAIT: Duration = Duration::from_secs(24 * 3600);
 
+/// Slurm sends a job's warning signal to all of its steps, just when the ranks are to save their work.
+const IGNORE_WARNINGS: &str = r#"trap '' USR1 USR2; exec "$@""#;
+/// What root's login exports is not for the user.
+const FORGET_ENVIRONMENT: &str =
+    r#"exec env -i "PATH=$PATH" "SSH_CONNECTION=$SSH_CONNECTION" "$@""#;
+
 /// They would put a label on each answer, echo the keys, redirect a pipe, or ask for more than one task.
 const SRUN_VARIABLES: [&str; 9] = [
     "SLURM_LABELIO",
@@ -103,8 +109,13 @@ impl Launch {
 
     /// What runs `scratch host` there.
     pub(super) fn command(&self, host: &str) -> Result<Command> {
-        let as_user = self.user.iter().flat_map(|user| ["runuser", "--user", user, "--"]);
-        let mut words = Vec::from_iter(as_user.map(OsString::from));
+        let through_shell = |script| ["sh", "-c", script, "sh"];
+        let shielded = self.uses_srun().then(|| through_shell(IGNORE_WARNINGS));
+        let as_user = self.user.iter().flat_map(|user| {
+            through_shell(FORGET_ENVIRONMENT).into_iter().chain(["runuser", "--user", user, "--"])
+        });
+        let mut words =
+            Vec::from_iter(shielded.into_iter().flatten().chain(as_user).map(OsString::from));
         words.extend(remote::own_words()?);
         words.extend(["scratch".into(), "host".into()]);
         if !self.uses_srun() {

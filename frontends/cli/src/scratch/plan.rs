@@ -62,6 +62,14 @@ impl Plan {
 }
 
 impl Transfer {
+    /// Of a result, again at the end: a symlink may lead into the scratch by then.
+    pub(super) fn check_destination(&self, doomed: &[&Path]) -> Result<()> {
+        match parse_outside(self.to.as_str().into())? {
+            Outside::Folder(folder) => check_destination(&folder, doomed),
+            _ => Ok(()),
+        }
+    }
+
     /// For `stage in` or `stage out`.
     pub(super) fn arguments(&self) -> impl Iterator<Item = String> {
         let include = self.include.iter().map(|pattern| format!("--include={pattern}"));

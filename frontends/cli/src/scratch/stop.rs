@@ -52,7 +52,12 @@ impl Stop {
         let stopped = outcome?;
         self.report(&site, &stopped)?;
         let left = Vec::from_iter(stopped.left).join(", ");
-        ensure!(left.is_empty(), "it may be left on {left}; run this again for them");
+        let how = if stopped.staged.is_some() {
+            ", with --discard, since the results are saved"
+        } else {
+            ""
+        };
+        ensure!(left.is_empty(), "it may be left on {left}; run this again for them{how}");
         Ok(())
     }
 
