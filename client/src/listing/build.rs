@@ -14,7 +14,7 @@ use flashweave_proto::{
 use futures_util::future::try_join_all;
 use prost::Message;
 
-use super::{BlobNumbers, MAGIC, VERSION};
+use super::{MAGIC, VERSION};
 use crate::batch::together;
 use crate::engine::Engine;
 use crate::runtime::location;
@@ -168,21 +168,17 @@ impl<W: Write> Writer<W> {
             file.size = Some(entry.inode.size);
             blobs.clear();
         }
-        let numbers = BlobNumbers { numbers: blobs.iter().map(|(.., number)| *number).collect() };
-        for (segment, place, _) in blobs {
+        for (segment, place, number) in blobs {
             file.blobs.push(ListingBlob {
                 segment_at: self.segment(segment)?,
                 offset: place.offset,
                 length: place.length,
                 crc: place.crc,
                 paged: place.paged.then_some(true),
+                number: Some(number),
             });
         }
-        // Messages that are joined are one message.
-        let (at, fields) = (self.len, [file.encode_to_vec(), numbers.encode_to_vec()].concat());
-        let mut length = Vec::new();
-        prost::encode_length_delimiter(fields.len(), &mut length)?;
-        self.put(&length).and_then(|()| self.put(&fields)).map(|()| at)
+        self.record(&file)
     }
 
     fn segment(&mut self, segment: &Segment) -> io::Result<u64> {

@@ -31,13 +31,6 @@ const WORD: usize = size_of::<u64>();
 const HEADER_BYTES: usize = 2 * WORD;
 const TRAILER_BYTES: usize = 3 * WORD;
 
-/// One more field of a file's record, which the read cache needs. Older listings lack it.
-#[derive(Message)]
-struct BlobNumbers {
-    #[prost(uint64, repeated, tag = "15")]
-    numbers: Vec<u64>,
-}
-
 /// What [`Client::write_listing`](crate::Client::write_listing) wrote, read where it lies.
 ///
 /// A file takes about 40 bytes and its name. Directories are in the order of their paths, and the
@@ -124,8 +117,7 @@ impl<B: AsRef<[u8]>> Listing<B> {
             return Err(Error::new(ErrorKind::InvalidInput, why));
         }
         let (all, rows) = (self.bytes.as_ref(), self.directory_rows());
-        let at = word(all, self.files.start + number * WORD);
-        let file: ListingFile = record(all, at)?;
+        let file: ListingFile = record(all, word(all, self.files.start + number * WORD))?;
         let up_to_its_own = &rows[..rows.partition_point(|row| first_file(row) <= number)];
         let mut path =
             self.root.join(self.directory_path(up_to_its_own.last().ok_or_else(damaged)?)?);
@@ -134,7 +126,6 @@ impl<B: AsRef<[u8]>> Listing<B> {
             return Ok(Located { path, size, map: None });
         }
         let mut map = FileMap { end: u64::MAX, ..FileMap::default() };
-        let mut numbers = record::<BlobNumbers>(all, at)?.numbers.into_iter();
         for blob in file.blobs {
             if blob.length as usize > MAX_BLOB_BYTES || blob.offset > MAX_FILE_BYTES {
                 return Err(damaged());
@@ -143,7 +134,7 @@ impl<B: AsRef<[u8]>> Listing<B> {
             let (offset, length, crc, paged) = (blob.offset, blob.length, blob.crc, blob.paged());
             map.extents.push(MappedExtent {
                 offset: map.inode.size,
-                extent: Extent { length, blob: numbers.next().unwrap_or(0).into(), blob_offset: 0 },
+                extent: Extent { length, blob: blob.number().into(), blob_offset: 0 },
                 place: BlobPlace { segment: segment.id, offset, length, crc, paged },
             });
             map.inode.size += u64::from(length);
