@@ -106,7 +106,9 @@ def a_plan_that_only_root_may_read_cancels_the_job_and_drains_no_node(site):
 
 def one_task_of_an_array_whose_start_fails_is_cancelled_alone(site):
     # The last task has the array's own number.
-    configure("[[ $(squeue -hj $SLURM_JOB_ID -o '%A %K') != *\"$SLURM_JOB_ID 2\"* ]] || SSH=false\n")
+    configure(
+        "[[ $(squeue -hj $SLURM_JOB_ID -o '%A %K') != *\"$SLURM_JOB_ID 2\"* ]] || SSH=false\n"
+    )
     options = "--comment=flashweave-scratch", "--array=1-2", "--nodes=1"
     job = submit("sleep 8; touch task-$SLURM_ARRAY_TASK_ID", *options)
     assert sorted(finish(job).split()) == ["CANCELLED", "COMPLETED"]
