@@ -12,9 +12,10 @@ use serde::Serialize;
 
 use crate::folder::{Folder, Opened};
 use crate::geometry::Geometry;
-use crate::index::{Cursor, Index, Row};
+use crate::index::{Cursor, Index};
 use crate::room::{self, Room};
-use crate::slot::{Slot, Spot};
+use crate::row::{Row, Spot};
+use crate::slot::Slot;
 use crate::{Claim, Counts, Error, Moment, Piece};
 
 /// One user's way to a cache. Any thread may call it. Each `scratch` must start on a page.
@@ -193,7 +194,7 @@ impl Cache {
     /// It changes nothing, and waits for no lock.
     pub fn status(&self) -> Result<Status, Error> {
         const TRIES: usize = 8;
-        let index = self.folder.index()?.ok_or(Error::Absent)?;
+        let index = Index(self.folder.index()?.ok_or(Error::Absent)?);
         let geometry = index.geometry()?.ok_or(Error::Absent)?;
         let (rows, cursor) = (index.rows(geometry)?, index.cursor()?);
         let filled = |slab| match cursor.slab == Some(slab) {
@@ -271,8 +272,8 @@ impl Cache {
 
     fn open(&self) -> Result<(Index, Geometry), Error> {
         let index = match (self.folder.index()?, self.wanted) {
-            (Some(index), _) => index,
-            (None, Some(_)) => self.folder.make_index()?,
+            (Some(file), _) => Index(file),
+            (None, Some(_)) => Index(self.folder.make_index()?),
             (None, None) => return Err(Error::Absent),
         };
         let geometry = match (index.geometry()?, self.wanted) {

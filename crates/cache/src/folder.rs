@@ -11,7 +11,6 @@ use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 use rustix::io::Errno;
 
 use crate::Error;
-use crate::index::Index;
 
 const INDEX: &str = "flashweave.index";
 const SLAB_PREFIX: &str = "flashweave.slab.";
@@ -39,24 +38,24 @@ impl Deref for Opened {
 
 impl Folder {
     /// `None` if there is none.
-    pub(crate) fn index(&self) -> Result<Option<Index>, Error> {
+    pub(crate) fn index(&self) -> Result<Option<Opened>, Error> {
         match open(&self.0.join(INDEX), OFlags::RDWR) {
             Ok(file) if file.metadata()?.mode() & OTHERS != 0 => Err(Error::Public),
-            Ok(file) => self.check_closed().map(|_| Some(Index(file))),
+            Ok(file) => self.check_closed().map(|_| Some(file)),
             Err(Errno::NOENT) => Ok(None),
             Err(errno) => Err(Error::Io(errno.into())),
         }
     }
 
     /// Makes the folder and an empty index, as far as they are missing.
-    pub(crate) fn make_index(&self) -> Result<Index, Error> {
+    pub(crate) fn make_index(&self) -> Result<Opened, Error> {
         self.0.parent().map(fs::create_dir_all).transpose()?;
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         match self.create(&self.0.join(INDEX)) {
             Err(Error::Io(error)) if error.kind() == io::ErrorKind::AlreadyExists => {
                 self.index()?.ok_or(Error::Io(error))
             }
-            created => created.map(Index),
+            created => created,
         }
     }
 

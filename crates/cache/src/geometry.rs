@@ -3,8 +3,8 @@
 use flashweave_config::Size;
 use flashweave_proto::limits::BLOCK_BYTES;
 
-use crate::index::BUCKETS_AT;
 use crate::piece::MIN_FOOTPRINT_BYTES;
+use crate::row::ROW_WORDS;
 use crate::slot::{BUCKET_BYTES, BUCKET_SLOTS};
 
 pub(crate) const MIN_SIZE: Size = Size(16 << 20);
@@ -15,6 +15,8 @@ const MAX_FIRST_SLABS: u64 = 1024;
 pub(crate) const MAX_SLABS: u64 = STRETCH * MAX_FIRST_SLABS;
 /// Less would leave too much of each slab's end unused.
 const GOOD_SLAB_BYTES: u64 = 8 << 20;
+pub(crate) const ROWS_AT: u64 = 4096;
+pub(crate) const BUCKETS_AT: u64 = ROWS_AT + MAX_SLABS * size_of::<[u64; ROW_WORDS]>() as u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {

@@ -8,8 +8,9 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::folder::Opened;
-use crate::geometry::{Geometry, MAX_SLABS};
-use crate::slot::{BUCKET_BYTES, Bucket, GENERATION_BITS, Slot, Spot, low};
+use crate::geometry::{BUCKETS_AT, Geometry, ROWS_AT};
+use crate::row::{ROW_WORDS, Row};
+use crate::slot::{BUCKET_BYTES, Bucket, Slot};
 use crate::{Counts, Error, Moment};
 
 pub(crate) const VERSION: u64 = 1;
@@ -17,10 +18,6 @@ const MAGIC: u64 = u64::from_le_bytes(*b"FWRCACHE");
 const WORD: usize = size_of::<u64>();
 const CURSOR_AT: u64 = 512;
 const COUNTS_AT: u64 = 1024;
-const ROWS_AT: u64 = 4096;
-const ROW_WORDS: usize = 3;
-pub(crate) const BUCKETS_AT: u64 = ROWS_AT + MAX_SLABS * (ROW_WORDS * WORD) as u64;
-const IN_USE: u64 = 1 << 63;
 
 pub(crate) struct Index(pub(crate) Opened);
 
@@ -36,39 +33,6 @@ pub(crate) struct Cursor {
     pub(crate) bar: Moment,
     /// When the disk last had no room for another slab.
     pub(crate) disk_full_at: Moment,
-}
-
-/// One slab.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Row {
-    pub(crate) is_in_use: bool,
-    pub(crate) generation: u64,
-    pub(crate) used_at: Moment,
-    /// Its hits since then.
-    pub(crate) hit_bytes: u64,
-}
-
-impl Row {
-    pub(crate) fn holds(&self, spot: Spot) -> bool {
-        self.is_in_use && self.generation == spot.generation
-    }
-
-    /// The row of the slab that replaces this one. Its generation is as good as random, so that
-    /// slots do not come back to life if their rows are lost, or set back by a power cut.
-    pub(crate) fn successor(&self, now: Moment) -> Self {
-        let generation = now.0 + u64::from(low(now.0, GENERATION_BITS) == self.generation);
-        Self {
-            is_in_use: true,
-            generation: low(generation, GENERATION_BITS),
-            used_at: now,
-            hit_bytes: 0,
-        }
-    }
-
-    fn decode([state, used_at, hit_bytes]: [u64; ROW_WORDS]) -> Self {
-        let (is_in_use, generation) = (state & IN_USE != 0, low(state, GENERATION_BITS));
-        Self { is_in_use, generation, used_at: Moment(used_at), hit_bytes }
-    }
 }
 
 impl Index {
@@ -134,8 +98,7 @@ impl Index {
     }
 
     pub(crate) fn set_row(&self, slab: usize, row: Row) -> io::Result<()> {
-        let state = row.generation | if row.is_in_use { IN_USE } else { 0 };
-        self.write_words(row_at(slab), &[state, row.used_at.0, row.hit_bytes])
+        self.write_words(row_at(slab), &row.encode())
     }
 
     /// It leaves the generation alone, and so needs no lock.

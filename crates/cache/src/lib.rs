@@ -16,6 +16,7 @@ mod geometry;
 mod index;
 mod piece;
 mod room;
+mod row;
 mod slot;
 #[cfg(test)]
 mod tests;

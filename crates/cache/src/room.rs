@@ -8,7 +8,8 @@
 use std::time::{Duration, SystemTime};
 
 use crate::geometry::Geometry;
-use crate::index::{Cursor, Row};
+use crate::index::Cursor;
+use crate::row::Row;
 use crate::slot::Slot;
 
 const MISSES_TO_ENTER: u64 = 3;

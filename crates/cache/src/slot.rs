@@ -3,23 +3,14 @@
 use flashweave_proto::limits::BLOCK_BYTES;
 
 use crate::Moment;
-use crate::index::Row;
+use crate::row::{GENERATION_BITS, Row, Spot, low};
 
 pub(crate) const BUCKET_SLOTS: usize = 32;
 pub(crate) const BUCKET_BYTES: usize = BUCKET_SLOTS * size_of::<[u64; 2]>();
-pub(crate) const GENERATION_BITS: u32 = 24;
 const SLAB_BITS: u32 = 12;
 const BLOCK_BITS: u32 = 26;
 const KIND_SHIFT: u32 = GENERATION_BITS + SLAB_BITS + BLOCK_BITS;
 const TIME_BITS: u32 = 56;
-
-/// Where a piece lies, for as long as its slab has that generation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Spot {
-    pub(crate) slab: usize,
-    pub(crate) generation: u64,
-    pub(crate) offset: u64,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
@@ -105,8 +96,4 @@ impl Bucket {
 
 fn mix(value: u64) -> u64 {
     value.wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
-
-pub(crate) fn low(value: u64, bits: u32) -> u64 {
-    value & ((1 << bits) - 1)
 }

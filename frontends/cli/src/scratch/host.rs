@@ -1,87 +1,24 @@
 //! `scratch host`: one host's end of the talk.
 
-use std::io::{self, Read, Seek};
 use std::net::SocketAddr;
-use std::process::{Command, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use flashweave_config::Size;
 use flashweave_stage::{Report, Share};
-use rustix::fs::{MemfdFlags, memfd_create};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::address;
 use super::folder::{Folder, Record};
+use super::line::Line;
 use super::plan::{Plan, Transfer};
 use super::processes::{PORTS, Processes};
 use super::talk::{Answer, Claimed, Found, Portion, Request, Site, VERSION, Wish};
 use crate::place::Place;
 use crate::{ports, remote};
 
-const POLL: Duration = Duration::from_millis(50);
 const STAYING_POLL: Duration = Duration::from_millis(200);
 /// Slurm kills what has not ended 30 s after its SIGTERM, unless it is set otherwise.
 const LAST_PATIENCE: Duration = Duration::from_secs(20);
-
-/// The connection to the command.
-pub(super) struct Line {
-    requests: Receiver<String>,
-    has_ended: Arc<AtomicBool>,
-    is_signalled: Arc<AtomicBool>,
-}
-
-impl Line {
-    fn open() -> Result<Self> {
-        let (sender, requests) = mpsc::channel();
-        let line = Self { requests, has_ended: Arc::default(), is_signalled: Arc::default() };
-        for signal in [SIGHUP, SIGINT, SIGTERM] {
-            signal_hook::flag::register(signal, line.is_signalled.clone())?;
-        }
-        let has_ended = line.has_ended.clone();
-        std::thread::Builder::new().spawn(move || {
-            io::stdin().lines().map_while(Result::ok).for_each(|it| drop(sender.send(it)));
-            has_ended.store(true, Relaxed);
-        })?;
-        Ok(line)
-    }
-
-    fn next(&self) -> Option<String> {
-        loop {
-            match self.requests.recv_timeout(POLL) {
-                Err(RecvTimeoutError::Timeout) if !self.is_signalled.load(Relaxed) => {}
-                received => return received.ok(),
-            }
-        }
-    }
-
-    /// Waits a moment. It fails if the work is called off.
-    pub(super) fn pause(&self) -> Result<()> {
-        std::thread::sleep(POLL);
-        ensure!(!self.is_signalled.load(Relaxed), "it was ended by a signal");
-        ensure!(!self.has_ended.load(Relaxed), "it was called off");
-        Ok(())
-    }
-
-    /// Runs a command for as long as the work is not called off, and returns its output.
-    fn run(&self, command: &mut Command) -> Result<String> {
-        let mut output = std::fs::File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
-        let mut child = command.stdin(Stdio::null()).stdout(output.try_clone()?).spawn()?;
-        let status = loop {
-            if let Some(status) = child.try_wait()? {
-                break status;
-            }
-            self.pause().inspect_err(|_| drop((child.kill(), child.wait())))?;
-        };
-        ensure!(status.success(), "it ended with {status}");
-        let mut said = String::new();
-        output.rewind().and_then(|()| output.read_to_string(&mut said))?;
-        Ok(said)
-    }
-}
 
 /// A start that is under way.
 struct Starting {
@@ -115,7 +52,7 @@ pub(super) fn serve() -> Result<()> {
 /// unless that holds results.
 fn stay(line: &Line, mut scratch: Processes) -> Result<()> {
     scratch.folder.unlock()?;
-    while scratch.folder.exists() && !line.is_signalled.load(Relaxed) {
+    while scratch.folder.exists() && !line.is_signalled() {
         std::thread::sleep(STAYING_POLL);
     }
     scratch.folder.lock(LAST_PATIENCE)?;

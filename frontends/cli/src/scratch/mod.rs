@@ -8,6 +8,7 @@ mod crew;
 mod folder;
 mod host;
 mod launch;
+mod line;
 mod plan;
 mod processes;
 mod start;

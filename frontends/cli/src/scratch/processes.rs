@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::address::bare;
 use super::folder::{Folder, unless_missing, write_new};
-use super::host::Line;
+use super::line::Line;
 use super::talk::Wish;
 use crate::node::{Node, Started};
 use crate::program;
