@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use flashweave_config::Size;
 use rustix::fs::OFlags;
@@ -23,6 +24,8 @@ use crate::{Claim, Counts, Error, Moment, Piece};
 pub struct Cache {
     folder: Folder,
     wanted: Option<Geometry>,
+    /// The size that it last had. A user that wants none makes it again with that.
+    last_size: AtomicU64,
     /// A write beyond this would end the process, by SIGXFSZ.
     max_file_bytes: u64,
 }
@@ -66,7 +69,8 @@ impl Cache {
     pub fn new(folder: PathBuf, size: Option<u64>) -> Result<Self, Error> {
         let wanted = size.map(|size| Geometry::new(size, size).ok_or(Error::Size(Size(size))));
         let max_file_bytes = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
-        Ok(Self { folder: Folder(folder), wanted: wanted.transpose()?, max_file_bytes })
+        let (folder, last_size) = (Folder(folder), AtomicU64::default());
+        Ok(Self { folder, wanted: wanted.transpose()?, last_size, max_file_bytes })
     }
 
     /// Where it is.
@@ -271,15 +275,18 @@ impl Cache {
     }
 
     fn open(&self) -> Result<(Index, Geometry), Error> {
-        let index = match (self.folder.index()?, self.wanted) {
+        let last_size = self.last_size.load(Relaxed);
+        let wanted = self.wanted.or_else(|| Geometry::new(last_size, last_size));
+        let index = match (self.folder.index()?, wanted) {
             (Some(file), _) => Index(file),
             (None, Some(_)) => Index(self.folder.make_index()?),
             (None, None) => return Err(Error::Absent),
         };
-        let geometry = match (index.geometry()?, self.wanted) {
+        let geometry = match (index.geometry()?, wanted) {
             (None, Some(wanted)) => self.shape(&index, wanted, false)?,
             (found, _) => found.ok_or(Error::Absent)?,
         };
+        self.last_size.store(geometry.size, Relaxed);
         Ok((index, self.if_allowed(geometry)?))
     }
 

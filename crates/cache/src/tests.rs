@@ -262,6 +262,17 @@ fn no_damage_to_the_index_gives_wrong_bytes_breaks_the_bound_or_lasts() {
 }
 
 #[test]
+fn a_user_that_was_given_no_size_fills_it_again_after_it_was_emptied() {
+    let mut rig = Rig::new(32 * MIB, 1 << 20);
+    rig.hits(0..4);
+    rig.cache = Cache::new(rig.path(""), None).unwrap();
+    assert_eq!(rig.hits(0..4), 4);
+    fs::read_dir(rig.path("")).unwrap().for_each(|it| fs::remove_file(it.unwrap().path()).unwrap());
+    assert_eq!([(); 2].map(|()| rig.hits(0..4)), [0, 4]);
+    assert_eq!(rig.cache.status().unwrap().size_bytes, 32 * MIB);
+}
+
+#[test]
 fn a_cursor_that_a_power_cut_has_set_back_gives_no_spot_out_twice() {
     let mut rig = Rig::new(32 * MIB, 1 << 20);
     rig.hits(0..2);
