@@ -210,6 +210,22 @@ def test_a_newer_one_wins_even_between_an_older_ones_last_look_and_its_rename(
     assert fs.read(path) == b"newer" and fs.listdir(top) == ["c"]
 
 
+def test_one_whose_path_can_never_be_written_is_discarded(fs, top, opened):
+    staging = opened()
+    fs.write(f"{top}/file", b"")
+    fs.symlink("loop", f"{top}/loop")
+    fs.create_snapshot("/", "staged")
+    try:
+        for path in f"{top}/file/a", f"{top}/loop/a", "/.snapshots/staged/a":
+            staging.write(path, b"mine")
+            with pytest.raises(OSError, match="Not a directory|symbolic links|Read-only"):
+                staging.wait()
+            assert staging.discard(path)
+            assert staging.pending() == []
+    finally:
+        fs.delete_snapshot("/", "staged")
+
+
 def test_a_failure_is_told_and_the_checkpoint_stays_until_it_can_be_flushed(fs, top, opened):
     staging = opened()
     fs.mkdir(f"{top}/a")
@@ -224,7 +240,7 @@ def test_a_failure_is_told_and_the_checkpoint_stays_until_it_can_be_flushed(fs, 
         (f"{top}/{name}", "whole", True) for name in "ab"
     ]
     assert "in the way" in flush_command(staging.folder, status=1)
-    staging.discard(f"{top}/b")
+    assert [staging.discard(f"{top}/b") for _ in range(2)] == [True, False]
     fs.rmdir(f"{top}/a")
     staging.wait()
     assert fs.read_many(f"{top}/{it}" for it in fs.listdir(top)) == [b"mine", b"", b"mine"]

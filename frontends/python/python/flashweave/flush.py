@@ -119,7 +119,7 @@ def main() -> None:
     lines = "\n".join(map(_line, rows)) or "nothing is staged"
     print(json.dumps(rows, indent=2) if arguments.json else lines)
     for row in rows:
-        if row["error"]:
+        if row["error"] and not arguments.discard:
             print(f"flashweave-flush: {row['error']}", file=sys.stderr)
     sys.exit(int(any(row.get("outcome") == "failed" for row in rows)))
 

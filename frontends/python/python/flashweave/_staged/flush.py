@@ -17,6 +17,8 @@ from .send import send
 # Counting the parts takes a listing of all, which a thousand ranks must not ask for at every poll.
 _COUNT_SECONDS = 15
 _RACES = 8
+# The path leads through a file, round a loop of symlinks, or into a snapshot.
+_HAS_NO_DRAFTS = errno.ENOTDIR, errno.ELOOP, errno.EROFS
 
 
 class Flush:
@@ -72,9 +74,11 @@ class Flush:
         with lock:
             if self.entry.state() != "gone":
                 destination = Destination(self._fs, record.checkpoint)
-                # With a file in place of a directory above the path, there are no drafts.
-                with suppress(NotADirectoryError):
+                try:
                     destination.give_up(error)
+                except OSError as failure:
+                    if failure.errno not in _HAS_NO_DRAFTS:
+                        raise
                 self.entry.remove()
                 # If it had been published after all, this takes the note away again.
                 with suppress(OSError):

@@ -105,12 +105,13 @@ class Staging:
         """What is in the folder, the oldest first. It does not ask the cluster."""
         return pending_in(self._folder, self._flusher.error_of)
 
-    def discard(self, path: Path) -> None:
+    def discard(self, path: Path) -> bool:
         """Gives up what is staged for `path`, and its drafts in the cluster, for all ranks.
 
         It waits for an attempt that is under way, which may publish the checkpoint after all.
+        False if nothing was staged for it.
         """
-        self._flusher.discard(normal(path))
+        return bool(self._flusher.discard(normal(path)))
 
     def close(self, *, wait: bool = True) -> None:
         """Waits as `wait` does, and stops. Without `wait`, what is not flushed stays staged."""
