@@ -109,7 +109,11 @@ impl Stop {
         let (name, dirs) = (&site.name, site.dirs.iter().map(|dir| dir.to_string_lossy()));
         match stopped.stopped.len() {
             0 if !stopped.left.is_empty() => Ok(()),
-            0 => say(format!("No host has scratch {name} in {}.", Vec::from_iter(dirs).join(", "))),
+            0 => say(format!(
+                "No host has scratch {name} in {}. Each scratch has a folder in its --dir, named \
+                 flashweave-scratch-UID-NAME.",
+                Vec::from_iter(dirs).join(", ")
+            )),
             1 => say(format!("Removed scratch {name} from {}.", stopped.stopped[0])),
             count => say(format!("Removed scratch {name} from {count} hosts.")),
         }
