@@ -232,7 +232,8 @@ fn a_snapshot_does_not_hold_a_file_that_was_deleted_and_still_open() {
             }
             remove(sim, name).await;
         }
-        sim.engine.change(create("/", "two")).await.unwrap();
+        let two = sim.engine.change(create("/", "two")).await.unwrap();
+        assert_eq!((two.files, two.bytes), (0, 0));
         drop(handles);
         sim.sleep(10.0).await;
         assert_eq!(list(sim, "/").await.history.held_bytes, 9000);

@@ -8,7 +8,7 @@ use crate::store::{Change, Records, keys};
 use crate::{Error, Fault, View};
 
 /// The bytes that an inode counts for. Holes are free, and a clone costs as much as a copy.
-fn held_bytes(inode: &Inode) -> u64 {
+pub(super) fn held_bytes(inode: &Inode) -> u64 {
     match inode.kind() {
         FileKind::File => inode
             .extent_bytes

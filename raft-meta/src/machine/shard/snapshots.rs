@@ -17,6 +17,8 @@ use crate::store::{Change, Records, history};
 use crate::{Error, Fault, View};
 
 const SECOND_NS: i64 = 1_000_000_000;
+/// The most that a snapshot's totals leave out, so that taking one is always quick.
+const MAX_ORPHANS: usize = 16_384;
 /// About how many versions one entry looks at.
 const PRUNE_VERSIONS: usize = if cfg!(test) { 8 } else { 2048 };
 
@@ -40,7 +42,7 @@ pub(super) fn create(change: &mut Change<'_>, create: CreateSnapshot) -> Result<
     }
     shelf.links += 1;
     inodes::touch(change, &mut shelf)?;
-    let (mut history, (files, bytes)) = (history(change, fileset)?, accounts::of(change, fileset)?);
+    let (mut history, (files, bytes)) = (history(change, fileset)?, named(change, fileset)?);
     // The clock keeps an epoch from coming again after the metadata has been set back.
     let by_clock = u32::try_from(change.time_ns / SECOND_NS).unwrap_or(0);
     let snapshot = Snapshot {
@@ -58,6 +60,15 @@ pub(super) fn create(change: &mut Change<'_>, create: CreateSnapshot) -> Result<
     (history.newest, history.last_epoch) = (Some(snapshot.horizon()), snapshot.epoch);
     change.put(&keys::history(fileset), &history)?;
     Ok(snapshot)
+}
+
+/// A fileset's files and bytes, less those that have no name and wait to be reaped.
+fn named(records: &impl Records, fileset: FilesetId) -> Result<(u64, u64), Error> {
+    let orphans = records.iter(keys::orphans().within(fileset.inodes()))?;
+    orphans.take(MAX_ORPHANS).try_fold(accounts::of(records, fileset)?, |(files, bytes), it| {
+        let orphan = records.require(&keys::inode(it?.key.number(0).into()))?;
+        Ok((files.saturating_sub(1), bytes.saturating_sub(accounts::held_bytes(&orphan))))
+    })
 }
 
 fn open_shelf(change: &mut Change<'_>, root: &Inode) -> Result<Inode, Fault> {
