@@ -336,9 +336,12 @@ impl Observer for Kernel {
         match change {
             Change::Attributes { inode, own } => self.recall_attributes(inode, own),
             Change::Contents(inode) => self.recall_pages(inode),
+            // `.snapshots` comes back under the same number, with other names in it.
+            Change::Destroyed { inode, .. } if is_read_only(inode) => {
+                self.changed(Change::Recalled(inode))
+            }
             Change::Destroyed { inode, last } => {
-                // `.snapshots` comes back under the same number.
-                let is_shown = !is_read_only(inode) && self.nodes.borrow().contains_key(&inode);
+                let is_shown = self.nodes.borrow().contains_key(&inode);
                 if let Some(last) = last.filter(|_| is_shown) {
                     let attributes = FileAttr { nlink: 0, ..convert::attributes(self.root, &last) };
                     self.destroyed.borrow_mut().insert(inode, attributes);
