@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """A snapshot of a million files, through overwrites, deletes, compaction and the loss of a drive.
 
-It prints Markdown, and fails if a byte differs or space does not come back. It needs about 20 GB, and
-`cargo build --release --bins --example tree`. docs/performance.md has the method and the results.
+It prints Markdown, and fails if a byte differs or space does not come back. It needs about 20 GB,
+and `cargo build --release --bins --example tree`. docs/performance.md has the results.
 """
 
 import argparse

@@ -41,6 +41,7 @@ fn a_snapshot_is_taken_read_listed_restored_and_deleted() {
     lab.fails("snapshot restore fw:/a v2", &["no snapshot \"v2\""]);
     lab.fails("snapshot restore fw:/a v1 --only ../x", &["from the fileset's root"]);
     lab.fails("snapshot restore fw:/a v1 --only nothing", &["nothing", "No such file"]);
+    lab.fails("snapshot restore fw:/a v1 --only fw:/a/d", &["without fw:/"]);
     lab.run("rm -r fw:/a/d");
     lab.client().symlink("new", "/a/d").unwrap();
     lab.fails("snapshot restore fw:/a v1 --only d/small", &["\"d\" is or was a file, a symlink"]);
@@ -84,6 +85,7 @@ fn a_schedule_starts_at_once_and_a_clone_takes_no_space() {
     lab.run("fileset create fw:/other");
     lab.fails("cp --reflink fw:/d/0 fw:/other/", &["different filesets"]);
     lab.fails("cp --reflink large fw:/", &["both sides"]);
+    assert_eq!(lab.client().clone_file("/d", "/e").unwrap_err().path(), Some("/d".as_ref()));
     assert_eq!(lab.run("ls fw:/other"), "");
 
     lab.fails("snapshot schedule fw:/ --every 5s --keep 2", &["from 1m to 366d"]);
@@ -133,8 +135,35 @@ fn a_mount_reads_snapshots_and_sees_a_tree_restored_in_every_detail() {
 
     lab.run("snapshot restore fw:/ v1 --no-backup");
     assert_eq!(describe("."), before);
+    // Only the two names of one file are made again.
+    assert_eq!(lab.json("snapshot restore fw:/ v1 --no-backup")["restored"], 2);
+    mount.shell(
+        "for it in sparse file; do echo x | dd of=$it conv=notrunc status=none; done
+        ln -sf d/Numbers symlink
+        for it in sparse file symlink; do touch -hr .snapshots/v1/$it $it; done",
+    );
+    assert_eq!(lab.json("snapshot restore fw:/ v1 --no-backup")["restored"], 5);
+    assert_eq!(describe("."), before);
     lab.run("fsck");
     lab.run("snapshot delete fw:/ v1 v2");
     mount.shell("test ! -e .snapshots");
     assert_eq!(describe("."), before);
+}
+
+#[test]
+fn a_mount_sees_at_once_that_the_only_snapshot_was_replaced() {
+    if !has_fuse() {
+        return;
+    }
+    let lab = Lab::small();
+    let (mount, client) = (lab.mount("m", ""), lab.client());
+    lab.run("fileset create fw:/a");
+    client.create_snapshot("/a", "latest").unwrap();
+    for round in 1..=3 {
+        // Once earlier answers have run out, the deletion need wait for none of them.
+        mount.shell(&format!("echo {round} > a/f; sleep 1.2; cat a/.snapshots/latest/f || true"));
+        client.delete_snapshot("/a", "latest").unwrap();
+        client.create_snapshot("/a", "latest").unwrap();
+        assert_eq!(mount.shell("cat a/.snapshots/latest/f"), format!("{round}\n"));
+    }
 }

@@ -182,7 +182,9 @@ impl Client {
                 let source = inside.engine.inode(location(from), true).await;
                 let source = source.map_err(|it| Error::from(it).at(from))?;
                 let create = self.runtime.creation(to, CreateMode::Stage, FileKind::File, 0);
-                inside.engine.clone_file(&source, create).await.map_err(|it| Error::from(it).at(to))
+                let blamed = if source.kind() == FileKind::File { to } else { from };
+                let cloned = inside.engine.clone_file(&source, create).await;
+                cloned.map_err(|it| Error::from(it).at(blamed))
             });
             Ok(clones.buffered(DEPTH).collect::<Vec<_>>().await)
         });

@@ -10,8 +10,9 @@ use std::rc::Rc;
 
 use flashweave_proto::{
     Code, Create, CreateMode, Failure, FileKind, GetXattrs, Inode, InodeId, Link, List,
-    ListedEntry, Location, Remove, SetAttributes, SetXattr, Xattr,
+    ListedEntry, Location, Lookup, Remove, SetAttributes, SetXattr, Xattr,
 };
+use futures_util::future::try_join;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
@@ -199,14 +200,12 @@ impl Restore<'_> {
     /// Returns the inode that has the name from now on.
     async fn entry(&self, at: Location, then: &Inode, now: Option<Inode>) -> Result<InodeId> {
         let linked = self.linked.borrow().get(&then.id).copied();
-        let is_intact = |now: &&Inode| match linked {
-            Some(id) => id == now.id,
-            None => {
-                now.id == then.id.live()
-                    && (now.data_version, now.size) == (then.data_version, then.size)
+        if let Some(now) = &now
+            && match linked {
+                Some(id) => id == now.id,
+                None => is_unchanged(then, now) || self.is_copy(then, now).await?,
             }
-        };
-        if let Some(now) = now.as_ref().filter(is_intact) {
+        {
             self.attributes(then, now).await?;
             self.count(|it| it.unchanged += 1);
             return Ok(now.id);
@@ -239,6 +238,33 @@ impl Restore<'_> {
         };
         self.count(|it| it.restored += 1);
         Ok(id)
+    }
+
+    /// Whether it is what an earlier restore has made: another inode, of the very same blobs.
+    async fn is_copy(&self, then: &Inode, now: &Inode) -> Result<bool> {
+        let outline = |it: &Inode| (it.kind, it.links, it.size, it.modified_ns, it.device);
+        if has_other_names(then) || outline(then) != outline(now) || then.layout != now.layout {
+            return Ok(false);
+        }
+        if then.kind() != FileKind::File {
+            return Ok(then.inline == now.inline);
+        }
+        let mut start = 0;
+        while start < then.size {
+            let page = |it: &Inode| {
+                self.engine.query(Lookup { at: it.id.into(), follow: false, map_from: Some(start) })
+            };
+            let pages = <[_; 2]>::from(try_join(page(then), page(now)).await?);
+            start = pages[0].end.min(pages[1].end);
+            let [old, new] = pages.map(|page| {
+                let extents = page.extents.iter().map(|it| (it.offset, it.extent));
+                (page.inode.inline, Vec::from_iter(extents.filter(|it| it.0 < start)))
+            });
+            if old != new {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     async fn remove(&self, at: &Location, now: Option<Inode>) -> Result<()> {
@@ -288,6 +314,10 @@ impl Restore<'_> {
         add(&mut done);
         self.done.set(done);
     }
+}
+
+fn is_unchanged(then: &Inode, now: &Inode) -> bool {
+    now.id == then.id.live() && (now.data_version, now.size) == (then.data_version, then.size)
 }
 
 fn has_other_names(inode: &Inode) -> bool {

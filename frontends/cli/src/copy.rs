@@ -217,7 +217,7 @@ impl Copier<'_> {
                 made => Ok(made?),
             },
             Kind::Special => bail!(
-                "{} is a device, a pipe or a socket, which the cluster cannot hold",
+                "{} is a device, a pipe or a socket, which cp does not copy",
                 self.from.show(&job.source)
             ),
             Kind::File if job.info.size >= SMALL_BYTES && self.cloner.is_none() => {

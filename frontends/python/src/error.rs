@@ -25,7 +25,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let message = error.message();
         let advice = match error.kind() {
-            ErrorKind::NotFound if !message.contains("deleted") => {
+            ErrorKind::NotFound if !message.contains("deleted") && !message.contains('`') => {
                 " in the cluster. Paths start at its root, and `flashweave ls` shows what is there"
             }
             ErrorKind::Unavailable | ErrorKind::Unreachable => {

@@ -23,3 +23,5 @@ def test_a_snapshot_is_read_listed_and_cloned_from(fs, top):
         fs.delete_snapshot("/", "python")
     assert fs.read(f"{top}/3.bin") == files[f"{top}/3.bin"]
     assert not fs.exists("/.snapshots")
+    with pytest.raises(FileNotFoundError, match="`flashweave snapshot list` shows them: "):
+        fs.delete_snapshot("/", "python")
