@@ -168,11 +168,11 @@ impl Fileset {
     }
 
     fn restore(&self, client: &Client, name: &str, only: &Path, backs_up: bool) -> Result<()> {
-        // So that a slip of the pen leaves no backup behind.
         ensure!(
             !only.starts_with("fw:"),
             "--only takes a path from the fileset's root, such as train/cats, without fw:/"
         );
+        // So that a slip of the pen leaves no backup behind.
         let restore = client.prepare_restore(&self.path, name, only)?;
         let backup = backs_up.then(|| {
             let now = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
