@@ -7,6 +7,6 @@ PATH+=:/usr/sbin:/sbin
 
 # Programs start far sooner from memory than from the shared folder.
 mkdir /tmp/shared
-cp ./*.sh flashweave tests libcuda.so /tmp/shared
+cp "/run/guest/host$PWD"/{*.sh,flashweave,tests,libcuda.so} /tmp/shared
 export LD_LIBRARY_PATH=/tmp/shared
 FLASHWEAVE_TEST_INSIDE=/tmp/shared exec /tmp/shared/tests --exact "$1" --nocapture
