@@ -24,8 +24,14 @@ impl Drop for Running {
     }
 }
 
+/// It is below the ports of labs and of outgoing connections, which could take it before it is used.
 pub(crate) fn free_address() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+    let mut ports = std::iter::repeat_with(|| fastrand::u16(5000..10_000));
+    ports
+        .find_map(|port| TcpListener::bind(("127.0.0.1", port)).ok())
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 #[test]
