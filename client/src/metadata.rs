@@ -107,6 +107,8 @@ pub struct Metadata {
     pub device: u32,
     /// Rises whenever a commit changes its bytes or its size.
     pub version: u64,
+    /// Whether it is in a snapshot, or is `.snapshots` itself, and so cannot be changed or removed.
+    pub in_snapshot: bool,
     /// Its layout.
     pub layout: Layout,
     /// What it points to, if it is a symlink.
@@ -145,6 +147,7 @@ impl From<Inode> for Metadata {
                 .map_or(inode.size, |bytes| inode.size.min(bytes + inode.inline.len() as u64)),
             device: inode.device.unwrap_or(0),
             version: inode.data_version.unwrap_or(0),
+            in_snapshot: inode.id.is_read_only(),
             layout: Layout {
                 stripe_count: layout.stripe_count,
                 chunk_size: layout.chunk_bytes,

@@ -237,6 +237,12 @@ fn archiving_deletes_only_what_is_old_and_has_an_equal_copy() {
     assert_eq!(counts(&lab.json(&format!("{again} --overwrite"))), "1 copied, 1 deleted");
     assert_eq!(lab.text("out/small"), "again");
 
+    lab.run("snapshot create fw:/ kept");
+    for source in [".snapshots", ".snapshots/kept/set", ".snapshots/kept/set/new"] {
+        lab.fails(&format!("stage out fw:/{source} past --archive 0s"), &["is in a snapshot"]);
+        assert!(!lab.path("past").exists());
+    }
+
     if has_fuse() {
         let _mount = lab.mount("mnt", "");
         let mut onto_itself = lab.command("stage out fw:/set mnt/set --archive 0s");

@@ -1,6 +1,7 @@
 //! Deleting a file from the cluster, once its copy has been read back and found equal.
 
 use std::io;
+use std::path::Path;
 
 use flashweave_client::Client;
 
@@ -8,7 +9,18 @@ use crate::entry::{Entry, Kind, Version, has_changed};
 use crate::lanes::Lanes;
 use crate::origin::Origin;
 use crate::tally::Tally;
-use crate::tree::{Folder, Source, Tree};
+use crate::tree::{Files, Folder, Source, Tree};
+
+/// Refuses a snapshot before any of it is copied.
+pub(crate) fn check_removable(client: &Client, path: &Path) -> io::Result<()> {
+    if !client.metadata(path)?.in_snapshot {
+        return Ok(());
+    }
+    let shown = client.show(path);
+    let why =
+        format!("{shown} is in a snapshot, and cannot be deleted; leave --archive out to copy it");
+    Err(io::Error::new(io::ErrorKind::ReadOnlyFilesystem, why))
+}
 
 pub(crate) struct Archiver<'a> {
     pub(crate) client: &'a Client,

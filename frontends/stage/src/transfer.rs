@@ -5,7 +5,7 @@ use std::path::Path;
 
 use flashweave_client::Client;
 
-use crate::archive::Archiver;
+use crate::archive::{self, Archiver};
 use crate::entry::Kind;
 use crate::lanes::Lanes;
 use crate::origin::{Origin, PIECE_BYTES};
@@ -53,6 +53,9 @@ pub fn run(
 
 fn stage(client: &Client, job: &Job, tally: &Tally<'_>) -> io::Result<()> {
     let (selection, lanes) = (&Selection::new(job)?, &Lanes::new(job.transfers));
+    if matches!(job.direction, Direction::Archive(_)) {
+        archive::check_removable(client, &job.inside)?;
+    }
     let inside = Side::Tree(Tree { files: client, root: job.inside.clone() });
     let outside = match &job.outside {
         Outside::Folder(path) => Side::Tree(Tree { files: &Folder, root: path.clone() }),
