@@ -65,6 +65,9 @@ impl Bench {
             settings.hosts == 1 || self.run.is_some(),
             "--hosts needs --run NAME, the same on each host"
         );
+        for option in settings.unused() {
+            tracing::warn!("{option} has no effect on the work that is measured; see --work");
+        }
         let client = self.directory.in_cluster.then(|| connection.uncached_client()).transpose()?;
         let side: Box<dyn Side> = match &client {
             Some(client) => Box::new(client.clone()),

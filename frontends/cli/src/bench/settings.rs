@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::{ValueEnum, value_parser};
+use clap::{Parser, ValueEnum, value_parser};
 use flashweave_config::Size;
 use serde::{Serialize, Serializer};
 
 use crate::connect::parse_time;
 
-#[derive(clap::Args, Serialize)]
+#[derive(Parser, Serialize)]
 pub(super) struct Settings {
     /// What to measure
     #[arg(long, value_delimiter = ',', default_value = "stream,random,small")]
@@ -75,7 +75,7 @@ pub(super) enum Work {
     All,
 }
 
-#[derive(Clone, Copy, ValueEnum, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
 pub(super) enum Model {
     /// 105 GB, from 8 ranks
     #[value(name = "8b")]
@@ -139,6 +139,33 @@ impl Settings {
         Ok(Work::value_variants().iter().copied().filter(is_due).collect())
     }
 
+    /// The options that were changed, and mean nothing to any work that is wanted.
+    pub(super) fn unused(&self) -> Vec<&'static str> {
+        use Work::{
+            Block, Checkpoint, Cosmoflow, Metadata, Random, Resnet50, Small, Stream, Unet3d,
+        };
+        let usual = Self::parse_from(["bench"]);
+        let any = |works: &[Work]| works.iter().any(|&work| self.wants(work));
+        let trains = any(&[Unet3d, Resnet50, Cosmoflow]);
+        let options = [
+            ("--size", self.size != usual.size, trains || any(&[Block, Stream, Random])),
+            ("--streams", self.streams != usual.streams, any(&[Stream, Random])),
+            ("--files", self.files != usual.files, any(&[Small, Metadata])),
+            ("--file-size", self.file_size != usual.file_size, any(&[Small])),
+            (
+                "--threads",
+                self.threads != usual.threads,
+                trains || any(&[Random, Metadata, Checkpoint]),
+            ),
+            ("--time", self.time != usual.time, trains || any(&[Block, Random])),
+            ("--model", self.model != usual.model, any(&[Checkpoint])),
+            ("--scale", self.scale != usual.scale, any(&[Checkpoint])),
+            ("--accelerators", self.accelerators != usual.accelerators, trains),
+        ];
+        let unused = options.into_iter().filter(|&(_, is_changed, is_used)| is_changed && !is_used);
+        unused.map(|(name, ..)| name).collect()
+    }
+
     pub(super) fn wants(&self, work: Work) -> bool {
         self.work.contains(&work) || self.work.contains(&Work::All)
     }
@@ -154,4 +181,22 @@ impl Settings {
 
 fn seconds<S: Serializer>(time: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
     time.map(|it| it.as_secs_f64()).serialize(serializer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_option_is_unused_only_if_no_wanted_work_reads_it() {
+        let unused = |line: &str| Settings::parse_from(line.split(' ')).unused().join(" ");
+        assert_eq!(unused("bench"), "");
+        assert_eq!(
+            unused("bench --model 70b --accelerators 8 --files 9"),
+            "--model --accelerators"
+        );
+        assert_eq!(unused("bench --work checkpoint --size 2GiB --scale 0.1"), "--size");
+        assert_eq!(unused("bench --work stream --threads 2 --time 1s"), "--threads --time");
+        assert_eq!(unused("bench --work all --model 70b --accelerators 8 --streams 2"), "");
+    }
 }
