@@ -1,6 +1,6 @@
 //! Walking a tree, and writing its listing as the pages come.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -22,6 +22,9 @@ use crate::{Client, Error, Result};
 
 /// Directories that are listed at once. A page of each is in memory, which is up to about 1 MiB.
 const DEPTH: usize = 8;
+
+/// Those that a page has had so far.
+type Segments = BTreeMap<SegmentId, Segment>;
 
 struct Directory {
     /// From the listing's root.
@@ -60,11 +63,13 @@ impl Client {
                     directories[at].after.clone_from(&last.name);
                     unfinished.push(at);
                 }
-                for entry in page.entries {
+                let mut segments = Segments::new();
+                for mut entry in page.entries {
+                    segments.extend(entry.segments.drain(..).map(|it| (it.id, it)));
                     let name = OsStr::from_bytes(&entry.name);
                     match entry.inode.kind() {
                         FileKind::File | FileKind::Symlink if wanted(name) => {
-                            directories[at].files.push(writer.file(entry)?);
+                            directories[at].files.push(writer.file(entry, &segments)?);
                         }
                         FileKind::Directory if !is_within(&directories, at, entry.inode.id) => {
                             unfinished.push(directories.len());
@@ -97,11 +102,15 @@ async fn next_page(
     engine: &Engine,
     directory: &Directory,
 ) -> std::result::Result<flashweave_proto::Listing, Failure> {
-    let (base, after) = (directory.inode, directory.after.clone());
-    let mut page = match engine
-        .query(List { at: base.into(), after, with_maps: Some(true), with_shelf: None })
-        .await
-    {
+    let base = directory.inode;
+    let list = List {
+        at: base.into(),
+        after: directory.after.clone(),
+        with_maps: Some(true),
+        with_shelf: None,
+        segments_once: Some(true),
+    };
+    let mut page = match engine.query(list).await {
         // It was removed after its parent was listed.
         Err(failure) if failure.code() == Code::NotFound && directory.parent.is_some() => {
             return Ok(Default::default());
@@ -153,12 +162,12 @@ impl<W: Write> Writer<W> {
         Ok(writer)
     }
 
-    fn file(&mut self, entry: ListedEntry) -> io::Result<u64> {
+    fn file(&mut self, entry: ListedEntry, segments: &Segments) -> io::Result<u64> {
         let (mut blobs, mut end) = (Vec::new(), 0);
         for mapped in entry.extents.iter().take(flashweave_proto::limits::FIRST_EXTENTS) {
             let (extent, place) = (mapped.extent, mapped.place);
             let is_whole_and_next = mapped.offset == end && extent.length == place.length;
-            let segment = entry.segments.iter().find(|segment| segment.id == place.segment);
+            let segment = segments.get(&place.segment);
             let Some(segment) = segment.filter(|_| is_whole_and_next) else { break };
             end += u64::from(place.length);
             blobs.push((segment, place, extent.blob.value));

@@ -85,6 +85,7 @@ impl Vfs {
                     after: after.to_vec(),
                     with_maps: Some(true),
                     with_shelf: Some(true),
+                    segments_once: None,
                 },
                 |cache, answer| answer.map(|listing| cache.put_listing(directory, after, listing)),
             )

@@ -48,8 +48,10 @@ def test_a_listing_has_every_file_and_follows_symlinks_but_not_in_circles(fs, to
 
 def test_an_epoch_needs_no_metadata_node(own_lab):
     fs = flashweave.connect(own_lab.cluster, timeout=3)
-    fs.write_many(files := {f"/{n:04}": noise(n, 600 + n * 40) for n in range(2500)})
-    listing = fs.list_files("/")
+    files = {f"/{n:04}.bin": noise(n, 600 + n * 40) for n in range(2500)}
+    # A page tells of a segment with its first file there, even if that file is not wanted.
+    fs.write_many({"/0.txt": bytes(600), **files})
+    listing = fs.list_files("/", ".bin")
     listing.read_many([0])
     with own_lab.frozen("fsd1"):
         assert listing.read_many(range(2500)) == list(files.values())

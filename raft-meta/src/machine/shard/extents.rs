@@ -29,7 +29,10 @@ pub(super) fn touching(
         let found = past::scan(records, inode, |id| keys::extents(id).within(near))?;
         return found.filter(|it| it.as_ref().map_or(true, reaches)).take(limit).collect();
     }
-    let reaching = records.last(keys::extents(inode).within(0..range.start))?.filter(reaches);
+    let reaching = match range.start {
+        0 => None,
+        start => records.last(keys::extents(inode).within(0..start))?.filter(reaches),
+    };
     reaching
         .map(Ok)
         .into_iter()

@@ -1,11 +1,11 @@
 //! What clients read: inodes, extents and listings, a bounded page at a time.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use flashweave_proto::limits::FIRST_EXTENTS;
 use flashweave_proto::{
     Code, Describe, FileKind, FileMap, Inode, InodeId, List, ListedEntry, Listing, Location,
-    Lookup, MappedExtent,
+    Lookup, MappedExtent, SegmentId,
 };
 
 use prost::Message;
@@ -57,17 +57,27 @@ impl View {
     }
 
     fn map(&self, inode: Inode, start: u64, limit: usize) -> Result<FileMap, Error> {
+        self.map_after(inode, start, limit, &mut BTreeSet::new())
+    }
+
+    /// A map without the segments that are `sent`, which its own then join.
+    fn map_after(
+        &self,
+        inode: Inode,
+        start: u64,
+        limit: usize,
+        sent: &mut BTreeSet<SegmentId>,
+    ) -> Result<FileMap, Error> {
         let (found, end) = match inode.extent_bytes {
             Some(0) => (Vec::new(), inode.size),
             _ => extents::page(self, inode.id, start..inode.size, limit)?,
         };
         let end = if end < inode.size { end } else { u64::MAX };
         let mut map = FileMap { inode, start, end, ..FileMap::default() };
-        let mut segments = BTreeMap::new();
         for record in found {
             let place = self.require(&keys::blob(record.value.blob))?.place;
-            if !segments.contains_key(&place.segment) {
-                segments.extend([(place.segment, self.require(&keys::segment(place.segment))?)]);
+            if sent.insert(place.segment) {
+                map.segments.push(self.require(&keys::segment(place.segment))?);
             }
             map.extents.push(MappedExtent {
                 offset: record.key.offset(),
@@ -75,7 +85,7 @@ impl View {
                 place,
             });
         }
-        map.segments = segments.into_values().collect();
+        map.segments.sort_unstable_by_key(|segment| segment.id);
         Ok(map)
     }
 
@@ -86,7 +96,7 @@ impl View {
             return Err(Code::NotDirectory.into());
         }
         super::custody::check_open(self, directory.id)?;
-        let (mut entries, mut bytes) = (Vec::new(), 0);
+        let (mut entries, mut bytes, mut sent) = (Vec::new(), 0, BTreeSet::new());
         for child in past::children(self, directory.id, &list.after)? {
             let (name, id) = child?;
             if id.is_shelf() && !list.with_shelf() {
@@ -99,8 +109,11 @@ impl View {
             }
             let inode = if id.is_root() { Inode::junction(id) } else { past::require(self, id)? };
             let entry = if list.with_maps() {
+                if !list.segments_once() {
+                    sent.clear();
+                }
                 let FileMap { inode, end, extents, segments, .. } =
-                    self.map(inode, 0, FIRST_EXTENTS)?;
+                    self.map_after(inode, 0, FIRST_EXTENTS, &mut sent)?;
                 ListedEntry { name, inode, map_end: Some(end), extents, segments }
             } else {
                 ListedEntry { name, inode, ..ListedEntry::default() }
