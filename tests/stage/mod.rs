@@ -237,9 +237,11 @@ fn archiving_deletes_only_what_is_old_and_has_an_equal_copy() {
     assert_eq!(counts(&lab.json(&format!("{again} --overwrite"))), "1 copied, 1 deleted");
     assert_eq!(lab.text("out/small"), "again");
 
+    client.symlink("/set", "/live").unwrap();
     lab.run("snapshot create fw:/ kept");
-    for source in [".snapshots", ".snapshots/kept/set", ".snapshots/kept/set/new"] {
-        lab.fails(&format!("stage out fw:/{source} past --archive 0s"), &["is in a snapshot"]);
+    for source in ["", "kept/set", "kept/set/new", "kept/live", "kept/live/", "kept/live/new"] {
+        let line = format!("stage out fw:/.snapshots/{source} past --archive 0s");
+        lab.fails(&line, &["is in a snapshot"]);
         assert!(!lab.path("past").exists());
     }
 

@@ -13,7 +13,12 @@ use crate::tree::{Files, Folder, Source, Tree};
 
 /// Refuses a snapshot before any of it is copied.
 pub(crate) fn check_removable(client: &Client, path: &Path) -> io::Result<()> {
-    if !client.metadata(path)?.in_snapshot {
+    let mut in_snapshot = client.metadata(path)?.in_snapshot;
+    // A symlink in a snapshot may lead to live files, which its user does not mean to delete.
+    for step in path.ancestors().filter(|it| it.file_name().is_some()) {
+        in_snapshot |= client.symlink_metadata(step)?.in_snapshot;
+    }
+    if !in_snapshot {
         return Ok(());
     }
     let shown = client.show(path);
