@@ -152,11 +152,7 @@ impl Settings {
             ("--streams", self.streams != usual.streams, any(&[Stream, Random])),
             ("--files", self.files != usual.files, any(&[Small, Metadata])),
             ("--file-size", self.file_size != usual.file_size, any(&[Small])),
-            (
-                "--threads",
-                self.threads != usual.threads,
-                trains || any(&[Random, Metadata, Checkpoint]),
-            ),
+            ("--threads", self.threads != usual.threads, any(&[Random, Metadata, Checkpoint])),
             ("--time", self.time != usual.time, trains || any(&[Block, Random])),
             ("--model", self.model != usual.model, any(&[Checkpoint])),
             ("--scale", self.scale != usual.scale, any(&[Checkpoint])),
@@ -197,6 +193,7 @@ mod tests {
         );
         assert_eq!(unused("bench --work checkpoint --size 2GiB --scale 0.1"), "--size");
         assert_eq!(unused("bench --work stream --threads 2 --time 1s"), "--threads --time");
+        assert_eq!(unused("bench --work resnet50 --threads 64 --time 1s"), "--threads");
         assert_eq!(unused("bench --work all --model 70b --accelerators 8 --streams 2"), "");
     }
 }
