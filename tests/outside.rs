@@ -40,11 +40,9 @@ fn linux_discovers_connects_and_verifies_ext4_with_and_without_digests() {
     lab.reconfigure("t1", "reactors = 2");
     let export = Export::create(&lab, "disk", "--size 256MiB --allow-any-host");
     let port = export.portal.address.port().to_string();
-    let Some(mut guest) = Guest::new(&lab, &["--to-host", &port], "host.sh") else { return };
+    let Some(guest) = Guest::new(&lab, &["--to-host", &port], "host.sh") else { return };
     assert_eq!(
-        succeeds(guest.command.args(["tcp", "10.0.2.100", &port, &export.nqn]))
-            .matches("verified")
-            .count(),
+        guest.succeeds(&["tcp", "10.0.2.100", &port, &export.nqn]).matches("verified").count(),
         2
     );
     assert!(

@@ -220,9 +220,8 @@ fn linux_connects_with_the_right_secret_and_not_with_a_wrong_one_or_none(engine:
         &["a.toml", "exists"],
     );
     lab.edit("wrong.json", &host_nqn(2), &host_nqn(1));
-    let Some(mut guest) = Guest::new(&lab, &["--to-host", &port], "secrets.sh") else { return };
-    let said =
-        succeeds(guest.command.args(["10.0.2.100", &port, &export.nqn, &host_nqn(1), HOST_ID]));
+    let Some(guest) = Guest::new(&lab, &["--to-host", &port], "secrets.sh") else { return };
+    let said = guest.succeeds(&["10.0.2.100", &port, &export.nqn, &host_nqn(1), HOST_ID]);
     assert!(said.contains("verified"), "{said}");
 }
 

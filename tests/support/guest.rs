@@ -1,10 +1,11 @@
 //! Debian's Linux in QEMU, which has the NVMe and RDMA drivers.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Lab, binary, skip, succeeds};
+use super::{Lab, binary, skip, succeeded};
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/guest");
 /// Set by `rerun.sh`, to the folder that the guest shares with its host.
@@ -39,6 +40,16 @@ impl Guest {
             .current_dir(lab.path(""));
         Some(Self { command, _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) })
     }
+
+    /// The script's standard output. A boot that failed is shown even if the test then passes.
+    #[track_caller]
+    pub(crate) fn succeeds(mut self, arguments: &[&str]) -> String {
+        let output = self.command.args(arguments).output().unwrap();
+        if String::from_utf8_lossy(&output.stderr).contains("booting again") {
+            std::io::stderr().write_all(&output.stderr).unwrap();
+        }
+        succeeded(&self.command, output)
+    }
 }
 
 pub(super) fn folder() -> Option<PathBuf> {
@@ -58,11 +69,11 @@ pub(crate) fn in_rdma_guest(options: &[&str]) -> bool {
         return true;
     }
     let lab = Lab::empty();
-    if let Some(mut guest) = Guest::new(&lab, options, "rerun.sh") {
+    if let Some(guest) = Guest::new(&lab, options, "rerun.sh") {
         std::fs::hard_link(binary(), lab.path("flashweave")).unwrap();
         std::fs::hard_link(std::env::current_exe().unwrap(), lab.path("tests")).unwrap();
         super::build_gpu_driver(&lab);
-        let said = succeeds(guest.command.arg(std::thread::current().name().unwrap()));
+        let said = guest.succeeds(&[std::thread::current().name().unwrap()]);
         assert!(said.contains("1 passed"), "{said}");
     }
     false

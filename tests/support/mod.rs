@@ -139,7 +139,12 @@ pub(crate) fn is_root() -> bool {
 /// Its standard output.
 #[track_caller]
 pub(crate) fn succeeds(command: &mut Command) -> String {
-    let Output { status, stdout, stderr } = command.output().unwrap();
+    let output = command.output().unwrap();
+    succeeded(command, output)
+}
+
+#[track_caller]
+fn succeeded(command: &Command, Output { status, stdout, stderr }: Output) -> String {
     let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
     assert!(status.success(), "{command:?} ended with {status}:\n{stdout}{stderr}");
     stdout.into_owned()
