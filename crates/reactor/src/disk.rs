@@ -93,6 +93,11 @@ impl Completions {
 pub trait Disk {
     /// Starts a request. Its completion goes to `done`, perhaps before this returns.
     fn submit(&self, request: DiskRequest, done: &Rc<Completions>);
+
+    /// Whether it is a file, in which zeroing leaves holes.
+    fn has_holes(&self) -> bool {
+        false
+    }
 }
 
 impl dyn Disk {

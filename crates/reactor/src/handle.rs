@@ -1,5 +1,6 @@
 //! Tasks, and what they may ask of the world.
 
+use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
@@ -47,6 +48,7 @@ struct Shared {
     executor: Weak<LocalExecutor<'static>>,
     timers: Timers,
     busy: BusyTime,
+    awake_until: Cell<Option<Instant>>,
 }
 
 /// For how long a reactor has had tasks to run. Polling for work does not count. Any thread may read it.
@@ -130,6 +132,16 @@ impl Handle {
         receiver.await.expect("a blocking job panicked")
     }
 
+    /// Has the reactor poll for a while instead of sleeping, since an answer is about to come. A core that
+    /// has gone idle takes tens of microseconds to wake.
+    pub fn stay_awake(&self, duration: Duration) {
+        self.0.awake_until.update(|until| until.max(Some(self.now() + duration)));
+    }
+
+    pub(crate) fn must_stay_awake(&self, now: Instant) -> bool {
+        self.0.awake_until.get().is_some_and(|until| now < until)
+    }
+
     /// Sixteen random bytes in the form of a version 4 UUID.
     pub fn random_uuid(&self) -> [u8; 16] {
         let mut bytes = (u128::from(self.random()) << 64 | u128::from(self.random())).to_be_bytes();
@@ -160,8 +172,9 @@ impl Scheduler {
     /// A scheduler with no tasks.
     pub fn new(platform: Box<dyn Platform>) -> Self {
         let executor = Rc::new(LocalExecutor::new());
-        let (timers, busy) = Default::default();
-        let shared = Shared { platform, executor: Rc::downgrade(&executor), timers, busy };
+        let (timers, busy, awake_until) = Default::default();
+        let shared =
+            Shared { platform, executor: Rc::downgrade(&executor), timers, busy, awake_until };
         Self { executor, handle: Handle(Rc::new(shared)) }
     }
 

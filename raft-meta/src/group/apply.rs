@@ -1,4 +1,4 @@
-//! Applying committed entries, and checkpointing the store.
+//! Applying committed entries.
 
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -8,6 +8,7 @@ use flashweave_proto::{GroupId, LogEntry, LogPosition, RaftEntry};
 use futures_lite::future;
 use prost::Message;
 
+use super::write_back::{BACKLOG_BYTES, WRITE_BACK_BYTES};
 use super::{Applied, Effects, Group};
 use crate::{Error, machine};
 
@@ -23,21 +24,20 @@ const PATROL_PAUSE: Duration = Duration::from_millis(100);
 impl Group {
     pub(super) async fn apply(self: Rc<Self>) -> Result<Infallible, Error> {
         loop {
-            if self.unapplied.borrow().is_empty() && !self.wants_checkpoint.get() {
+            if self.unapplied.borrow().is_empty() {
                 self.store_has_work.listen().await;
                 if self.leads_in.get() == 0 && self.id() != GroupId::REGISTRY {
                     self.handle.sleep(FOLLOWER_PAUSE).await;
                 }
                 continue;
             }
-            let turn = self.store_turn.acquire().await;
+            let has_room = || self.store.unwritten_bytes() < BACKLOG_BYTES;
+            self.wait_until(|| has_room() && self.members_are_durable.get()).await;
+            let turn = self.apply_turn.acquire().await;
+            let was_written = self.store.unwritten_bytes() == 0;
             self.apply_batch(&self.next_to_apply())?;
-            if self.wants_checkpoint.take() {
-                let (store, index) = (self.store.clone(), self.applied().index);
-                self.handle.blocking(move || store.checkpoint()).await?;
-                self.members_are_durable.set(true);
-                self.unsaved.borrow_mut().checkpoint = Some(index);
-                self.log_has_work.notify(1);
+            if was_written || self.store.unwritten_bytes() >= WRITE_BACK_BYTES {
+                self.table_has_work.notify(1);
             }
             drop(turn);
             future::yield_now().await;
@@ -93,7 +93,7 @@ impl Group {
             // Checkpoint the new members. Replicas that crashed back to older members could all
             // wait for the vote of one that is gone.
             self.members_are_durable.set(false);
-            self.wants_checkpoint.set(true);
+            self.ask_for_checkpoint();
             self.adopt_members()?;
         }
         self.with_raft(|raft| {

@@ -1,11 +1,13 @@
 //! Ticking Raft, and carrying out what it asks for.
 
+use std::cmp::Reverse;
 use std::convert::Infallible;
 use std::mem;
 use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_proto::{GroupId, StoreIdentity};
+use flashweave_reactor::Sleep;
 use futures_lite::future;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Config, RawNode, Ready};
@@ -47,6 +49,7 @@ impl Group {
     pub(super) async fn drive(self: &Rc<Self>) -> Result<Infallible, Error> {
         let mut clock = Clock::default();
         let mut next_tick = self.handle.sleep(Duration::ZERO);
+        let mut next_release = None;
         loop {
             if let Some(error) = self.failure.take() {
                 return Err(error);
@@ -66,9 +69,15 @@ impl Group {
                 let mut ready = self.raft.borrow_mut().ready();
                 let messages = ready.take_messages();
                 self.take_on(ready);
-                self.send(messages);
+                self.send_thriftily(messages);
             }
-            future::or(self.raft_has_work.listen(), &mut next_tick).await;
+            let (due, next) = self.outbox.borrow_mut().take_due(self.handle.now());
+            self.send(due);
+            if next != next_release.as_ref().map(Sleep::deadline) {
+                next_release = next.map(|at| self.handle.sleep_until(at));
+            }
+            let timer = next_release.as_mut().unwrap_or(&mut next_tick);
+            future::or(self.raft_has_work.listen(), timer).await;
         }
     }
 
@@ -137,6 +146,15 @@ impl Group {
         raft.advance_append_async(ready);
     }
 
+    /// Sends a leader's messages, and leaves those that no quorum needs to the outbox.
+    fn send_thriftily(self: &Rc<Self>, messages: Vec<Message>) {
+        if !messages.is_empty() {
+            let (spare, now) = (spare_followers(&self.raft.borrow()), self.handle.now());
+            let urgent = self.outbox.borrow_mut().sort(messages, &spare, now);
+            self.send(urgent);
+        }
+    }
+
     pub(super) fn send(self: &Rc<Self>, messages: Vec<Message>) {
         for message in messages {
             let is_snapshot = message.msg_type == MessageType::MsgSnapshot;
@@ -149,6 +167,17 @@ impl Group {
             }
         }
     }
+}
+
+/// The voters that a quorum can do without, which are those that are furthest behind.
+fn spare_followers(raft: &RawNode<Entries>) -> Vec<u64> {
+    let mut voters = raft.store().members.ids(true);
+    let needed = voters.len() / 2 + 1;
+    voters.sort_by_key(|&id| {
+        let progress = raft.raft.prs().get(id).map(|it| (it.matched, it.recent_active));
+        Reverse((id == raft.raft.id, progress, id))
+    });
+    voters.split_off(needed.min(voters.len()))
 }
 
 #[derive(Default)]

@@ -1,15 +1,18 @@
 //! One replica of one Raft group.
 //!
-//! Three tasks share it. `drive` feeds Raft and sends its messages. `persist` writes the log, away
+//! Four tasks share it. `drive` feeds Raft and sends its messages. `persist` writes the log, away
 //! from the reactor, so that heartbeats go on during a slow sync and whatever arrives meanwhile
-//! shares the next one. `apply` runs committed entries through the state machine.
+//! shares the next one. `apply` runs committed entries through the state machine, and `write_back`
+//! puts their changes into the store's file.
 
 mod apply;
 mod drive;
 mod lead;
 mod members;
+mod outbox;
 mod persist;
 mod snapshot;
+mod write_back;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -34,6 +37,7 @@ use raft::eraftpb::ConfChange;
 use raft::{RawNode, StateRole};
 
 pub use self::lead::Standing;
+use self::outbox::Outbox;
 use self::persist::Unsaved;
 use self::snapshot::{Incoming, Outgoing};
 use crate::log::{Entries, LogFile};
@@ -86,8 +90,10 @@ pub struct Group {
     log_bytes: u64,
     raft: RefCell<RawNode<Entries>>,
     store: Arc<Store>,
-    /// Held while the store is written, since its own lock would block the reactor.
+    /// Held while the store's file is written.
     store_turn: Semaphore,
+    /// Held while entries are applied, or a snapshot takes the records' place.
+    apply_turn: Semaphore,
     log_file: Cell<Option<LogFile>>,
 
     /// The term in which this replica leads, or zero.
@@ -96,6 +102,7 @@ pub struct Group {
     /// limit on each connection's calls bound them.
     proposals: RefCell<BTreeMap<u64, oneshot::Sender<Reply>>>,
     reads: RefCell<Reads>,
+    outbox: RefCell<Outbox>,
     unsaved: RefCell<Unsaved>,
     /// Committed entries that wait for the store. They share their data with the log in memory,
     /// which keeps every entry until it has been applied, so this is never the longer of the two.
@@ -114,8 +121,10 @@ pub struct Group {
     raft_has_work: Event,
     log_has_work: Event,
     store_has_work: Event,
-    /// Entries were applied, or the role changed.
+    table_has_work: Event,
+    /// Entries were applied or written back, or the role changed.
     progressed: Event,
+    role_changed: Event,
 }
 
 /// Readers that wait to learn how far the store must have come. Each is a call in progress, and the
@@ -152,10 +161,12 @@ impl Group {
             raft: RefCell::new(raft.map_err(|error| Error::Damaged(error.to_string()))?),
             store: Arc::new(store),
             store_turn: Semaphore::new(1),
+            apply_turn: Semaphore::new(1),
             log_file: Cell::new(Some(log_file)),
             leads_in: Cell::new(0),
             proposals: RefCell::default(),
             reads: RefCell::default(),
+            outbox: RefCell::default(),
             unsaved: RefCell::default(),
             unapplied: RefCell::default(),
             wants_checkpoint: Cell::new(false),
@@ -169,7 +180,9 @@ impl Group {
             raft_has_work: Event::new(),
             log_has_work: Event::new(),
             store_has_work: Event::new(),
+            table_has_work: Event::new(),
             progressed: Event::new(),
+            role_changed: Event::new(),
         }))
     }
 
@@ -178,8 +191,9 @@ impl Group {
         let persist = self.handle.spawn(self.clone().persist());
         let apply = self.handle.spawn(self.clone().apply());
         let patrol = self.handle.spawn(self.clone().patrol());
-        let Err(error) =
-            future::or(future::or(persist, apply), future::or(self.drive(), patrol)).await;
+        let write_back = self.handle.spawn(self.clone().write_back());
+        let store = future::or(apply, future::or(write_back, patrol));
+        let Err(error) = future::or(future::or(persist, store), self.drive()).await;
         self.store.check().err().unwrap_or(error)
     }
 
@@ -218,8 +232,15 @@ impl Group {
     /// Waits until it leads, and runs `duties` until it no longer does.
     pub async fn while_leading(&self, duties: impl Future<Output = ()>) {
         self.wait_until(|| self.is_leading()).await;
+        future::or(self.deposed(), duties).await;
+    }
+
+    /// Waits until the term in which it now leads is over.
+    pub async fn deposed(&self) {
         let term = self.leads_in.get();
-        future::or(self.wait_until(|| self.leads_in.get() != term), duties).await;
+        while term != 0 && self.leads_in.get() == term {
+            self.role_changed.listen().await;
+        }
     }
 
     /// Waits until `condition` holds. It is looked at whenever entries have been applied.
@@ -323,6 +344,7 @@ impl Group {
             let reads = &mut *self.reads.borrow_mut();
             drop((mem::take(&mut reads.unasked), mem::take(&mut reads.asked)));
             self.progressed.notify(usize::MAX);
+            self.role_changed.notify(usize::MAX);
         }
         self.raft_has_work.notify(1);
         output

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::rc::Rc;
+use std::time::Duration;
 
 use flashweave_proto::{LogBatch, LogPosition, RaftEntry};
 use raft::Ready;
@@ -13,6 +14,9 @@ use crate::{Error, wire};
 
 /// This fraction of the log's size limit stays after a compaction.
 const KEPT_DIVISOR: u64 = 8;
+/// For how long the reactor polls once a write has begun: until a fast disk has synced it, and the next
+/// change of a busy client has come.
+const AWAKE: Duration = Duration::from_micros(400);
 
 /// What Raft has asked to be stored since the last write. A leader's `max_uncommitted_size` bounds
 /// its own, and its `max_inflight_msgs` bounds a follower's.
@@ -67,6 +71,7 @@ impl Group {
                     self.install_snapshot(position).await?;
                 }
                 let salt = self.handle.random();
+                self.handle.stay_awake(AWAKE);
                 let write = move || {
                     if rewrite { file.rewrite(&batch, salt) } else { file.append(&batch) }
                         .map(|()| file)
@@ -77,8 +82,7 @@ impl Group {
                 settled_bytes = file.bytes();
             } else if file.bytes() > settled_bytes + self.log_bytes {
                 settled_bytes = file.bytes();
-                self.wants_checkpoint.set(true);
-                self.store_has_work.notify(1);
+                self.ask_for_checkpoint();
             }
             if unsaved.ready != 0 {
                 self.with_raft(|raft| raft.on_persist_ready(unsaved.ready));

@@ -129,7 +129,7 @@ impl Group {
     }
 
     pub(super) async fn install_snapshot(&self, position: LogPosition) -> Result<(), Error> {
-        let _turn = self.store_turn.acquire().await;
+        let _turns = (self.store_turn.acquire().await, self.apply_turn.acquire().await);
         let store = self.store.clone();
         self.handle.blocking(move || store.install(position)).await?;
         self.raft.borrow_mut().mut_store().applied = position;

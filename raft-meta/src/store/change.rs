@@ -1,85 +1,29 @@
 //! Writing records, through a cache that lasts for one batch of entries.
 
-use std::any::Any;
-use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
-use std::rc::Rc;
 
 use flashweave_proto::{FilesetId, Owner, SessionId};
 use foldhash::fast::RandomState;
-use redb::{ReadableTable, Table};
 
+use super::content::{Content, Value};
+use super::history;
 use super::keys::{self, Key, KeyBytes, Touched};
-use super::{Bytes, Records, Value, decode, history};
+use super::layers::Layers;
+use super::records::Records;
 use crate::{Error, Fault};
 
 /// Records are charged in units of this, which stand for the store's own overhead too.
 const RECORD_UNIT_BYTES: usize = 128;
 
-/// A record's value, in the form that it was last read or written in.
-trait Cached: Any {
-    fn encoded(&self) -> Cow<'_, [u8]>;
-    fn size(&self) -> usize;
-}
-
-struct Decoded<V>(V);
-
-impl<V: Value> Cached for Decoded<V> {
-    fn encoded(&self) -> Cow<'_, [u8]> {
-        self.0.encode_to_vec().into()
-    }
-
-    fn size(&self) -> usize {
-        self.0.encoded_len()
-    }
-}
-
-impl Cached for Vec<u8> {
-    fn encoded(&self) -> Cow<'_, [u8]> {
-        self.into()
-    }
-
-    fn size(&self) -> usize {
-        self.len()
-    }
-}
-
-/// A record's cached value, or `None` if the record does not exist.
-type Content = Option<Rc<dyn Cached>>;
-
-fn content<V: Value>(value: &V) -> Rc<dyn Cached> {
-    Rc::new(Decoded(value.clone()))
-}
-
-fn raw(bytes: &[u8]) -> Rc<dyn Cached> {
-    Rc::new(bytes.to_vec())
-}
-
-fn typed<V: Value>(cached: &dyn Cached) -> Result<V, Error> {
-    match (cached as &dyn Any).downcast_ref::<Decoded<V>>() {
-        Some(decoded) => Ok(decoded.0.clone()),
-        None => decode(&cached.encoded()),
-    }
-}
-
-/// What is known of a record that a batch has read or written.
-struct Known {
-    value: Content,
-    /// The table has an older value.
-    is_dirty: bool,
-}
-
 /// The records, while a batch of entries is applied to them.
-///
-/// Each create reads and writes the same few records: its directory, counters and an account. So
-/// those are kept here, decoded, and go into the table once. A record is added and deleted there at once,
-/// so a scan finds the right keys.
 pub(crate) struct Change<'t> {
-    table: Table<'t, Bytes, Bytes>,
-    known: RefCell<HashMap<KeyBytes, Known, RandomState>>,
+    layers: &'t mut Layers,
+    /// The records that the batch has read, or `None` for those that do not exist. Each create reads the
+    /// same few: its directory, counters and an account.
+    known: RefCell<HashMap<KeyBytes, Option<Content>, RandomState>>,
     /// Each key that was written, with what it held before.
-    undo: Vec<(KeyBytes, Content)>,
+    undo: Vec<(KeyBytes, Option<Content>)>,
     /// The log index of the entry that is being applied.
     pub(crate) index: u64,
     /// That entry's time.
@@ -97,10 +41,10 @@ pub(crate) struct Change<'t> {
 }
 
 impl<'t> Change<'t> {
-    pub(super) fn new(table: Table<'t, Bytes, Bytes>) -> Self {
+    pub(super) fn new(layers: &'t mut Layers) -> Self {
         let (known, undo, owner, session, orphaned, growth) = Default::default();
         Self {
-            table,
+            layers,
             known,
             undo,
             index: 0,
@@ -111,16 +55,6 @@ impl<'t> Change<'t> {
             orphaned,
             growth,
         }
-    }
-
-    /// Brings the table up to date, in the order of the keys.
-    pub(super) fn finish(mut self) -> Result<(), Error> {
-        let known = self.known.take().into_iter().filter(|(_, it)| it.is_dirty);
-        let mut dirty: Vec<_> = known.filter_map(|(key, it)| Some((key, it.value?))).collect();
-        dirty.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        dirty.iter().try_for_each(|(key, value)| {
-            Ok(self.table.insert(&**key, &*value.encoded()).map(drop)?)
-        })
     }
 
     pub(crate) fn begin_entry(&mut self, index: u64, time_ns: i64, level: u32) {
@@ -136,6 +70,10 @@ impl<'t> Change<'t> {
         let mut touched: Vec<_> = keys.collect();
         touched.sort_unstable();
         touched.dedup();
+        // An inode that is new has not also changed, however often it was written.
+        let is_new = |it: &Touched| if let Touched::Created(id) = it { Some(*id) } else { None };
+        let new = Vec::from_iter(touched.iter().filter_map(is_new));
+        touched.retain(|it| !matches!(it, Touched::Inode(id) if new.binary_search(id).is_ok()));
         touched
     }
 
@@ -148,12 +86,12 @@ impl<'t> Change<'t> {
     }
 
     pub(crate) fn put<V: Value>(&mut self, key: &Key<V>, value: &V) -> Result<(), Error> {
-        self.log(key.bytes(), Some(content(value)))
+        self.log(key.bytes(), Some(Content::of(value)))
     }
 
     /// Puts a large record that is seldom read, without keeping a decoded copy.
     pub(crate) fn put_encoded<V: Value>(&mut self, key: &Key<V>, value: &V) -> Result<(), Error> {
-        self.log(key.bytes(), Some(Rc::new(value.encode_to_vec())))
+        self.log(key.bytes(), Some(Content::from_bytes(value.encode_to_vec())))
     }
 
     pub(crate) fn delete<V>(&mut self, key: &Key<V>) -> Result<(), Error> {
@@ -162,36 +100,33 @@ impl<'t> Change<'t> {
 
     /// Puts or deletes a record of any type, which is moving between shards with its earlier versions.
     pub(crate) fn set_bytes(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Error> {
-        self.write(key, value.map(raw))
+        self.write(key, value.map(|it| Content::from_bytes(it.to_vec())))
     }
 
     /// A record of any type.
     pub(super) fn bytes(&self, key: &[u8]) -> Result<Option<Vec<u8>>, Error> {
-        Ok(match self.known.borrow().get(key) {
-            Some(known) => known.value.as_ref().map(|it| it.encoded().into_owned()),
-            None => self.table.get(key)?.map(|it| it.value().to_vec()),
-        })
+        Ok(self.layers.content(key)?.map(|it| it.encoded().into_owned()))
     }
 
     /// Whether there is a record of any type.
     pub(crate) fn has(&self, key: &[u8]) -> Result<bool, Error> {
-        Ok(self.table.get(key)?.is_some())
+        Ok(self.layers.content(key)?.is_some())
     }
 
-    fn log(&mut self, key: &[u8], value: Content) -> Result<(), Error> {
+    fn log(&mut self, key: &[u8], value: Option<Content>) -> Result<(), Error> {
         history::keep(self, key, value.is_none())?;
         self.write(key, value)
     }
 
-    fn write(&mut self, key: &[u8], value: Content) -> Result<(), Error> {
+    fn write(&mut self, key: &[u8], value: Option<Content>) -> Result<(), Error> {
         let old = self.replace(key, value)?;
         self.undo.push((KeyBytes::from_slice(key), old));
         Ok(())
     }
 
-    fn replace(&mut self, key: &[u8], value: Content) -> Result<Content, Error> {
+    fn replace(&mut self, key: &[u8], value: Option<Content>) -> Result<Option<Content>, Error> {
         let Some(payer) = keys::payer(key) else { return self.swap(key, value) };
-        let cost = |value: &Content| {
+        let cost = |value: &Option<Content>| {
             let bytes = value.as_ref().map_or(0, |it| key.len() + it.size());
             bytes.next_multiple_of(RECORD_UNIT_BYTES) as i64
         };
@@ -200,21 +135,13 @@ impl<'t> Change<'t> {
         Ok(old)
     }
 
-    fn swap(&mut self, key: &[u8], value: Content) -> Result<Content, Error> {
-        let known = self.known.get_mut().get_mut(key);
-        if let (Some(Known { value: Some(_), .. }), Some(_)) = (&known, &value) {
-            return Ok(
-                known.and_then(|it| std::mem::replace(it, Known { value, is_dirty: true }).value)
-            );
-        }
-        let stored = match &value {
-            Some(value) => self.table.insert(key, &*value.encoded())?,
-            None => self.table.remove(key)?,
+    fn swap(&mut self, key: &[u8], value: Option<Content>) -> Result<Option<Content>, Error> {
+        let old = match self.known.get_mut().get_mut(key) {
+            Some(known) => std::mem::replace(known, value.clone()),
+            None => self.layers.content(key)?,
         };
-        Ok(match known {
-            Some(known) => std::mem::replace(known, Known { value, is_dirty: false }).value,
-            None => stored.map(|it| raw(it.value())),
-        })
+        self.layers.set(key, value, old.is_some());
+        Ok(old)
     }
 
     /// Runs `step`. If that is refused, whatever it wrote is taken back.
@@ -244,24 +171,16 @@ impl Records for Change<'_> {
 
     fn get<V: Value>(&self, key: &Key<V>) -> Result<Option<V>, Error> {
         if let Some(known) = self.known.borrow().get(key.bytes()) {
-            return known.value.as_deref().map(typed).transpose();
+            return known.as_ref().map(Content::typed).transpose();
         }
-        let found = self.table.get(key.bytes())?.map(|it| decode::<V>(it.value())).transpose()?;
-        let known = Known { value: found.as_ref().map(content), is_dirty: false };
+        let found = self.layers.get(key.bytes())?;
+        let known = found.as_ref().map(Content::of);
         self.known.borrow_mut().insert(KeyBytes::from_slice(key.bytes()), known);
         Ok(found)
     }
 
-    fn current<V: Value>(&self, key: &[u8], stored: &[u8]) -> Result<V, Error> {
-        self.known
-            .borrow()
-            .get(key)
-            .and_then(|it| it.value.as_deref())
-            .map_or_else(|| decode(stored), typed)
-    }
-
-    fn table(&self) -> &impl ReadableTable<Bytes, Bytes> {
-        &self.table
+    fn layers(&self) -> &Layers {
+        self.layers
     }
 }
 
@@ -276,7 +195,7 @@ mod tests {
     use crate::store::{Store, keys};
 
     #[test]
-    fn reads_and_scans_show_each_write_until_it_is_taken_back() {
+    fn reads_and_scans_show_each_write_until_it_is_taken_back_in_whatever_layer_it_lies() {
         let folder = tempfile::tempdir().unwrap();
         let store =
             Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store, None).unwrap();
@@ -284,13 +203,20 @@ mod tests {
         let key = |number: u64| keys::allow_list_version(number.into());
         let all = || keys::allow_list_versions().all();
         let values = |model: &BTreeMap<u64, Counter>| Vec::from_iter(model.values().copied());
-        for _ in 0..200 {
+        let mut earlier = (store.view().unwrap(), Vec::new());
+        for _ in 0..400 {
+            match random.u8(0..6) {
+                0 => store.write_back().unwrap(),
+                1 => drop(store.state().unwrap().layers.seal()),
+                2 => earlier = (store.view().unwrap(), values(&model)),
+                _ => {}
+            }
             let batch = store.apply(Default::default(), |change| {
-                for _ in 0..8 {
+                for _ in 0..2 {
                     let (before, fails) = (model.clone(), random.u8(0..4) == 0);
                     let outcome = change.atomically(|change| {
                         for _ in 0..4 {
-                            let (read, written) = (random.u64(0..6), random.u64(0..6));
+                            let (read, written) = (random.u64(0..16), random.u64(0..16));
                             assert_eq!(change.get(&key(read))?.as_ref(), model.get(&read));
                             let value =
                                 (random.u8(0..3) > 0).then(|| Counter { value: random.u64(..) });
@@ -308,7 +234,15 @@ mod tests {
                 Ok(())
             });
             batch.unwrap();
-            assert_eq!(store.view().unwrap().values(all()).unwrap(), values(&model));
+            assert_eq!(earlier.0.values(all()).unwrap(), earlier.1);
+            let (view, mut right) = (store.view().unwrap(), values(&model).into_iter());
+            let mut found = view.iter(all()).unwrap().map(|it| it.unwrap().value);
+            for _ in 0..=model.len() {
+                match random.bool() {
+                    true => assert_eq!(found.next(), right.next()),
+                    false => assert_eq!(found.next_back(), right.next_back()),
+                }
+            }
         }
     }
 }

@@ -1,34 +1,38 @@
 //! The embedded store: one ordered table of records, and beside it this replica's own state.
 //!
-//! Applying entries does not sync, because the log can bring them back. A checkpoint does, and only
-//! then may the log be compacted.
+//! Applying entries changes only memory, because the log can bring them back. A write-back puts the
+//! changes into the table. A checkpoint also syncs that, and only then may the log be compacted.
 //!
 //! A store's format version is its records' feature level, so the last release can open it until that rises.
 
 mod backend;
 mod change;
+mod content;
 mod guard;
 pub(crate) mod history;
 pub(crate) mod keys;
+mod layers;
+mod merge;
 mod records;
 
-use std::sync::Arc;
+use std::ops::Bound::Unbounded;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use flashweave_proto::limits::{BASE_LEVEL, FEATURE_LEVEL};
-use flashweave_proto::{KeyValue, LogPosition, SessionId, StoreIdentity};
+use flashweave_proto::{Counter, KeyValue, LogPosition, SessionId, StoreIdentity};
 use prost::Message;
 use redb::{
-    Database, Durability, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition,
-    TableError, WriteTransaction,
+    Database, Durability, ReadableDatabase, ReadableTable, TableDefinition, TableError,
+    WriteTransaction,
 };
 
 use self::backend::{Backend, Guard};
 pub(crate) use self::change::Change;
-pub(crate) use self::records::{Record, Records, Value};
+pub(crate) use self::content::{Value, decode};
+use self::layers::{Bytes, Layers};
+pub(crate) use self::records::{Record, Records};
 use crate::{DurableFile, Error};
-
-type Bytes = &'static [u8];
 
 const CACHE_BYTES: usize = 24 << 20;
 const RECORDS: TableDefinition<Bytes, Bytes> = TableDefinition::new("records");
@@ -38,17 +42,26 @@ const LOCAL: TableDefinition<&str, Bytes> = TableDefinition::new("local");
 const IDENTITY: &str = "identity";
 const APPLIED: &str = "applied";
 
+/// One thread may apply entries and read while another writes. Its caller must let only one write at a time.
 pub(crate) struct Store {
+    state: Mutex<State>,
     database: Database,
     guard: Arc<Guard>,
     is_unchecked: bool,
-    /// The feature level that it is labelled with, once it is claimed.
+    /// The feature level of its records.
     level: AtomicU32,
+}
+
+struct State {
+    layers: Layers,
+    applied: LogPosition,
+    /// A batch has failed half-way, so the records must be neither read nor written back.
+    is_torn: bool,
 }
 
 /// The records as they stood at one moment.
 pub struct View {
-    table: redb::ReadOnlyTable<Bytes, Bytes>,
+    layers: Layers,
     reader: Option<SessionId>,
 }
 
@@ -69,7 +82,18 @@ impl Store {
                 // good or shows the gap.
                 database.check_integrity()?;
             }
-            Ok(Self { database, guard, is_unchecked, level: BASE_LEVEL.into() })
+            if let Err(TableError::TableDoesNotExist(_)) =
+                database.begin_read()?.open_table(RECORDS)
+            {
+                let mut transaction = database.begin_write()?;
+                transaction.set_durability(Durability::None)?;
+                transaction.open_table(RECORDS)?;
+                transaction.commit()?;
+            }
+            let layers = Layers::new(database.begin_read()?.open_table(RECORDS)?);
+            let applied = local(&database, APPLIED)?.unwrap_or_default();
+            let state = Mutex::new(State { layers, applied, is_torn: false });
+            Ok(Self { state, database, guard, is_unchecked, level: BASE_LEVEL.into() })
         })
     }
 
@@ -80,7 +104,7 @@ impl Store {
 
     /// The replica that the store belongs to, unless it is blank.
     pub(crate) fn identity(&self) -> Result<Option<StoreIdentity>, Error> {
-        let identity = self.local::<StoreIdentity>(IDENTITY)?;
+        let identity = local::<StoreIdentity>(&self.database, IDENTITY)?;
         identity.iter().try_for_each(|it| check_store_version(it.format_version))?;
         Ok(identity)
     }
@@ -90,8 +114,9 @@ impl Store {
         self.write(true, |transaction| {
             transaction.delete_table(INCOMING)?;
             transaction.open_table(LOCAL)?.insert(IDENTITY, identity.encode_to_vec().as_slice())?;
-            self.label(transaction)
-        })
+            Ok(())
+        })?;
+        self.learn_level(&self.view()?)
     }
 
     /// The feature level of its records.
@@ -99,21 +124,19 @@ impl Store {
         self.level.load(Ordering::Relaxed)
     }
 
-    /// Sets the store's format version to its records' feature level.
-    fn label(&self, transaction: &WriteTransaction) -> Result<(), Error> {
-        let format_version = Change::new(transaction.open_table(RECORDS)?).feature_level()?;
-        check_store_version(format_version)?;
-        let mut local = transaction.open_table(LOCAL)?;
-        let identity = local.get(IDENTITY)?.map(|it| decode(it.value())).transpose()?;
-        let identity = StoreIdentity { format_version, ..identity.unwrap_or_default() };
-        local.insert(IDENTITY, identity.encode_to_vec().as_slice())?;
-        self.level.store(format_version, Ordering::Relaxed);
-        Ok(())
+    fn learn_level(&self, records: &impl Records) -> Result<(), Error> {
+        let level = records.feature_level()?;
+        check_store_version(level).map(|()| self.level.store(level, Ordering::Relaxed))
     }
 
     /// The position of the last entry that was applied.
     pub(crate) fn applied(&self) -> Result<LogPosition, Error> {
-        Ok(self.local(APPLIED)?.unwrap_or_default())
+        Ok(self.state()?.applied)
+    }
+
+    /// About how much memory the changes take that no write-back has begun on.
+    pub(crate) fn unwritten_bytes(&self) -> usize {
+        self.state().map_or(0, |state| state.layers.latest_bytes())
     }
 
     /// Fails once a read has met a block that has rotted.
@@ -121,34 +144,34 @@ impl Store {
         self.guard.rot.get().map_or(Ok(()), |rot| Err(Error::Damaged(rot.clone())))
     }
 
-    fn local<M: Message + Default>(&self, key: &str) -> Result<Option<M>, Error> {
-        match self.database.begin_read()?.open_table(LOCAL) {
-            Err(TableError::TableDoesNotExist(_)) => Ok(None),
-            table => table?.get(key)?.map(|bytes| decode(bytes.value())).transpose(),
-        }
+    fn state(&self) -> Result<MutexGuard<'_, State>, Error> {
+        let state = self.state.lock().ok().filter(|state| !state.is_torn);
+        state.ok_or_else(|| io_failed(std::io::Error::other("an entry could not be applied")))
     }
 
     pub(crate) fn view(&self) -> Result<View, Error> {
-        Ok(View { table: self.database.begin_read()?.open_table(RECORDS)?, reader: None })
+        Ok(View { layers: self.state()?.layers.clone(), reader: None })
     }
 
-    /// Changes the records, all or nothing, and notes that they now stand at `applied`.
+    /// Changes the records, and notes that they now stand at `applied`. After a failure the store must
+    /// be opened again.
     pub(crate) fn apply<T>(
         &self,
         applied: LogPosition,
         change: impl FnOnce(&mut Change<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.write(false, |transaction| {
-            set_applied(transaction, applied)?;
-            let mut records = Change::new(transaction.open_table(RECORDS)?);
-            let output = change(&mut records)?;
-            let has_risen = records.feature_level()? != self.level();
-            records.finish()?;
-            if has_risen {
-                self.label(transaction)?;
-            }
-            Ok(output)
-        })
+        let state = &mut *self.state()?;
+        state.is_torn = true;
+        let mut records = Change::new(&mut state.layers);
+        let output = change(&mut records)?;
+        self.learn_level(&records)?;
+        (state.applied, state.is_torn) = (applied, false);
+        Ok(output)
+    }
+
+    /// Puts all that was applied into the table, without a sync. It blocks.
+    pub(crate) fn write_back(&self) -> Result<(), Error> {
+        self.write(false, |_| Ok(()))
     }
 
     /// Makes all that was applied durable. It blocks.
@@ -169,21 +192,24 @@ impl Store {
         })
     }
 
-    /// Puts the received snapshot in the records' place, durably. It blocks.
+    /// Puts the received snapshot in the records' place, durably. It blocks, and no entry may be
+    /// applied meanwhile.
     pub(crate) fn install(&self, position: LogPosition) -> Result<(), Error> {
         self.write(true, |transaction| {
             transaction.delete_table(RECORDS)?;
             transaction.rename_table(INCOMING, RECORDS)?;
-            self.label(transaction)?;
             set_applied(transaction, position)
-        })
+        })?;
+        self.state()?.applied = position;
+        self.learn_level(&self.view()?)
     }
 
-    fn write<T>(
+    /// Writes the changes back, and does `work` in the same transaction.
+    fn write(
         &self,
         durable: bool,
-        work: impl FnOnce(&WriteTransaction) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+        work: impl FnOnce(&WriteTransaction) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let mut transaction = self.database.begin_write()?;
         if durable {
             // Without this, opening after a crash walks the whole file.
@@ -191,12 +217,18 @@ impl Store {
         } else {
             transaction.set_durability(Durability::None)?;
         }
-        let output = work(&transaction)?;
+        let (changes, applied) = self.state().map(|mut it| (it.layers.seal(), it.applied))?;
+        changes.write_to(&mut transaction.open_table(RECORDS)?)?;
+        set_applied(&transaction, applied)?;
+        work(&transaction)?;
+        label(&transaction)?;
         transaction.commit()?;
         if durable {
             self.guard.save().map_err(io_failed)?;
         }
-        Ok(output)
+        let table = self.database.begin_read()?.open_table(RECORDS)?;
+        self.state()?.layers.settle(table);
+        Ok(())
     }
 }
 
@@ -209,8 +241,7 @@ impl View {
 
     /// What the records' pages take of the store's file. It reads all of them.
     pub fn occupied_bytes(&self) -> Result<u64, Error> {
-        let stats = self.table.stats()?;
-        Ok(stats.stored_bytes() + stats.metadata_bytes() + stats.fragmented_bytes())
+        self.layers.table_bytes()
     }
 
     /// The format version of these records.
@@ -228,10 +259,11 @@ impl View {
     /// are left.
     pub fn export(&self, after: &[u8], max_bytes: usize) -> Result<Vec<KeyValue>, Error> {
         let (mut records, mut bytes) = (Vec::new(), 0);
-        for item in self.table.range([after, &[0]].concat().as_slice()..)? {
-            let (key, value) = item?;
-            bytes += key.value().len() + value.value().len();
-            records.push(KeyValue { key: key.value().to_vec(), value: value.value().to_vec() });
+        for found in self.layers.range(&[after, &[0]].concat(), Unbounded)? {
+            let found = found?;
+            let (key, value) = (found.key().to_vec(), found.encoded().into_owned());
+            bytes += key.len() + value.len();
+            records.push(KeyValue { key, value });
             if bytes >= max_bytes {
                 break;
             }
@@ -244,8 +276,9 @@ impl Records for View {
     fn reader(&self) -> Option<SessionId> {
         self.reader
     }
-    fn table(&self) -> &impl ReadableTable<Bytes, Bytes> {
-        &self.table
+
+    fn layers(&self) -> &Layers {
+        &self.layers
     }
 }
 
@@ -268,6 +301,24 @@ fn set_applied(transaction: &WriteTransaction, applied: LogPosition) -> Result<(
     Ok(())
 }
 
-pub(crate) fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Error> {
-    M::decode(bytes).map_err(|error| Error::Damaged(error.to_string()))
+/// Sets the store's format version to its records' feature level, unless the store is blank.
+fn label(transaction: &WriteTransaction) -> Result<(), Error> {
+    let records = transaction.open_table(RECORDS)?;
+    let level = records.get(keys::level().bytes())?.map(|it| decode(it.value())).transpose()?;
+    let format_version = level.map_or(BASE_LEVEL, |it: Counter| it.value as u32);
+    check_store_version(format_version)?;
+    let mut local = transaction.open_table(LOCAL)?;
+    let identity = local.get(IDENTITY)?.map(|it| decode(it.value())).transpose()?;
+    if let Some(identity) = identity {
+        let identity = StoreIdentity { format_version, ..identity };
+        local.insert(IDENTITY, identity.encode_to_vec().as_slice())?;
+    }
+    Ok(())
+}
+
+fn local<M: Message + Default>(database: &Database, key: &str) -> Result<Option<M>, Error> {
+    match database.begin_read()?.open_table(LOCAL) {
+        Err(TableError::TableDoesNotExist(_)) => Ok(None),
+        table => table?.get(key)?.map(|bytes| decode(bytes.value())).transpose(),
+    }
 }

@@ -1,18 +1,14 @@
 //! Typed reading of records.
 
+use std::ops::Bound::Excluded;
+
 use flashweave_proto::SessionId;
 use flashweave_proto::limits::BASE_LEVEL;
-use prost::Message;
-use redb::ReadableTable;
 
+use super::content::Value;
 use super::keys::{self, Key, KeyRange};
-use super::{Bytes, decode};
+use super::layers::Layers;
 use crate::Error;
-
-/// What a record holds.
-pub(crate) trait Value: Message + Default + Clone + 'static {}
-
-impl<V: Message + Default + Clone + 'static> Value for V {}
 
 /// A record that a scan found.
 pub(crate) struct Record<V> {
@@ -25,19 +21,13 @@ pub(crate) trait Records {
     /// Whether they are being read for a change.
     const ARE_CHANGING: bool = false;
 
-    fn table(&self) -> &impl ReadableTable<Bytes, Bytes>;
+    fn layers(&self) -> &Layers;
 
     /// For whom they are read, if that is a client with a session.
     fn reader(&self) -> Option<SessionId>;
 
     fn get<V: Value>(&self, key: &Key<V>) -> Result<Option<V>, Error> {
-        self.table().get(key.bytes())?.map(|value| decode(value.value())).transpose()
-    }
-
-    /// The present value of a record that a scan has found with these bytes. A change may have a
-    /// newer one.
-    fn current<V: Value>(&self, _key: &[u8], stored: &[u8]) -> Result<V, Error> {
-        decode(stored)
+        self.layers().get(key.bytes())
     }
 
     /// The group's feature level.
@@ -56,12 +46,10 @@ pub(crate) trait Records {
         &self,
         range: KeyRange<V>,
     ) -> Result<impl DoubleEndedIterator<Item = Result<Record<V>, Error>>, Error> {
-        Ok(self.table().range(range.start.bytes()..range.end.bytes())?.map(|item| {
-            let (key, value) = item?;
-            Ok(Record {
-                key: Key::from_bytes(key.value()),
-                value: self.current(key.value(), value.value())?,
-            })
+        let found = self.layers().range(range.start.bytes(), Excluded(range.end.bytes()))?;
+        Ok(found.map(|found| {
+            let found = found?;
+            Ok(Record { key: Key::from_bytes(found.key()), value: found.typed()? })
         }))
     }
 
@@ -71,8 +59,8 @@ pub(crate) trait Records {
 
     /// All keys of a range that is known to be small. No value is decoded.
     fn keys<V>(&self, range: KeyRange<V>) -> Result<Vec<Key<V>>, Error> {
-        let records = self.table().range(range.start.bytes()..range.end.bytes())?;
-        records.map(|record| Ok(Key::from_bytes(record?.0.value()))).collect()
+        let found = self.layers().range(range.start.bytes(), Excluded(range.end.bytes()))?;
+        found.map(|found| Ok(Key::from_bytes(found?.key()))).collect()
     }
 
     /// All values of a range that is known to be small.

@@ -21,6 +21,10 @@ pub(super) struct FileDisk {
 }
 
 impl Disk for FileDisk {
+    fn has_holes(&self) -> bool {
+        self.is_regular
+    }
+
     fn submit(&self, request: DiskRequest, done: &Rc<Completions>) {
         let left = match self.driver.ring() {
             Some(mut ring) => ring.submit(&self.file, self.is_regular, request, done),

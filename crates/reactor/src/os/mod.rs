@@ -109,6 +109,9 @@ impl Reactor {
                     self.handle().busy_time().add(turn);
                     last_work = now;
                 }
+                _ if self.spin != Spin::Always && self.handle().must_stay_awake(now) => {
+                    std::thread::yield_now()
+                }
                 Spin::Always => std::hint::spin_loop(),
                 Spin::For(limit) if now - last_work < limit => std::thread::yield_now(),
                 Spin::For(_) => [last_work, last_turn] = [self.sleep(now); 2],
