@@ -108,6 +108,12 @@ impl Command {
         Self { cdw15: copies.saturating_sub(1).into(), ..self }
     }
 
+    /// Has a Write answered only when its data is durable.
+    #[must_use]
+    pub fn with_fua(self) -> Self {
+        Self { cdw12: (self.cdw12.get() | io::FUA).into(), ..self }
+    }
+
     /// What [`Command::as_one_of`] was given.
     pub fn copies(&self) -> u32 {
         (self.cdw15.get() & 0xffff) + 1

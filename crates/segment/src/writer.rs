@@ -133,8 +133,7 @@ impl Writer {
         let used: Vec<_> =
             self.volumes.borrow().iter().copied().filter(|it| drives.contains(&it.drive)).collect();
         let flushes = used.into_iter().map(async |volume @ Volume { drive, .. }| {
-            let target = map.drive(drive).and_then(|drive| map.target(drive.target));
-            if target.is_some_and(|target| target.info.engine() == EngineKind::Spdk) {
+            if is_spdk(map, drive) {
                 self.outwait(drive).await;
             }
             self.run(map, volume, async |controller, namespace| controller.flush(namespace).await)
@@ -153,10 +152,29 @@ impl Writer {
         blocks: Bytes,
         copies: u32,
     ) -> Result<(), WriteError> {
-        let offset = strip.bytes().start + offset;
-        assert!(offset + blocks.len() as u64 <= strip.bytes().end, "a write stays in its strip");
+        let offset = address_in(strip, offset, &blocks);
         self.run(map, strip.into(), async move |controller, namespace| {
             controller.write_copy(namespace, offset, &blocks, copies).await
+        })
+        .await
+    }
+
+    /// As [`Writer::write`], and makes the blocks durable. A native target does both in one round trip.
+    async fn write_through(
+        &self,
+        map: &ClusterMap,
+        strip: Strip,
+        offset: u64,
+        blocks: Bytes,
+        copies: u32,
+    ) -> Result<(), WriteError> {
+        if is_spdk(map, strip.drive) {
+            self.write(map, strip, offset, blocks, copies).await?;
+            return Box::pin(self.flush(map, &[strip.drive].into())).await;
+        }
+        let offset = address_in(strip, offset, &blocks);
+        self.run(map, strip.into(), async move |controller, namespace| {
+            controller.write_copy_through(namespace, offset, &blocks, copies).await
         })
         .await
     }
@@ -232,6 +250,18 @@ impl Writer {
     }
 }
 
+fn is_spdk(map: &ClusterMap, drive: DriveId) -> bool {
+    let target = map.drive(drive).and_then(|drive| map.target(drive.target));
+    target.is_some_and(|target| target.info.engine() == EngineKind::Spdk)
+}
+
+/// Where blocks at an offset in a strip lie in its namespace.
+fn address_in(strip: Strip, offset: u64, blocks: &[u8]) -> u64 {
+    let address = strip.bytes().start + offset;
+    assert!(address + blocks.len() as u64 <= strip.bytes().end, "a write stays in its strip");
+    address
+}
+
 /// Fills one leased segment, from its start. No byte of it is written twice.
 pub struct Appender {
     writer: Rc<Writer>,
@@ -299,6 +329,26 @@ impl Appender {
         place: BlobPlace,
         blocks: Bytes,
     ) -> Result<BlobPlace, WriteError> {
+        self.write_blob(map, place, blocks, false).await
+    }
+
+    /// As [`Appender::write`], and makes the blob durable, so that it needs no flush.
+    pub async fn write_through(
+        &self,
+        map: &ClusterMap,
+        place: BlobPlace,
+        blocks: Bytes,
+    ) -> Result<BlobPlace, WriteError> {
+        self.write_blob(map, place, blocks, true).await
+    }
+
+    async fn write_blob(
+        &self,
+        map: &ClusterMap,
+        place: BlobPlace,
+        blocks: Bytes,
+        is_through: bool,
+    ) -> Result<BlobPlace, WriteError> {
         let data = &blocks[..place.length as usize];
         let page = if place.paged { checksum::page_of(data).into() } else { Bytes::new() };
         let crc = crc32_iscsi(if place.paged { &page } else { data });
@@ -308,14 +358,18 @@ impl Appender {
         });
         let writes = spans.flat_map(|(span, bytes)| {
             let copies = &self.geometry.columns[span.column].copies;
+            let (offset, count) = (span.strip_offset, copies.len() as u32);
             copies.iter().map(move |&strip| {
-                self.writer.write(
-                    map,
-                    strip,
-                    span.strip_offset,
-                    bytes.slice(span.within.clone()),
-                    copies.len() as u32,
-                )
+                let blocks = bytes.slice(span.within.clone());
+                async move {
+                    match is_through {
+                        true => {
+                            Box::pin(self.writer.write_through(map, strip, offset, blocks, count))
+                                .await
+                        }
+                        false => self.writer.write(map, strip, offset, blocks, count).await,
+                    }
+                }
             })
         });
         self.unanswered.set(self.unanswered.get() + 1);

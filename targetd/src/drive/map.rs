@@ -55,6 +55,16 @@ impl UnitMap {
         true
     }
 
+    /// Takes the unit that would be mapped next, until [`UnitMap::put_back`].
+    pub(super) fn take_next(&mut self) -> Option<u32> {
+        self.zeroed.pop_front()
+    }
+
+    /// Takes back a unit that still reads as zeros.
+    pub(super) fn put_back(&mut self, unit: u32) {
+        self.zeroed.push_front(unit);
+    }
+
     /// Unmaps an address, and returns its allocation unit. The unit is not free until
     /// [`UnitMap::release`].
     pub(super) fn unmap(&mut self, volume: &Volume, address: u32) -> Option<u32> {

@@ -84,6 +84,29 @@ impl Port {
         result
     }
 
+    /// Readies an allocation unit for many small writes, each with a sync, and maps it.
+    ///
+    /// In a file, a sync after a write into a hole also saves the file system's own records, which takes
+    /// several times as long. So the hole is filled first, in one go.
+    pub(crate) async fn allocate_filled(&self, volume: &Volume, offset: u64) -> io::Result<()> {
+        if self.disk.has_holes() {
+            // Whoever finds no free unit meanwhile waits for this turn.
+            let _turn = self.drive.zeroing.acquire().await;
+            let is_needed = volume.unit(address_of(offset)).is_none();
+            if let Some(unit) = is_needed.then(|| lock(&self.drive.map).take_next()).flatten() {
+                let len = ALLOCATION_UNIT_BYTES as usize;
+                let mut zeros = self.pool.borrow_mut().take(len);
+                zeros.fill(0);
+                // If this fails, the unit reads as zeros all the same, and the write itself tells why.
+                let written =
+                    self.disk.run(self.offset_of(unit), DiskOp::Write(zeros, 0..len)).await;
+                written.into_iter().flatten().for_each(|it| self.pool.borrow_mut().give(it));
+                lock(&self.drive.map).put_back(unit);
+            }
+        }
+        self.allocate(volume, offset).await
+    }
+
     async fn map(&self, volume: &Volume, address: u32) -> io::Result<()> {
         let try_map = || {
             let mut map = lock(&self.drive.map);

@@ -18,6 +18,9 @@ use crate::controller::Controller;
 use crate::drive::Volume;
 use crate::scheduler::{Line, Ticket};
 
+/// A write with FUA of up to this size is taken to be one of many.
+const SMALL_WRITE_BYTES: usize = 64 << 10;
+
 impl Queue {
     pub(super) fn io_data_len(&mut self, command: &Command) -> Result<usize, Status> {
         let controller = self.controller.as_ref().ok_or(Status::SEQUENCE_ERROR)?;
@@ -162,7 +165,14 @@ impl Queue {
                 }
                 None if writing => {
                     let (port, volume) = (port.clone(), volume.clone());
-                    let allocation = async move { port.allocate(&volume, offset).await };
+                    let is_small_sync =
+                        has_fua(&request.command) && request.len <= SMALL_WRITE_BYTES;
+                    let allocation = async move {
+                        match is_small_sync {
+                            true => port.allocate_filled(&volume, offset).await,
+                            false => port.allocate(&volume, offset).await,
+                        }
+                    };
                     return self.wait(tag, request, Phase::Allocation, allocation);
                 }
                 None => {

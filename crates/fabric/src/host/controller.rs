@@ -256,16 +256,32 @@ impl Controller {
         data: &Bytes,
         copies: u32,
     ) -> Result<(), Error> {
+        self.write_with(namespace, offset, data, |command| command.as_one_of(copies)).await
+    }
+
+    /// As [`Controller::write_copy`], with Force Unit Access: the data is durable when this returns.
+    pub async fn write_copy_through(
+        &self,
+        namespace: Namespace,
+        offset: u64,
+        data: &Bytes,
+        copies: u32,
+    ) -> Result<(), Error> {
+        self.write_with(namespace, offset, data, |command| command.as_one_of(copies).with_fua())
+            .await
+    }
+
+    async fn write_with(
+        &self,
+        namespace: Namespace,
+        offset: u64,
+        data: &Bytes,
+        mark: impl Fn(Command) -> Command,
+    ) -> Result<(), Error> {
         all((0..data.len()).step_by(self.max_transfer_bytes).map(async |start| {
             let part = data.slice(start..data.len().min(start + self.max_transfer_bytes));
-            self.io
-                .execute(
-                    namespace
-                        .command(io::WRITE, offset + start as u64, part.len())?
-                        .as_one_of(copies),
-                    Data::Send(part),
-                )
-                .await
+            let command = namespace.command(io::WRITE, offset + start as u64, part.len())?;
+            self.io.execute(mark(command), Data::Send(part)).await
         }))
         .await
     }
