@@ -26,7 +26,7 @@ class Break(NamedTuple):
 
 BREAKS = [
     Break(
-        1, "no Flush", "client/src/data/write/commit.rs", "self.flush(writer, blobs()).await?;", ""
+        1, "no Flush", "client/src/data/write/commit.rs", "self.flush(writer, cached()).await?;", ""
     ),
     Break(
         1,
@@ -48,6 +48,13 @@ BREAKS = [
         "targetd/src/drive/port.rs",
         "units.len() as u64 * ALLOCATION_UNIT_BYTES",
         "0",
+    ),
+    Break(
+        4,
+        "a late removal",
+        "raft-meta/src/machine/shard/batch.rs",
+        "check_held(change, remove.at.base)?;",
+        "",
     ),
     Break(
         4,

@@ -156,6 +156,7 @@ fn least_role(call: &Call) -> Role {
         CreateFileset(_) | RemoveFileset(_) | ReserveInodes(_) | EndDelegation(_) => {
             Role::ReadWrite
         }
+        Delegate(_) | Batch(_) => Role::ReadWrite,
         ListSnapshots(_) | GetChanges(_) | GetFilesInUse(_) => Role::ReadOnly,
         CreateSnapshot(_) | DeleteSnapshot(_) | ScheduleSnapshots(_) => Role::ReadWrite,
         AddShard(_) | MoveFileset(_) | SetMaintenance(_) | GetExposure(_) => Role::Administrator,

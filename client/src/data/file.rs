@@ -13,7 +13,7 @@ use flashweave_proto::file_change::Subject;
 use flashweave_proto::limits::MAX_BLOB_BYTES;
 use flashweave_proto::{
     CacheClientId, Code, Create, Discard, Failure, FileChange, FileKind, FileMap, FilesetId, Inode,
-    InodeId, Layout, Location, Truncate,
+    InodeId, Layout, Location, Step, Truncate,
 };
 use flashweave_segment::{Buffers, Host, Transports};
 use futures_channel::oneshot;
@@ -22,8 +22,8 @@ use futures_util::future::{OptionFuture, join_all};
 use super::budget::{Budget, Permit};
 use super::read::{DataReader, FileView};
 use super::write::{
-    Committer, Draft, PendingWrites, Room, Run, ShardWriters, Stream, WRITE_BEHIND_BYTES,
-    WriteBuffer,
+    ChangeLog, Committer, Draft, Fate, PendingWrites, Room, Run, ShardWriters, Stream,
+    WRITE_BEHIND_BYTES, WriteBuffer,
 };
 use crate::meta::{Chores, Losses, MetaClient, Meters, Pin, Pins, Purpose, RETRY_PAUSE, Result};
 
@@ -34,8 +34,8 @@ const COMMIT_BYTES: usize = 32 << 20;
 const COMMIT_AGE: Duration = Duration::from_secs(4);
 /// The most runs in one commit. Even if all are inline, they fit one change.
 const COMMIT_RUNS: usize = 4096;
-/// An early file is created with at most this many runs, so that a whole batch fits one change.
-const EARLY_RUNS: usize = 8;
+/// The most runs in a step of the log, so that a whole batch fits one change.
+const LOGGED_RUNS: usize = 8;
 /// A file from this size on gets segments of its own.
 const LARGE_FILE_BYTES: u64 = MAX_BLOB_BYTES as u64;
 
@@ -47,7 +47,9 @@ pub(crate) struct DataPath {
     chores: Rc<Chores>,
     buffers: Buffers,
     reader: Rc<DataReader>,
-    committer: Committer,
+    meters: Rc<Meters>,
+    committer: Rc<Committer>,
+    log: Rc<ChangeLog>,
     room: Room,
     write_behind: Rc<Budget>,
     /// The open files that have been written to, or are unpublished.
@@ -64,13 +66,18 @@ impl DataPath {
         transports: Transports,
     ) -> Rc<Self> {
         let (host, buffers) = (Host::with(meta.handle(), transports), Buffers::default());
+        let reader = DataReader::new(meta, meters, chores, &host, &buffers);
+        let committer =
+            Rc::new(Committer::new(meta, meters, ShardWriters::new(meta, chores, host)));
         Rc::new(Self {
             meta: meta.clone(),
             pins: Pins::new(meta),
             losses: Losses::new(meta, chores),
             chores: chores.clone(),
-            reader: DataReader::new(meta, meters, chores, &host, &buffers),
-            committer: Committer::new(meta, meters, ShardWriters::new(meta, chores, host)),
+            reader,
+            meters: meters.clone(),
+            log: ChangeLog::new(meta, &committer),
+            committer,
             buffers,
             room: Room::new(meta),
             write_behind: Budget::new(WRITE_BEHIND_BYTES),
@@ -101,6 +108,14 @@ impl DataPath {
 
     pub(crate) fn committer(&self) -> &Committer {
         &self.committer
+    }
+
+    pub(crate) fn log(&self) -> &Rc<ChangeLog> {
+        &self.log
+    }
+
+    pub(crate) fn meters(&self) -> &Meters {
+        &self.meters
     }
 
     /// Opens a file that exists.
@@ -179,9 +194,9 @@ pub struct OpenFile {
     commit_is_queued: Cell<bool>,
     /// The file is among the data path's written files.
     is_tracked: Cell<bool>,
-    /// The file has been shown, and its creation is not committed yet.
-    is_early: Cell<bool>,
-    /// The time of an early file's last write, and the time that the file was given after that write.
+    /// How many commits have been left to the log, and are not done.
+    left_behind: Cell<usize>,
+    /// The time of the last write, and the time that the file was given after that write.
     time_set: Cell<Option<(i64, i64)>>,
     failure: OnceCell<Failure>,
     locked_by: Cell<Option<CacheClientId>>,
@@ -208,7 +223,7 @@ impl OpenFile {
             committing: Semaphore::new(1),
             commit_is_queued: Cell::new(false),
             is_tracked: Cell::new(false),
-            is_early: Cell::new(false),
+            left_behind: Cell::new(0),
             time_set: Cell::new(None),
             failure: OnceCell::new(),
             locked_by: Cell::new(None),
@@ -272,12 +287,14 @@ impl OpenFile {
         if let Some(time_ns) = self.written_ns().filter(|_| self.check().is_ok()) {
             let size = self.size();
             inode.account(size.saturating_sub(inode.size), 0);
-            (inode.size, inode.modified_ns) = (size, time_ns);
+            inode.size = size;
             inode.changed_ns = inode.changed_ns.max(time_ns);
-            if let Some((_, set_ns)) = self.time_set.get().filter(|it| it.0 == time_ns) {
-                inode.modified_ns = set_ns;
-            }
+            inode.modified_ns = self.time_set_after(time_ns).unwrap_or(time_ns);
         }
+    }
+
+    fn time_set_after(&self, written_ns: i64) -> Option<i64> {
+        self.time_set.get().filter(|it| it.0 == written_ns).map(|(_, set_ns)| set_ns)
     }
 
     /// The time of the latest write, if that is not committed. The commit stores exactly this time.
@@ -369,6 +386,11 @@ impl OpenFile {
 
     /// Turns the tail into a run, and starts to store it.
     fn dispatch(self: &Rc<Self>) {
+        self.dispatch_for(false);
+    }
+
+    /// As [`OpenFile::dispatch`]. `is_waiting` says that a commit is about to follow.
+    fn dispatch_for(self: &Rc<Self>, is_waiting: bool) {
         let Some((tail, permit)) = self.pending.take_tail() else { return };
         let (offset, len, bytes) = (tail.offset, tail.len, tail.buffer.len());
         let (committer, appends) = (&self.data.committer, self.write_buffer().appends());
@@ -383,7 +405,14 @@ impl OpenFile {
             _ => Some(committer.shared_stream(self.fileset(), self.layout())),
         };
         self.pending.push(
-            committer.start_run(offset, tail.buffer, len, permit, stream),
+            committer.start_run(
+                offset,
+                tail.buffer,
+                len,
+                permit,
+                stream,
+                is_waiting && self.pending.run_count() == 0,
+            ),
             end,
             bytes,
         );
@@ -414,8 +443,8 @@ impl OpenFile {
     pub async fn commit(self: &Rc<Self>, publish: Option<Location>) -> Result<()> {
         let settled = publish.map(|at| self.data.meta.settle_if_nested(at));
         let publish = OptionFuture::from(settled).await.transpose()?;
-        self.dispatch();
-        if !self.is_dirty() && publish.is_none() && !self.is_early.get() {
+        self.dispatch_for(true);
+        if !self.is_dirty() && publish.is_none() {
             return self.check();
         }
         let (file, (sender, outcome)) = (self.clone(), oneshot::channel());
@@ -430,29 +459,23 @@ impl OpenFile {
     }
 
     async fn commit_runs(self: &Rc<Self>, mut publish: Option<Location>) -> Result<()> {
-        let DataPath { meta, committer, .. } = &*self.data;
-        if self.is_early.get() {
-            meta.send_unsent().await;
-        }
         let _turn = self.committing.acquire().await;
         self.commit_is_queued.set(false);
-        let mut runs = self.pending.take_runs(usize::MAX, meta.handle().now());
+        if self.left_behind.get() > 0 {
+            self.data.log.flush().await;
+        }
+        let mut runs = self.pending.take_runs(self.data.meta.handle().now());
         self.check()?;
-        let (written_ns, has_tail) = (self.written_ns(), self.pending.has_tail());
-        let (subject, append) = (Some(Subject::Inode(self.id())), self.write_buffer().appends());
+        let (change, has_tail) = (self.next_change(), self.pending.has_tail());
         while !runs.is_empty() || publish.is_some() {
             let batch: Vec<_> = runs.drain(..runs.len().min(COMMIT_RUNS)).collect();
-            let change = FileChange {
-                subject: subject.clone(),
-                append,
-                publish: publish.take_if(|_| runs.is_empty()),
-                pieces: Vec::new(),
-                locked_by: self.locked_by.get(),
-                // A commit that leaves some writes for later has an earlier time than the next will.
-                written_ns: written_ns.map(|it| it - i64::from(has_tail || !runs.is_empty())),
-            };
-            let committed =
-                Box::pin(committer.commit_one(self.fileset(), Draft::new(change, batch))).await;
+            let publish = publish.take_if(|_| runs.is_empty());
+            let fits_log = batch.len() <= LOGGED_RUNS && publish.is_none();
+            // A commit that leaves some writes for later has an earlier time than the next will.
+            let written_ns =
+                change.written_ns.map(|it| it - i64::from(has_tail || !runs.is_empty()));
+            let draft = Draft::new(FileChange { publish, written_ns, ..change.clone() }, batch);
+            let committed = Box::pin(self.commit_after_log(draft, fits_log)).await;
             if let Err(failure) = &committed {
                 // The shard should hear of the loss before the caller does, who may go on to tell another
                 // node to rename the file.
@@ -464,42 +487,91 @@ impl OpenFile {
         Ok(())
     }
 
-    /// Notes that the file does not exist in the shard until a batch of early files creates it.
-    pub(super) fn mark_early(&self) {
-        self.is_early.set(true);
+    /// The change that commits the writes so far, without their data.
+    fn next_change(&self) -> FileChange {
+        let written_ns = self.written_ns();
+        FileChange {
+            subject: Some(Subject::Inode(self.id())),
+            append: self.write_buffer().appends(),
+            locked_by: self.locked_by.get(),
+            written_ns,
+            modified_ns: written_ns.and_then(|it| self.time_set_after(it)),
+            ..FileChange::default()
+        }
     }
 
-    /// Makes an early file show this modification time, until it is written to again.
-    pub(super) fn set_time_of_writes(&self, time_ns: i64) {
-        self.time_set.set(self.written_ns().map(|written_ns| (written_ns, time_ns)));
-    }
-
-    /// Starts to store all of an early file's writes. Returns whether they have their space, and all fit
-    /// the commit that will create the file.
-    pub(crate) async fn prepare_for_batch(self: &Rc<Self>) -> bool {
-        self.dispatch();
-        for placement in self.pending.take_placements() {
-            if placement.await.is_err() {
-                return false;
+    /// Commits a draft after all that is in the log. If it `fits_log`, it shares the log's next commit.
+    /// It is stored before it goes there, so that a drive which stalls holds up no other change.
+    async fn commit_after_log(&self, draft: Draft, fits_log: bool) -> Result<Inode> {
+        let (DataPath { committer, log, .. }, mut drafts) = (&*self.data, [draft]);
+        let is_stored = fits_log
+            && !log.is_empty()
+            && match committer.make_durable(&mut drafts).await {
+                Err(it) if !matches!(it.code(), Code::LeaseLost | Code::Busy | Code::Moved) => {
+                    return Err(it);
+                }
+                stored => stored.is_ok(),
+            };
+        let [mut draft] = drafts;
+        if is_stored && draft.refusal().is_none() && !log.is_empty() {
+            let (tell, told) = oneshot::channel();
+            log.append(self.fileset(), Step::default(), draft, |fate| drop(tell.send(fate)));
+            match told.await.map_err(|_| Code::Internal)? {
+                // Only a commit of its own waits for quota to be freed, and fails for its own reasons alone.
+                Fate { unused: Some(unused), .. } => draft = unused,
+                Fate { outcome, .. } => return Ok(outcome?.ok_or(Code::Internal)?),
             }
         }
-        self.pending.run_count() <= EARLY_RUNS && self.check().is_ok()
+        log.flush().await;
+        self.check()?;
+        committer.commit_one(self.fileset(), draft).await
     }
 
-    /// An early file's part in the commit that creates it.
-    pub(super) fn draft_creation(self: &Rc<Self>, create: Create) -> Draft {
+    /// Makes the file keep this modification time, until it is written to again. A program sets the time
+    /// when it has written all, so the data starts on its way. `will_wait` says whether `close` waits.
+    pub(crate) fn set_time_of_writes(self: &Rc<Self>, time_ns: i64, will_wait: bool) {
+        self.time_set.set(self.written_ns().map(|written_ns| (written_ns, time_ns)));
+        self.dispatch_for(will_wait);
+    }
+
+    /// Whether a step that is appended to the log now comes after every commit that has begun.
+    pub(crate) fn may_log(&self) -> bool {
+        self.committing.try_acquire().is_some() && self.check().is_ok()
+    }
+
+    /// Starts to store all writes, and returns whether they have got their space.
+    pub(crate) async fn place_writes(self: &Rc<Self>) -> bool {
         self.dispatch();
-        let runs = self.pending.take_runs(EARLY_RUNS, self.data.meta.handle().now());
-        let (subject, append) = (Some(Subject::Create(create)), self.write_buffer().appends());
-        Draft::new(FileChange { subject, append, ..FileChange::default() }, runs)
+        join_all(self.pending.take_placements()).await.iter().all(|placed| placed.is_ok())
     }
 
-    /// Takes in the outcome of an early file's creation. A failure is also kept for the next call.
-    pub(super) fn finish_creation(&self, outcome: Result<Inode>) -> Result<()> {
-        self.is_early.set(false);
-        self.view.learn(outcome.map_err(|failure| self.fail(failure))?);
-        self.pending.note_committed();
-        Ok(())
+    /// How many bytes [`OpenFile::log_writes`] would take, if it can take all that are left.
+    pub(crate) fn loggable_bytes(&self) -> Option<u64> {
+        let fits = self.pending.run_count() <= LOGGED_RUNS && !self.pending.has_tail();
+        (fits && self.may_log() && self.locked_by().is_none()).then(|| self.pending.written_bytes())
+    }
+
+    /// Leaves the writes to the log, under the delegation of the file's directory.
+    pub(crate) fn log_writes(
+        self: &Rc<Self>,
+        directory: InodeId,
+        on_loss: impl FnOnce(Failure) + 'static,
+    ) {
+        let (file, change) = (self.clone(), self.next_change());
+        let step = Step { action: None, shown_ns: change.written_ns, directory: Some(directory) };
+        let draft = Draft::new(change, self.pending.take_runs(self.data.meta.handle().now()));
+        self.left_behind.update(|count| count + 1);
+        self.data.meters.count_early_operation();
+        self.data.log.append(self.fileset(), step, draft, move |Fate { outcome, .. }| {
+            file.left_behind.update(|count| count - 1);
+            match outcome {
+                Ok(inode) => inode.into_iter().for_each(|inode| file.view.learn(inode)),
+                Err(failure) => return on_loss(file.fail(failure)),
+            }
+            if file.left_behind.get() == 0 {
+                file.pending.note_committed();
+            }
+        });
     }
 
     /// Fails if a commit has failed.

@@ -5,18 +5,15 @@
 //! - [`read`] leads from a range of a file, through its map, to checked bytes.
 //! - [`mod@write`] leads from written bytes to a commit.
 //! - [`read_ahead`] fetches what a sequential reader will want next, for the library and the mount.
-//! - [`EarlyFiles`] commits new files in batches, for a mount that writes behind.
 //! - [`bulk`] has the operations on whole files and trees: packing, cloning, migrating and restoring.
 
 mod budget;
 pub(crate) mod bulk;
-mod early;
 mod file;
 pub(crate) mod read;
 pub(crate) mod read_ahead;
 pub(crate) mod write;
 
 pub(crate) use self::budget::Budget;
-pub(crate) use self::early::EarlyFiles;
 pub(crate) use self::file::DataPath;
 pub use self::file::OpenFile;

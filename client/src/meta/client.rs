@@ -15,8 +15,7 @@ use flashweave_proto::{
 };
 use flashweave_reactor::Handle;
 use flashweave_rpc::{Quorum, Session};
-use futures_channel::oneshot;
-use futures_util::future::join_all;
+use futures_util::future::{LocalBoxFuture, join_all};
 
 use super::Result;
 use super::cluster_map::ClusterMaps;
@@ -31,8 +30,8 @@ const MOVE_PAUSE: Duration = Duration::from_millis(150);
 /// Changes that the client has shown to its user and has not sent yet. Any call that names a path or an
 /// inode may depend on them, so they are sent first.
 pub(crate) trait UnsentChanges {
-    /// Starts to send the changes, if there are any. The receiver wakes when all are answered.
-    fn send(self: Rc<Self>) -> Option<oneshot::Receiver<()>>;
+    /// Sends the changes, if there are any, and waits until all are answered.
+    fn send(self: Rc<Self>) -> Option<LocalBoxFuture<'static, ()>>;
 }
 
 /// How often one call has been redirected and retried.
@@ -51,7 +50,7 @@ pub(crate) struct MetaClient {
     maps: ClusterMaps,
     /// Set if this is a cache client.
     listener: OnceCell<Weak<dyn CacheListener>>,
-    /// Set if this client may write behind.
+    /// Set if this client may show changes before their commit.
     unsent: OnceCell<Weak<dyn UnsentChanges>>,
     /// How far the leader's clock is known to be ahead of this host's.
     skew_ns: Cell<i64>,
@@ -107,7 +106,7 @@ impl MetaClient {
     pub(crate) async fn send_unsent(&self) {
         if let Some(sent) = self.unsent.get().and_then(Weak::upgrade).and_then(UnsentChanges::send)
         {
-            _ = sent.await;
+            sent.await;
         }
     }
 

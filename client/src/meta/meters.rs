@@ -37,6 +37,8 @@ pub(crate) struct Meters {
     own: OnceCell<Arc<Meter>>,
     /// How many of the client's metadata operations have been put down to some job.
     attributed: Cell<u64>,
+    /// How many operations have been shown before they were sent.
+    early: Cell<u64>,
 }
 
 struct Entry {
@@ -68,8 +70,8 @@ impl Meter {
 
 impl Meters {
     pub(crate) fn new(meta: &Rc<MetaClient>) -> Rc<Self> {
-        let (host, jobs, own, attributed) = Default::default();
-        Rc::new(Self { meta: meta.clone(), host, jobs, own, attributed })
+        let (host, jobs, own, attributed, early) = Default::default();
+        Rc::new(Self { meta: meta.clone(), host, jobs, own, attributed, early })
     }
 
     /// Starts to report what the meters count, under this host name.
@@ -116,10 +118,11 @@ impl Meters {
         mut work: Pin<&mut impl Future<Output = T>>,
     ) -> (T, u64) {
         let (mut operations, attributed) = (0, &self.attributed);
+        let counted = || self.meta.quorum().operations() + self.early.get();
         let output = poll_fn(|cx| {
-            let before = self.meta.quorum().operations();
+            let before = counted();
             let polled = work.as_mut().poll(cx);
-            let sent = self.meta.quorum().operations() - before;
+            let sent = counted() - before;
             attributed.set(attributed.get() + sent);
             operations += sent;
             polled
@@ -127,10 +130,17 @@ impl Meters {
         (output.await, operations)
     }
 
+    /// Counts an operation for the work that is running, although another task will send it.
+    pub(crate) fn count_early_operation(&self) {
+        self.early.update(|count| count + 1);
+    }
+
     /// Puts the operations that no caller has claimed down to the client's own job, or to the nameless one.
     fn attribute_rest(&self) {
         let all = self.meta.quorum().operations();
-        if let rest @ 1.. = all.saturating_sub(self.attributed.replace(all)) {
+        if let rest @ 1.. =
+            all.saturating_sub(self.attributed.replace(all.max(self.attributed.get())))
+        {
             let meter = self.own.get().cloned();
             meter.unwrap_or_else(|| self.meter(Job::default())).add_operations(rest);
         }

@@ -18,6 +18,8 @@ impl Call {
                 .and_then(|request| request.call.as_ref())
                 .map_or(0, Self::operations),
             Commit(commit) => commit.files.len().max(1) as u64,
+            Batch(batch) => batch.steps.len().max(1) as u64,
+            Delegate(_) => 1,
             Lookup(_) | List(_) | Describe(_) | GetXattrs(_) | GetUsage(_) | TestLock(_)
             | SetLock(_) => 1,
             Truncate(_) | Allocate(_) | CloneRange(_) | Discard(_) | Link(_) | Remove(_)

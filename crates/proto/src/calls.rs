@@ -138,6 +138,8 @@ calls! {
     FilesetStep -> Inode,
     GetFilesets -> ShardReport,
     ReserveInodes -> InodeId,
+    Delegate -> Terms,
+    Batch -> Batched,
     EndDelegation -> Done,
     RemoveUnchanged -> Done,
     CreateSnapshot -> Snapshot,
@@ -159,6 +161,8 @@ impl Rpc for Box<Held> {
 
 variants!(Reply: Session(SessionId), Writer(WriterId), CacheClient(CacheClientId), Held(Box<HeldReply>));
 variants!(Reply: Reserved(InodeId));
+variants!(Reply: Terms, Batched);
+variants!(Command: Delegate, Batch);
 variants!(Reply: Confined, StoredAccess);
 variants!(Reply:
     Failure, Done, Inode, FileMap, Listing, Committed, Segment, Claim, Shares, ClusterMap,

@@ -30,9 +30,7 @@ impl From<Code> for Failure {
                 "Invalid cross-device link: the names lie in different filesets"
             }
             Code::Moved => "the fileset is being created, moved or removed",
-            Code::Delegated => {
-                "another client has yet to commit the files that it has made in the directory"
-            }
+            Code::Delegated => "another client has yet to commit its changes to the directory",
             Code::NoAttribute => "No such attribute",
             Code::CacheClientExpired => {
                 "the client was silent for too long, and has lost its locks"

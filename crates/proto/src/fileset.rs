@@ -5,7 +5,7 @@ use crate::fileset_step::Action;
 use crate::fileset_work::Task;
 use crate::{
     Call, Cluster, Code, Failure, FileChange, FileKind, Fileset, FilesetId, FilesetWork, GroupId,
-    Inode, InodeId, Location, Segment, TenantId, WorkStage,
+    Inode, InodeId, Location, Segment, Step, TenantId, WorkStage,
 };
 
 impl GroupId {
@@ -174,6 +174,8 @@ impl Call {
             Self::TestLock(it) => vec![Inode(&mut it.inode)],
             Self::SetLock(it) => vec![Inode(&mut it.inode)],
             Self::Commit(it) => it.files.iter_mut().flat_map(FileChange::places).collect(),
+            Self::Delegate(it) => vec![Inode(&mut it.directory)],
+            Self::Batch(it) => it.steps.iter_mut().flat_map(Step::places).collect(),
             Self::Truncate(it) => vec![Inode(&mut it.inode)],
             Self::Allocate(it) => vec![Inode(&mut it.inode)],
             Self::CloneRange(it) => vec![Inode(&mut it.from), Inode(&mut it.to)],

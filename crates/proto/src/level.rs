@@ -12,6 +12,7 @@ impl Command {
         let needed = match self {
             RaiseLevel(raise) => return Ok(raise.level.max(level)),
             MarkTorn(_) | SplitSegment(_) | NoteScrubbed(_) | SetMaintenance(_) => PIN_LEVEL,
+            Delegate(_) | Batch(_) => PIN_LEVEL,
             Rename(rename) if rename.replaces.is_some() => PIN_LEVEL,
             LearnAccess(_) => PIN_LEVEL,
             OpenSession(_) | CloseSession(_) | ExpireSession(_) | Members(_) | InitRegistry(_)

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod activity;
+mod batch;
 mod calls;
 mod cluster;
 mod engine;

@@ -42,6 +42,10 @@ pub const MAX_LINKS: u32 = 65_000;
 pub const MAX_XATTRS_BYTES: usize = 128 << 10;
 /// How many inodes' numbers a client sets aside at once.
 pub const RESERVED_INODES: u64 = 8192;
+/// The most changes that a mount has shown and not committed.
+pub const MAX_UNSENT_STEPS: u64 = 2048;
+/// The most delegations that one entry ends.
+pub const MAX_ENDED_DELEGATIONS: usize = 4096;
 /// The most locks on one file.
 pub const MAX_LOCKS: usize = 16_384;
 

@@ -39,7 +39,7 @@ pub enum Flag {
     NoExec,
     /// Every write is followed by a sync.
     Sync,
-    /// In directories that it has just made, creating and closing a file wait for no commit.
+    /// Closing and renaming a new file wait for no commit.
     WriteBehind,
 }
 

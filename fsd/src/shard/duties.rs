@@ -5,7 +5,7 @@ use std::rc::Rc;
 use flashweave_proto::{Done, Failure, Sweep};
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
-use futures_util::future::{join, join4, join5, try_join_all};
+use futures_util::future::{join, join4, join5};
 
 use crate::group::duty::{ROUND, repeat, report};
 use crate::group::handles::{GroupHandles, is_first};
@@ -14,7 +14,7 @@ use crate::group::log::propose;
 use crate::group::metadata_room::MetadataRoom;
 use crate::group::reception::Reception;
 use crate::process::registry_reader::RegistryReader;
-use crate::shard::cache_clients::leases::CacheLeases;
+use crate::shard::cache_clients::delegations::Delegations;
 use crate::shard::cache_clients::table::CacheClients;
 use crate::shard::healing::Healing;
 use crate::shard::leadership::Leadership;
@@ -38,7 +38,7 @@ pub(crate) struct Duties {
     inventory: Rc<Inventory>,
     room: Rc<MetadataRoom>,
     cache_clients: Rc<CacheClients>,
-    cache_leases: Rc<CacheLeases>,
+    delegations: Rc<Delegations>,
     open_files: Rc<OpenFiles>,
     snapshots: Rc<Snapshots>,
     shares: Rc<ShareBalancer>,
@@ -61,7 +61,7 @@ impl Duties {
             inventory: parts.inventory.clone(),
             room: parts.room.clone(),
             cache_clients: parts.cache_clients.clone(),
-            cache_leases: parts.cache_leases.clone(),
+            delegations: parts.delegations.clone(),
             open_files: parts.open_files.clone(),
             snapshots: parts.snapshots.clone(),
             shares: parts.shares.clone(),
@@ -148,15 +148,14 @@ impl Duties {
             .await
     }
 
-    /// Forgets settled invalidations, recalls the delegations that a quota now applies to, and
+    /// Forgets settled invalidations, recalls the delegations that have no room left, and
     /// drops the extents that changes have left behind.
     async fn sweep(&self) -> Result<(), Failure> {
         self.cache_clients.tidy(self.handle.now());
-        let under_quota = self.shard.view()?.delegations_under_quota()?;
-        try_join_all(
-            under_quota.into_iter().map(|directory| self.cache_leases.recall_delegation(directory)),
-        )
-        .await?;
+        self.delegations.tidy().await?;
+        if !self.room.is_enough() {
+            self.delegations.recall_all().await?;
+        }
         while self.shard.view()?.needs_sweep()? {
             propose::<Done>(&self.shard, Sweep {}).await?;
         }

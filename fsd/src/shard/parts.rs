@@ -8,6 +8,7 @@ use crate::group::handles::GroupHandles;
 use crate::group::leases::LeaseClocks;
 use crate::group::metadata_room::MetadataRoom;
 use crate::group::reception::Reception;
+use crate::shard::cache_clients::delegations::Delegations;
 use crate::shard::cache_clients::leases::CacheLeases;
 use crate::shard::cache_clients::table::CacheClients;
 use crate::shard::feed::Feed;
@@ -44,6 +45,7 @@ pub(crate) struct Parts {
     pub(super) feed: Rc<Feed>,
     pub(super) cache_clients: Rc<CacheClients>,
     pub(super) cache_leases: Rc<CacheLeases>,
+    pub(super) delegations: Rc<Delegations>,
     pub(super) open_files: Rc<OpenFiles>,
     pub(super) updates: Rc<Updates>,
     pub(super) steps: Rc<FilesetSteps>,
@@ -70,7 +72,9 @@ impl Parts {
         let Observers { cache_clients, changes, pins, feed } = observers.clone();
         let leases = Rc::new(LeaseClocks::new(handles));
         let admission = Rc::new(Admission::new(handles, inventory));
-        let cache_leases = Rc::new(CacheLeases::new(handles, &leases, &cache_clients));
+        let delegations = Rc::new(Delegations::new(handles, &cache_clients));
+        let cache_leases =
+            Rc::new(CacheLeases::new(handles, &leases, &cache_clients, &delegations));
         let open_files = Rc::new(OpenFiles::new(handles, &pins, &cache_clients));
         let snapshots = Rc::new(Snapshots::new(handles, room, &changes));
 
@@ -128,6 +132,7 @@ impl Parts {
             feed,
             cache_clients,
             cache_leases,
+            delegations,
             open_files,
             snapshots,
             shares,

@@ -14,6 +14,7 @@ use crate::config::Config;
 use crate::failures::still_starting;
 use crate::group::handles::GroupHandles;
 use crate::group::reception::Reception;
+use crate::shard::cache_clients::delegations::Delegations;
 use crate::shard::cache_clients::leases::CacheLeases;
 use crate::shard::feed::Feed;
 use crate::shard::fileset_steps::FilesetSteps;
@@ -39,6 +40,7 @@ pub(crate) struct ShardService {
     accounts: Rc<Accounts>,
     feed: Rc<Feed>,
     cache_leases: Rc<CacheLeases>,
+    delegations: Rc<Delegations>,
     open_files: Rc<OpenFiles>,
     updates: Rc<Updates>,
     steps: Rc<FilesetSteps>,
@@ -61,6 +63,7 @@ impl ShardService {
             accounts: parts.accounts.clone(),
             feed: parts.feed.clone(),
             cache_leases: parts.cache_leases.clone(),
+            delegations: parts.delegations.clone(),
             open_files: parts.open_files.clone(),
             updates: parts.updates.clone(),
             steps: parts.steps.clone(),
@@ -93,7 +96,7 @@ impl ShardService {
             }
             call => {
                 let reply = self.dispatch(caller, origin, call).await;
-                self.cache_leases.recall_delegation_for(&reply).await?;
+                self.delegations.recall_for(&reply).await?;
                 reply
             }
         }
@@ -129,7 +132,8 @@ impl ShardService {
                 Ok(self.clients.hear(self.handle.now(), owner.tenant, it).into())
             }
             Call::Enforce(enforce) => {
-                Box::pin(self.policies.enforce(enforce)).await.map(Reply::from)
+                let enforced = Box::pin(self.policies.enforce(enforce)).await?;
+                Box::pin(self.delegations.recall_all()).await.map(|()| enforced.into())
             }
             Call::GetConsumption(_) => {
                 Box::pin(self.activity.consumption(caller)).await.map(Reply::from)
@@ -152,7 +156,11 @@ impl ShardService {
                 Ok(self.feed.changes(shard.id(), get).into())
             }
             Call::Describe(describe) => Ok(shard.read().await?.describe(&describe)?.into()),
-            Call::List(list) => Ok(shard.read().await?.list(&list)?.into()),
+            Call::List(list) => {
+                let view = shard.read().await?;
+                let listing = view.list(&list)?;
+                self.delegations.check_listing(&view, &listing).await.map(|()| listing.into())
+            }
             Call::GetXattrs(get) => Ok(shard.read().await?.xattrs(get.inode)?.into()),
             Call::ListSnapshots(list) => Ok(shard.read().await?.snapshots(&list.at)?.into()),
             Call::TestLock(test) => self.open_files.test_lock(test).await.map(Reply::from),

@@ -3,7 +3,9 @@
 use std::rc::Rc;
 
 use flashweave_proto::file_change::Subject;
-use flashweave_proto::{Call, Command, Failure, InodeId, Lookup, Origin, Reply, SetLayout};
+use flashweave_proto::{
+    Call, Code, Command, Failure, InodeId, Lookup, Origin, Reply, SetLayout, Step,
+};
 use flashweave_raft_meta::Group;
 
 use crate::caller::Caller;
@@ -85,6 +87,11 @@ impl Updates {
             Call::SetRebalancing(command) => return change(shard, origin, command).await,
 
             Call::SetLayout(set) => self.checked_layout(known_origin()?, set)?.into(),
+            Call::Delegate(ask) => {
+                let reply = self.cache_leases.delegations().grant(known_origin()?, ask).await?;
+                return self.once_caches_know(known_origin()?, reply).await;
+            }
+            Call::Batch(command) => command.into(),
             Call::Commit(command) => command.into(),
             Call::Truncate(command) => command.into(),
             Call::Allocate(command) => command.into(),
@@ -104,26 +111,32 @@ impl Updates {
             Call::ScheduleSnapshots(command) => command.into(),
             _ => return Err(unknown_call()),
         };
+        self.cache_leases.delegations().make_way(caller.owner.tenant, &command).await?;
         let proposed = self.freeing.await_freeing(caller.owner.tenant, &command).await?;
         let opens = opening_changes(&command);
         let reply = change(shard, origin, command).await?;
         drop(proposed);
         self.open_files.note_created(&opens, &reply);
+        self.once_caches_know(known_origin()?, reply).await
+    }
+
+    async fn once_caches_know(&self, origin: Origin, reply: Reply) -> Result<Reply, Failure> {
         if !matches!(reply, Reply::Failure(_)) {
-            self.cache_leases.outwait_caches(known_origin()?).await?;
+            self.cache_leases.outwait_caches(origin).await?;
         }
         Ok(reply)
     }
 
     /// Refuses a layout that the cluster could never meet.
     fn checked_layout(&self, origin: Origin, set: SetLayout) -> Result<SetLayout, Failure> {
-        let view = self.shard.view()?;
-        // If the path leads nowhere, the state machine will say so.
-        if view.remembered(origin)?.is_none()
-            && let Ok(found) =
-                view.lookup(&Lookup { at: set.at.clone(), follow: true, map_from: None })
-        {
-            check_layout(&*self.registry.map()?, &found.inode.layout.changed(&set))?;
+        let view = self.shard.view()?.read_by(origin.session);
+        let lookup = Lookup { at: set.at.clone(), follow: true, map_from: None };
+        match view.lookup(&lookup).map_err(Failure::from) {
+            _ if view.remembered(origin)?.is_some() => {}
+            Ok(found) => check_layout(&*self.registry.map()?, &found.inode.layout.changed(&set))?,
+            Err(failure) if failure.code() == Code::Delegated => return Err(failure),
+            // If the path leads nowhere, the state machine will say so.
+            Err(_) => {}
         }
         Ok(set)
     }
@@ -169,6 +182,12 @@ fn room_needed(call: &Call) -> RoomNeeded {
         Call::Commit(it) if it.files.iter().flat_map(|it| &it.subject).all(is_early) => {
             RoomNeeded::Promised
         }
+        Call::Batch(it) if it.file_changes().next().is_some() => RoomNeeded::Promised,
+        Call::Batch(it) => it
+            .steps
+            .iter()
+            .find_map(Step::base)
+            .map_or(RoomNeeded::Nothing, RoomNeeded::UnderSnapshot),
         Call::LeaseSegment(_) => RoomNeeded::Promised,
         Call::Remove(it) => RoomNeeded::UnderSnapshot(it.at.base),
         Call::RemoveUnchanged(it) => RoomNeeded::UnderSnapshot(it.at.base),
@@ -184,6 +203,7 @@ fn room_needed(call: &Call) -> RoomNeeded {
         | Call::Allocate(_)
         | Call::Rewrite(_)
         | Call::CreateSnapshot(_)
+        | Call::Delegate(_)
         | Call::ReserveInodes(_) => RoomNeeded::Room,
         _ => RoomNeeded::Nothing,
     }

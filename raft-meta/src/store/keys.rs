@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 
 use flashweave_proto::{
-    Account, Admission, Blob, BlobId, BlockNamespace, CacheClient, CacheClientId, Cluster, Counter,
-    Delegation, DirectoryEntry, Done, Drive, DriveId, DriveSpace, Extent, FilesetAccount,
+    Account, Admission, Amount, Blob, BlobId, BlockNamespace, CacheClient, CacheClientId, Cluster,
+    Counter, Delegation, DirectoryEntry, Done, Drive, DriveId, DriveSpace, Extent, FilesetAccount,
     FilesetId, Flaws, Garbage, History, Inode, InodeId, Kept, LastStep, Locks, Members, Orphan,
-    Response, Scrub, Segment, SegmentId, Session, SessionId, Settings, Snapshot, Strip, Target,
-    TargetId, Tenancy, Tenant, TenantId, Torn, Writer, WriterId, Xattrs,
+    Reserve, Response, Scrub, Segment, SegmentId, Session, SessionId, Settings, Snapshot, Strip,
+    Target, TargetId, Tenancy, Tenant, TenantId, Torn, Writer, WriterId, Xattrs,
 };
 
 /// Ends the keys of inodes, directory entries, extents and extended attributes as they are now. The
@@ -37,7 +37,7 @@ pub enum Touched {
     Extent(InodeId, u64),
     /// A segment.
     Segment(SegmentId),
-    /// A directory is new, and delegated to a cache client.
+    /// A directory's delegation began, was renewed, or ended.
     Delegation(InodeId),
 }
 
@@ -52,7 +52,7 @@ pub(super) fn touched(key: &[u8], existed: bool) -> Option<Touched> {
             (existed || offset > 0).then(|| Touched::Extent(id.into(), offset))
         }
         kind if kind == segments().0[0] => Some(Touched::Segment(id.into())),
-        kind if kind == delegations().0[0] && !existed => Some(Touched::Delegation(id.into())),
+        kind if kind == delegations().0[0] => Some(Touched::Delegation(id.into())),
         kind if kind == cache_clients().0[0] => Some(Touched::CacheClient(id.into())),
         _ => None,
     }
@@ -211,6 +211,9 @@ kinds! {
     0x38: short_segments(), short_segment(id: SegmentId) -> SegmentId;
     0x3b: accounts(), account(tenant: TenantId) -> Account;
     0x3f: delegations(), delegation(directory: InodeId) -> Delegation;
+    0x58: reserves(), reserve(delegate: SessionId) -> Reserve;
+    /// The sum of a tenant's reserves, unless that is nothing.
+    0x59: all_reserved(), reserved(tenant: TenantId) -> Amount;
     0x3c: filesets(), fileset(id: FilesetId) -> FilesetAccount;
     0x40: histories(), history(fileset: FilesetId) -> History;
     0x41: snapshots(fileset: FilesetId), snapshot(epoch: u64) -> Snapshot;

@@ -1,11 +1,11 @@
-//! Clients that write behind, in directories that they have in delegation.
+//! Clients that show changes early, in directories that are delegated to them.
 
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use flashweave_client::vfs::{AttributeChange, NewNode, ROOT, RenameMode, Time, Vfs};
 use flashweave_client::{ErrorKind, FileType, Result};
-use flashweave_proto::{Code, List, Policy, Remove};
+use flashweave_proto::{Code, Create, CreateMode, FileKind, List, Policy, Remove};
 
 use crate::harness::*;
 
@@ -15,12 +15,28 @@ fn node(file_type: FileType) -> NewNode {
     NewNode { file_type, mode: 0o640, uid: 0, gid: 0, device: None, symlink_target: None }
 }
 
-/// A client on a machine of its own, and its new directory `/d`.
+/// A client with default settings on a machine of its own, and the directory `/old`, which another has made.
+async fn start_in_old(sim: &Sim) -> (Rc<Vfs>, u64) {
+    let old = Create { kind: FileKind::Directory.into(), ..creation("/old") };
+    let old = sim.engine.create(Create { how: CreateMode::Exclusive.into(), ..old }).await.unwrap();
+    sim.put("/old/theirs", b"theirs").await.unwrap();
+    let vfs = Vfs::new(&sim.cluster.client(&sim.world.boot(MACHINE)), MIB);
+    sim.sleep(0.1).await;
+    write(&vfs, old.id.value, "first", &[1; 9000]).await.unwrap();
+    vfs.list(old.id.value, "".as_ref(), 9).await.unwrap();
+    (vfs, old.id.value)
+}
+
+fn cut_off(sim: &Sim) {
+    sim.cluster.fsds().into_iter().for_each(|fsd| sim.world.partition(MACHINE, fsd));
+}
+
+/// A client that writes behind on a machine of its own, and its new directory `/d`.
 async fn start(sim: &Sim) -> (Rc<Vfs>, u64) {
     let vfs = Vfs::new(&sim.cluster.client(&sim.world.boot(MACHINE)), MIB);
     vfs.write_behind();
-    let directory = vfs.create(ROOT, "d".as_ref(), node(FileType::Directory)).await.unwrap();
     sim.sleep(0.1).await;
+    let directory = vfs.create(ROOT, "d".as_ref(), node(FileType::Directory)).await.unwrap();
     (vfs, directory)
 }
 
@@ -123,6 +139,7 @@ fn whatever_another_client_does_next_finds_every_closed_file_even_in_a_failover(
             ErrorKind::AlreadyExists
         );
         write(&vfs, directory, "z", b"ours").await.unwrap();
+        vfs.sync_early_changes().await.unwrap();
         sim.world.kill(MACHINE);
         assert_eq!(sim.get("/d/z").await.unwrap(), b"ours");
     });
@@ -169,16 +186,16 @@ fn no_directory_above_an_early_file_that_was_lost_is_renamed_until_it_is_written
         let (vfs, top) = start(sim).await;
         let inner = vfs.create(top, "e".as_ref(), node(FileType::Directory)).await.unwrap();
         vfs.create(ROOT, "apart".as_ref(), node(FileType::Directory)).await.unwrap();
-        write(&vfs, inner, "first", b"kept").await.unwrap();
+        write(&vfs, inner, "first", &[1; 9000]).await.unwrap();
         write(&vfs, inner, "f", &[1; 9000]).await.unwrap();
         // It loses the directory while it is cut off, and another client takes the name.
-        sim.cluster.fsds().into_iter().for_each(|fsd| sim.world.partition(MACHINE, fsd));
+        cut_off(sim);
         sim.put("/d/e/f", b"theirs").await.unwrap();
         sim.world.heal();
         let rename = async |from: &str, to: &str| {
             vfs.rename((ROOT, from.as_ref()), (ROOT, to.as_ref()), RenameMode::Replace).await
         };
-        assert!(vfs.sync_early_files().await.is_err());
+        assert!(vfs.sync_early_changes().await.is_err());
         for _ in 0..2 {
             let refusal = rename("d", "done").await.unwrap_err();
             assert!(refusal.message().contains("\"f\" below it is lost"), "{refusal}");
@@ -214,5 +231,122 @@ fn a_full_pool_and_a_quota_fail_the_close_and_no_file_that_was_closed() {
         for number in 0..closed {
             assert!(sim.get(&format!("/d/{number}")).await.unwrap() == vec![number; 500_000]);
         }
+    });
+}
+
+#[test]
+fn by_default_only_close_and_rename_wait_and_each_for_one_commit() {
+    simulate(2, TWO_TARGETS, async |sim| {
+        let (vfs, old) = start_in_old(sim).await;
+        let began = sim.world.elapsed();
+        let inner = vfs.create(old, "inner".as_ref(), node(FileType::Directory)).await.unwrap();
+        let link = NewNode { symlink_target: Some("a".into()), ..node(FileType::Symlink) };
+        vfs.create(inner, "link".as_ref(), link).await.unwrap();
+        vfs.create(inner, "gone".as_ref(), node(FileType::Directory)).await.unwrap();
+        vfs.remove(inner, "gone".as_ref(), true).await.unwrap();
+        vfs.remove(old, "theirs".as_ref(), false).await.unwrap();
+        let inode = vfs.create(inner, "a".as_ref(), node(FileType::File)).await.unwrap();
+        let file = vfs.open(inode).await.unwrap();
+        file.write(Some(0), &[7; 9000]).await.unwrap();
+        let modified = Some(Time::At(SystemTime::UNIX_EPOCH));
+        let change = AttributeChange { uid: Some(3), modified, ..Default::default() };
+        vfs.set_attributes(inode, change).await.unwrap();
+        assert_eq!(sim.world.elapsed(), began, "something has waited for the network");
+
+        let mut shown = Vec::new();
+        for (path, inode) in [("/old", old), ("/old/inner", inner), ("/old/inner/a", inode)] {
+            shown.push((path, vfs.attributes(inode).await.unwrap()));
+        }
+        file.close().await.unwrap();
+        sim.world.kill(MACHINE);
+        for (path, shown) in shown {
+            let stored = flashweave_client::Metadata::from(sim.map_of(path).await.inode);
+            let seen = |it: &flashweave_client::Metadata| {
+                (it.size, it.links, it.uid, it.modified, it.changed)
+            };
+            assert_eq!(seen(&stored), seen(&shown), "{path}");
+        }
+        assert_eq!(sim.get("/old/inner/link").await.unwrap(), [7; 9000]);
+        assert_eq!(code(sim.get("/old/theirs").await), Some(Code::NotFound));
+    });
+}
+
+#[test]
+fn rule_4_a_removal_that_comes_after_its_delegation_was_lost_deletes_nothing_and_is_reported() {
+    simulate(4, TWO_TARGETS, async |sim| {
+        let (vfs, old) = start_in_old(sim).await;
+        cut_off(sim);
+        vfs.remove(old, "theirs".as_ref(), false).await.unwrap();
+        let later = vfs.create(old, "later".as_ref(), node(FileType::File)).await.unwrap();
+        let later = vfs.open(later).await.unwrap();
+        sim.put("/old/theirs", b"their new checkpoint").await.unwrap();
+        sim.world.heal();
+        assert!(later.close().await.is_err());
+        assert!(vfs.sync_early_changes().await.is_err());
+        assert_eq!(sim.get("/old/theirs").await.unwrap(), b"their new checkpoint");
+        assert!(vfs.lookup(old, "theirs".as_ref()).await.unwrap().is_some());
+        assert!(vfs.lookup(old, "later".as_ref()).await.unwrap().is_none());
+    });
+}
+
+#[test]
+fn a_snapshot_and_a_look_from_above_show_every_change_that_has_returned() {
+    simulate(6, TWO_TARGETS, async |sim| {
+        let (vfs, old) = start_in_old(sim).await;
+        vfs.create(old, "new".as_ref(), node(FileType::Directory)).await.unwrap();
+        // The mount sends its change only long after the other client has asked.
+        sim.world.freeze(MACHINE, true);
+        let (world, pause) = (sim.world.clone(), sim.handle.sleep(Duration::from_millis(100)));
+        sim.handle.detach(async move {
+            pause.await;
+            world.freeze(MACHINE, false);
+        });
+        let links = match sim.world.pick(0..3) {
+            0 => sim.map_of("/old").await.inode.links,
+            1 => {
+                sim.engine.query(List { at: at("/"), ..List::default() }).await.unwrap().entries[0]
+                    .inode
+                    .links
+            }
+            _ => {
+                sim.snapshot(&sim.engine, "s").await.unwrap();
+                sim.map_of("/.snapshots/s/old").await.inode.links
+            }
+        };
+        assert_eq!(links, 3);
+    });
+}
+
+#[test]
+fn a_quota_of_files_is_met_exactly_by_a_mount_with_a_reserve_and_a_client_beside_it() {
+    simulate(4, TWO_TARGETS, async |sim| {
+        sim.apply(&[("default", Policy { max_files: Some(60), ..Policy::default() })]).await;
+        let (vfs, old) = start_in_old(sim).await;
+        let (began, mut count) = (sim.world.elapsed(), 4);
+        vfs.create(old, "early".as_ref(), node(FileType::File)).await.unwrap();
+        assert_eq!(sim.world.elapsed(), began, "a tenant with a quota has no delegation");
+        let elsewhere = Create {
+            kind: FileKind::Directory.into(),
+            how: CreateMode::Exclusive.into(),
+            ..creation("")
+        };
+        loop {
+            let name = count.to_string();
+            let outcome = match sim.world.one_in(4) {
+                true => vfs.create(old, name.as_ref(), node(FileType::File)).await.map(drop),
+                false => sim
+                    .engine
+                    .create(Create { at: at(&name), ..elsewhere.clone() })
+                    .await
+                    .map(drop)
+                    .map_err(Into::into),
+            };
+            match outcome {
+                Ok(()) => count += 1,
+                Err(error) => break assert_eq!(error.kind(), ErrorKind::QuotaExceeded),
+            }
+        }
+        vfs.sync_early_changes().await.unwrap();
+        assert_eq!(count, 60);
     });
 }

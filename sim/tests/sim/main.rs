@@ -16,6 +16,7 @@ mod listings;
 mod members;
 mod metadata;
 mod open_files;
+mod prefix;
 mod qos;
 mod revocation;
 mod snapshots;

@@ -116,6 +116,7 @@ impl Migration {
                 len,
                 permit,
                 Some(self.stream.clone()),
+                false,
             ));
         }
         let (mut drafts, mut retries) =

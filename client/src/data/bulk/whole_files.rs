@@ -121,7 +121,7 @@ async fn write_small(
             let mut buffer = data.buffers().take(contents.len());
             buffer[..contents.len()].copy_from_slice(contents);
             let permit = permit.split(buffer.len());
-            data.committer().start_run(0, buffer, contents.len(), permit, stream)
+            data.committer().start_run(0, buffer, contents.len(), permit, stream, false)
         });
         let change =
             FileChange { subject: Some(Subject::Create(create.clone())), ..FileChange::default() };

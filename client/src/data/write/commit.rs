@@ -6,7 +6,9 @@ use std::rc::Rc;
 
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::file_outcome::Outcome;
-use flashweave_proto::{Code, Commit, Create, FileChange, FilesetId, Inode, Layout};
+use flashweave_proto::{
+    Batch, Batched, Code, Commit, Create, FileChange, FilesetId, Inode, Layout, Rpc, Step, WriterId,
+};
 use flashweave_segment::PooledBuffer;
 
 use super::run::{Draft, Run};
@@ -56,6 +58,7 @@ impl Committer {
     }
 
     /// Starts to store the first `len` bytes of a buffer. Without a stream they will go into the inode.
+    /// `is_waiting` says that a commit of little else is about to follow.
     pub(crate) fn start_run(
         &self,
         offset: u64,
@@ -63,9 +66,10 @@ impl Committer {
         len: usize,
         permit: Permit,
         stream: Option<Rc<Stream>>,
+        is_waiting: bool,
     ) -> Run {
         self.meters.count_written(len);
-        Run::start(&self.writers, offset, buffer, len, permit, stream)
+        Run::start(&self.writers, offset, buffer, len, permit, stream, is_waiting)
     }
 
     /// Creates a file, a directory or a symlink that has no data to store.
@@ -97,9 +101,48 @@ impl Committer {
         fileset: FilesetId,
         mut drafts: Vec<Draft>,
     ) -> Result<Vec<Result<Inode>>> {
+        let commit = |writer, drafts: &[Draft]| Commit {
+            writer,
+            files: drafts.iter().filter_map(Draft::change).collect(),
+        };
+        let committed = self.store_and_send(fileset, &mut drafts, commit).await?;
+        let mut outcomes = committed.files.into_iter().map(|file| match file.outcome {
+            Some(Outcome::Inode(inode)) => Ok(inode),
+            Some(Outcome::Failure(failure)) => Err(failure),
+            None => Err(Code::Internal.into()),
+        });
+        let outcome = |draft: &Draft| draft.refusal().map(Err).or_else(|| outcomes.next());
+        Ok(drafts.iter().map(outcome).collect::<Option<_>>().ok_or(Code::Internal)?)
+    }
+
+    /// Commits steps of the log in one Raft entry. A step without an action writes its draft.
+    pub(super) async fn commit_steps(
+        &self,
+        fileset: FilesetId,
+        steps: &[Step],
+        drafts: &mut [Draft],
+    ) -> Result<Batched> {
+        let whole = |(step, draft): (&Step, &Draft)| Step {
+            action: step.action.clone().or_else(|| Some(draft.action())),
+            ..*step
+        };
+        let batch = |writer, drafts: &[Draft]| Batch {
+            writer,
+            steps: steps.iter().zip(drafts).map(whole).collect(),
+        };
+        self.store_and_send(fileset, drafts, batch).await
+    }
+
+    /// Makes the drafts durable, and sends the change that `change` makes of them and their writer.
+    async fn store_and_send<R: Rpc>(
+        &self,
+        fileset: FilesetId,
+        drafts: &mut [Draft],
+        change: impl Fn(Option<WriterId>, &[Draft]) -> R,
+    ) -> Result<R::Reply> {
         let (mut retries, mut journey) = (Retries::default(), Journey::default());
         loop {
-            match self.try_commit(fileset, &mut drafts).await {
+            match self.try_commit(fileset, drafts, &change).await {
                 Err(failure) if failure.code() == Code::Moved => {
                     Box::pin(self.meta.await_route(fileset, failure, &mut journey)).await?
                 }
@@ -132,35 +175,25 @@ impl Committer {
                 .for_each(|it| it.abandon());
             return Err(Code::LeaseLost.into());
         }
-        if let Some(writer) = &writer {
-            self.flush(writer, blobs()).await?;
+        let cached = || blobs().filter(|stored| !stored.is_durable.get());
+        if let Some(writer) = writer.as_ref().filter(|_| cached().next().is_some()) {
+            self.flush(writer, cached()).await?;
+            blobs().for_each(|stored| stored.is_durable.set(true));
         }
         Ok(writer)
     }
 
-    async fn try_commit(
+    async fn try_commit<R: Rpc>(
         &self,
         fileset: FilesetId,
         drafts: &mut [Draft],
-    ) -> Result<Vec<Result<Inode>>> {
+        change: impl Fn(Option<WriterId>, &[Draft]) -> R,
+    ) -> Result<R::Reply> {
         let writer = self.make_durable(drafts).await?;
-        let files = drafts.iter().filter_map(Draft::change);
-        let commit = Commit { writer: writer.as_ref().map(|it| it.id()), files: files.collect() };
+        let change = change(writer.as_ref().map(|it| it.id()), drafts);
         let shard = writer.as_ref().map_or(self.meta.shard_of(fileset), |it| it.shard());
-        let committed = self.meta.change_in(shard, commit).await;
-        let committed =
-            committed.inspect_err(|failure| writer.iter().for_each(|it| it.heed(failure)))?;
-        let mut outcomes = committed.files.into_iter().map(|file| match file.outcome {
-            Some(Outcome::Inode(inode)) => Ok(inode),
-            Some(Outcome::Failure(failure)) => Err(failure),
-            None => Err(Code::Internal.into()),
-        });
-        drafts
-            .iter()
-            .map(|draft| {
-                Ok(draft.refusal().map(Err).or_else(|| outcomes.next()).ok_or(Code::Internal)?)
-            })
-            .collect()
+        let answer = self.meta.change_in(shard, change).await;
+        answer.inspect_err(|failure| writer.iter().for_each(|it| it.heed(failure)))
     }
 
     async fn store_all(&self, drafts: &mut [Draft]) -> Result<()> {
@@ -178,7 +211,7 @@ impl Committer {
         blobs: impl Iterator<Item = &Stored>,
     ) -> Result<()> {
         let (mut drives, mut segments) = (BTreeSet::new(), Vec::new());
-        for Stored { lease, place } in blobs {
+        for Stored { lease, place, .. } in blobs {
             drives.extend(lease.appender().drives(place));
             segments.push(lease.appender().segment());
         }

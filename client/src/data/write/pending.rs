@@ -63,6 +63,11 @@ impl PendingWrites {
         self.runs.borrow().len()
     }
 
+    /// How many bytes the runs write.
+    pub(crate) fn written_bytes(&self) -> u64 {
+        self.runs.borrow().iter().map(Run::bytes).sum()
+    }
+
     pub(crate) fn run_bytes(&self) -> usize {
         self.run_bytes.get()
     }
@@ -141,13 +146,11 @@ impl PendingWrites {
         self.runs.borrow_mut().push(run);
     }
 
-    /// Hands the first runs, up to `limit`, to a commit.
-    pub(crate) fn take_runs(&self, limit: usize, now: Instant) -> Vec<Run> {
+    /// Hands the runs to a commit.
+    pub(crate) fn take_runs(&self, now: Instant) -> Vec<Run> {
         self.run_bytes.set(0);
         self.dirty_since.set(self.buffer.tail().as_ref().map(|_| now));
-        let mut runs = self.runs.take();
-        self.runs.replace(runs.split_off(runs.len().min(limit)));
-        runs
+        self.runs.take()
     }
 
     /// The signals of the runs that nobody has yet seen get their space.

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 use flashweave_proto::limits::MAX_INLINE_BYTES;
 use flashweave_proto::piece::Content;
-use flashweave_proto::{Code, Failure, FileChange, NewBlob, Piece};
+use flashweave_proto::step::Action;
+use flashweave_proto::{Code, Failure, FileChange, MarkTorn, NewBlob, Piece};
 use flashweave_reactor::Task;
 use flashweave_segment::PooledBuffer;
 use futures_channel::oneshot;
@@ -32,6 +33,7 @@ pub(crate) struct Run {
 }
 
 /// One file's part in a commit. `change` gets its pieces from `runs`.
+#[derive(Default)]
 pub(crate) struct Draft {
     change: FileChange,
     runs: Vec<Run>,
@@ -65,7 +67,13 @@ impl Draft {
         Some(FileChange { pieces: self.pieces().ok()?, ..self.change.clone() })
     }
 
-    pub(super) fn refusal(&self) -> Option<Failure> {
+    /// The step that commits the stored runs. If the draft has been refused, it marks the file as torn.
+    pub(super) fn action(&self) -> Action {
+        let torn = || MarkTorn { inode: self.change.base().unwrap_or_default(), torn: true };
+        self.change().map_or_else(|| Action::MarkTorn(torn()), Action::File)
+    }
+
+    pub(crate) fn refusal(&self) -> Option<Failure> {
         self.refusal.clone()
     }
 
@@ -75,7 +83,7 @@ impl Draft {
 
     /// Starts to store again the runs whose writer has been abandoned, or that have failed.
     pub(super) fn start_storing(&mut self, writers: &Rc<ShardWriters>) {
-        self.runs.iter_mut().for_each(|run| run.store(writers));
+        self.runs.iter_mut().for_each(|run| run.store(writers, false));
     }
 
     /// Waits for every run, even after one has failed, since cancelling a write would cost a fence.
@@ -107,6 +115,7 @@ impl Run {
         len: usize,
         permit: Permit,
         stream: Option<Rc<Stream>>,
+        is_waiting: bool,
     ) -> Self {
         let mut run = Self {
             offset,
@@ -118,7 +127,7 @@ impl Run {
             placed: None,
             _permit: permit,
         };
-        run.store(writers);
+        run.store(writers, is_waiting);
         run
     }
 
@@ -126,12 +135,16 @@ impl Run {
         offset + len as u64 <= MAX_INLINE_BYTES as u64
     }
 
+    pub(super) fn bytes(&self) -> u64 {
+        self.len as u64
+    }
+
     pub(super) fn take_placement(&mut self) -> Option<oneshot::Receiver<()>> {
         self.placed.take()
     }
 
     /// Starts to store the run, unless that is under way or was done by a writer that can still commit.
-    fn store(&mut self, writers: &Rc<ShardWriters>) {
+    fn store(&mut self, writers: &Rc<ShardWriters>, is_waiting: bool) {
         if self.stored.iter().any(|stored| stored.lease.writer().is_abandoned()) {
             self.stored.clear();
         }
@@ -141,12 +154,10 @@ impl Run {
             let (own, blocks, len) = (writers.clone(), self.blocks.clone(), self.len);
             let (sender, placed) = oneshot::channel();
             self.placed = Some(placed);
-            self.storing = Some(
-                writers
-                    .meta()
-                    .handle()
-                    .spawn(async move { stream.store(&own, &blocks, len, sender).await }),
-            );
+            self.storing =
+                Some(writers.meta().handle().spawn(async move {
+                    stream.store(&own, &blocks, len, sender, is_waiting).await
+                }));
         }
     }
 
@@ -158,7 +169,7 @@ impl Run {
             }];
         }
         let mut end = self.offset;
-        let piece = |Stored { lease, place }: &Stored| {
+        let piece = |Stored { lease, place, .. }: &Stored| {
             let offset = end;
             end += u64::from(place.length);
             Piece {

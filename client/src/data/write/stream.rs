@@ -44,10 +44,12 @@ pub(super) struct Lease {
     map: Rc<ClusterMap>,
 }
 
-/// A blob that is on every copy, and perhaps still in the drives' caches.
+/// A blob that is on every copy.
 pub(super) struct Stored {
     pub(super) lease: Rc<Lease>,
     pub(super) place: BlobPlace,
+    /// It has left the drives' caches.
+    pub(super) is_durable: Cell<bool>,
 }
 
 impl Stream {
@@ -86,13 +88,15 @@ impl Stream {
     }
 
     /// Writes the first `len` bytes of `blocks` as one blob; or as several, where a segment ends.
-    /// `placed` is told as soon as they have their space.
+    /// `placed` is told as soon as they have their space. If a caller `is_waiting` for them, a small blob
+    /// is written through the drives' caches, which saves the round trip of a flush.
     pub(super) async fn store(
         &self,
         writers: &ShardWriters,
         blocks: &Bytes,
         len: usize,
         placed: oneshot::Sender<()>,
+        is_waiting: bool,
     ) -> Result<Vec<Stored>> {
         writers.note_use();
         self.was_used.set(true);
@@ -109,8 +113,13 @@ impl Stream {
         }
         _ = placed.send(());
         let writes = parts.into_iter().map(async |(lease, place, blocks)| {
-            let written = lease.appender.write(&lease.map, place, blocks).await;
+            let is_through = is_waiting && !place.paged;
+            let written = match is_through {
+                true => lease.appender.write_through(&lease.map, place, blocks).await,
+                false => lease.appender.write(&lease.map, place, blocks).await,
+            };
             Ok(Stored {
+                is_durable: Cell::new(is_through),
                 place: written.map_err(|error| writers.write_failed(&lease.writer, &error))?,
                 lease,
             })

@@ -85,11 +85,10 @@ impl Vfs {
         if let Some(open) = self.open_inodes().get(inode.id) {
             open.file().overlay(&mut inode);
         }
-        self.early_files().overlay(&mut inode);
         Metadata { inode: self.number(inode.id), ..inode.into() }
     }
 
-    /// Changes attributes. Before a time is set, earlier writes are committed, since that sets it too.
+    /// Changes attributes. A time that is set outlasts the commit of earlier writes.
     pub async fn set_attributes(&self, inode: u64, change: AttributeChange) -> Result<()> {
         let AttributeChange { mode, uid, gid, accessed, modified } = change;
         let nanos = |time| match time {
@@ -102,27 +101,6 @@ impl Vfs {
             }
             _ => None,
         };
-        // Writes that do not fit an early file's first commit would set the time again, so they go first.
-        if let Some(open) = self.open_inodes().get(self.id(inode))
-            && modified.is_some()
-            && self.early_files().is_waiting(open.id())
-            && !open.file().prepare_for_batch().await
-        {
-            self.open_inodes().sync(open.id()).await?;
-        }
-        let is_early = self.delegations().edit_early(self.id(inode), |inode, now_ns| {
-            let time = |time: Option<Time>| time.map(|_| nanos(time).unwrap_or(now_ns));
-            inode.mode = mode.map_or(inode.mode, |mode| mode & 0o7777);
-            (inode.uid, inode.gid) = (uid.unwrap_or(inode.uid), gid.unwrap_or(inode.gid));
-            inode.accessed_ns = time(accessed).or(inode.accessed_ns);
-            inode.modified_ns = time(modified).unwrap_or(inode.modified_ns);
-        });
-        if is_early {
-            return Ok(());
-        }
-        if modified.is_some() {
-            self.open_inodes().sync(self.id(inode)).await?;
-        }
         let set = SetAttributes {
             at: self.id(inode).into(),
             mode,
@@ -134,6 +112,13 @@ impl Vfs {
             modified_now: Some(modified == Some(Time::Now)),
             drop_privileges: None,
         };
+        self.engine().data().log().room().await;
+        if self.early().set_attributes(&set).is_some() {
+            return Ok(());
+        }
+        if modified.is_some() {
+            self.open_inodes().sync(self.id(inode)).await?;
+        }
         self.meta().change(set).await.map(drop).map_err(stale_if_missing)
     }
 
@@ -214,6 +199,7 @@ impl Vfs {
     /// The room for files that have this inode's layout.
     pub async fn usage(&self, inode: u64) -> Result<Usage> {
         let layout = self.describe(self.id(inode)).await?.inode.layout;
+        self.meta().send_unsent().await;
         let usage = self.meta().query(GetUsage { layout }).await?;
         Ok(Usage {
             capacity: usage.capacity_bytes,

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use flashweave_proto::{Allocate, CloneRange, Code, Failure};
+use flashweave_proto::{Allocate, Amount, CloneRange, Code, Failure};
 
 use super::vfs::Vfs;
 use crate::data::OpenFile;
@@ -141,23 +141,45 @@ impl Handle {
         self.report(written.await)
     }
 
-    /// Returns when all that was written to the file through this client is durable and committed.
+    /// Returns when all that was written to the file through this client is durable and committed, and so
+    /// is every earlier change of this client's.
     pub async fn sync(&self) -> Result<()> {
         let synced = async {
             self.file.sync().await?;
             self.open.file().sync().await?;
+            self.vfs.meta().send_unsent().await;
+            self.file.check()?;
             self.vfs.open_inodes().report(self.open.id())
         };
         self.report(synced.await)
     }
 
-    /// Syncs for a close. A file that is [written behind](Vfs::write_behind) only gets its space.
+    /// Syncs for a close, if the file is new or has been changed. One that is
+    /// [written behind](Vfs::write_behind) only gets its space.
     pub async fn close(&self) -> Result<()> {
-        if self.leave_behind().await { Ok(()) } else { self.sync().await }
+        if self.leave_behind().await {
+            return Ok(());
+        }
+        let is_shown_early = self.vfs.cache().borrow().overlay().touches(self.open.id());
+        if is_shown_early || self.open.file().is_dirty() {
+            return self.sync().await;
+        }
+        self.report(self.file.check().and_then(|()| self.vfs.open_inodes().report(self.open.id())))
     }
 
     async fn leave_behind(&self) -> bool {
-        self.vfs.early_files().leave_behind(self.open.id(), &self.file).await
+        let delegations = self.vfs.delegations();
+        let Some(directory) =
+            delegations.unseen_in(self.open.id()).filter(|_| delegations.writes_behind())
+        else {
+            return false;
+        };
+        if !Rc::ptr_eq(&self.file, &self.open.file()) || !self.file.place_writes().await {
+            return false;
+        }
+        let Some(bytes) = self.file.loggable_bytes() else { return false };
+        delegations.prepare(directory, Amount { files: 0, bytes }).await.is_ok()
+            && self.vfs.early().write_behind(&self.open).is_some()
     }
 
     /// Commits what was written since the last sync. If that fails, the file's next sync fails too.

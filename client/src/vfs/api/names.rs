@@ -3,17 +3,18 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use flashweave_proto::limits::MAX_NAME_BYTES;
 use flashweave_proto::{
-    Code, Create, CreateMode, Describe, Failure, FileKind, FileMap, InodeId, Link, List, Location,
-    Remove, Rename,
+    Amount, Code, Create, CreateMode, Describe, Failure, FileKind, FileMap, InodeId, Link, List,
+    Location, Remove, Rename,
 };
 
 use super::vfs::Vfs;
 use crate::attributes::{DirEntry, FileType, Metadata, os_string};
 use crate::error::{Error, ErrorKind, Result};
-use crate::vfs::state::{Cache, stale_if_missing};
+use crate::vfs::state::{Cache, ONE_FILE, OpenInode, stale_if_missing};
 
 /// What is to be created.
 #[derive(Clone, Debug)]
@@ -72,6 +73,12 @@ impl Vfs {
                 put,
             )
         };
+        if self.cache().borrow().name(inode, &name).is_none()
+            && self.delegations().take_first_miss(inode)
+        {
+            // New names need no request once a directory is listed, and most directories fit one page.
+            drop(Box::pin(self.list(directory, "".as_ref(), 1)).await);
+        }
         let mut found = ask().await?;
         if let Some(map) = &found
             && self.commit_hidden_blocks(map.inode.id).await
@@ -152,36 +159,45 @@ impl Vfs {
         let NewNode { file_type, mode, uid, gid, device, symlink_target } = new;
         let (how, kind) = (how.into(), FileKind::from(file_type).into());
         let symlink_target = symlink_target.map(|target| target.as_os_str().as_bytes().to_vec());
-        let mut create =
+        let create =
             Create { at, how, kind, mode, uid, gid, symlink_target, device, ..Create::default() };
-        if create.how() == CreateMode::Exclusive {
-            match self.delegations().create_early(create).await? {
-                Ok(inode) => return Ok(inode.value),
-                Err(ordinary) => create = ordinary,
-            }
+        if create.how() == CreateMode::Exclusive
+            && self.prepare_name(&create.at, ONE_FILE).await?
+            && let Some(id) = self.delegations().next_number(create.at.base).await?
+            && let Some(id) = self.early().create(id, &create)
+        {
+            return Ok(id.value);
         }
-        // Early files are committed first, unless the name is known to be free, so that none of them has it.
-        if self.cache().borrow().name(create.at.base, &create.at.path) != Some(None) {
-            self.meta().send_unsent().await;
-        }
-        if file_type == FileType::Directory && self.delegations().is_wanted() {
-            create.delegate = self.coherence().cache_client_for(create.at.base).await.ok();
-        }
+        self.meta().send_unsent().await;
         Ok(self.engine().create(create).await?.id.value)
+    }
+
+    /// Tries to get the delegation of a name's directory, and has the cache learn what a change to the
+    /// name depends on. It tells whether the change is worth trying early.
+    async fn prepare_name(&self, at: &Location, needed: Amount) -> Result<bool> {
+        let ready = async {
+            self.describe(at.base).await?;
+            self.lookup(self.number(at.base), OsStr::from_bytes(&at.path)).await
+        };
+        Ok(self.delegations().prepare(at.base, needed).await? && ready.await.is_ok())
     }
 
     /// Gives a file one more name, once what has been written to it is committed.
     pub async fn link(&self, inode: u64, directory: u64, name: &OsStr) -> Result<()> {
         let link = Link { inode: self.id(inode), to: self.slot(directory, name)? };
+        self.delegations().note_seen(link.inode);
         self.sync_intact(link.inode).await?;
         self.meta().change(link).await.map(drop).map_err(stale_if_missing)
     }
 
     /// Removes the name of an empty directory, or else of anything else.
     pub async fn remove(&self, directory: u64, name: &OsStr, is_directory: bool) -> Result<()> {
-        self.meta()
-            .change(Remove { at: self.slot(directory, name)?, directory: is_directory })
-            .await?;
+        let remove = Remove { at: self.slot(directory, name)?, directory: is_directory };
+        if !self.prepare_name(&remove.at, Amount::default()).await?
+            || self.early().remove(&remove).is_none()
+        {
+            self.meta().change(remove).await?;
+        }
         Ok(())
     }
 
@@ -195,39 +211,76 @@ impl Vfs {
         mode: RenameMode,
     ) -> Result<()> {
         let exchange = mode == RenameMode::Exchange;
+        let rename = Rename {
+            from: self.slot(from.0, from.1)?,
+            to: self.slot(to.0, to.1)?,
+            no_replace: mode == RenameMode::NoReplace,
+            exchange: Some(exchange),
+            replaces: None,
+        };
+        if self.rename_early(&rename).await? {
+            return Ok(());
+        }
         for (directory, name) in [from].into_iter().chain(exchange.then_some(to)) {
-            match self.lookup(directory, name).await? {
+            let moved = self.lookup(directory, name).await?;
+            moved.iter().for_each(|it| self.delegations().note_seen(self.id(it.inode)));
+            match moved {
                 Some(moved) if moved.is_dir() => {
                     // Which of the open files lie in it is not known. Their failures are kept as losses.
                     drop(self.open_inodes().sync_all().await);
-                    self.check_early_files_below(self.id(moved.inode)).await?;
+                    self.check_early_changes_below(self.id(moved.inode)).await?;
                     self.engine().data().losses().check_below(self.id(moved.inode)).await?;
                 }
                 Some(moved) => self.sync_intact(self.id(moved.inode)).await?,
                 None => {}
             }
         }
-        let (from, to) = (self.slot(from.0, from.1)?, self.slot(to.0, to.1)?);
-        let no_replace = mode == RenameMode::NoReplace;
-        self.meta()
-            .change(Rename { from, to, no_replace, exchange: Some(exchange), replaces: None })
-            .await?;
+        self.meta().change(rename).await?;
         Ok(())
     }
 
-    /// Commits the early files, and fails if one that was to lie below a directory has been lost.
-    async fn check_early_files_below(&self, top: InodeId) -> Result<()> {
+    /// Renames a file that nobody else has seen as a step of the log, and tells whether it has.
+    async fn rename_early(&self, rename: &Rename) -> Result<bool> {
+        let (delegations, Rename { from, to, .. }) = (self.delegations(), rename);
+        let moved = self.cache().borrow().name(from.base, &from.path).flatten();
+        let Some(moved) = moved.filter(|&it| delegations.unseen_in(it).is_some()) else {
+            return Ok(false);
+        };
+        let is_logged = |it: Rc<OpenInode>| it.file().loggable_bytes() == Some(0);
+        if delegations.writes_behind() && self.open_inodes().get(moved).is_some_and(is_logged) {
+            self.engine()
+                .data()
+                .losses()
+                .check_file(moved)
+                .and(self.open_inodes().report(moved))?;
+        } else {
+            self.sync_intact(moved).await?;
+        }
+        let is_ready = self.prepare_name(to, Amount::default()).await?
+            && self.cache().borrow().name(from.base, &from.path) == Some(Some(moved));
+        let Some(fate) = is_ready.then(|| self.early().rename(rename)).flatten() else {
+            return Ok(false);
+        };
+        if !delegations.writes_behind() {
+            self.meta().send_unsent().await;
+            fate.await.unwrap_or(Err(Code::Internal.into()))?;
+        }
+        Ok(true)
+    }
+
+    /// Commits the log, and fails if one of its changes below a directory has been lost.
+    async fn check_early_changes_below(&self, top: InodeId) -> Result<()> {
         self.meta().send_unsent().await;
-        let lost = self.early_files().losses();
+        let lost = self.early().losses();
         for ((directory, name), cause) in lost {
             match self.lies_in(directory, top).await {
                 Err(error) if error.kind() == ErrorKind::Stale => {
-                    self.early_files().forget_loss(directory, &name)
+                    self.early().forget_loss(directory, &name)
                 }
                 Ok(true) => {
                     let name = String::from_utf8_lossy(&name);
                     let why = format!(
-                        "the new file {name:?} below it is lost, so write it again: {cause}"
+                        "the change to {name:?} below it is lost, so make it again: {cause}"
                     );
                     return Err(Failure::new(cause.code(), why).into());
                 }

@@ -7,11 +7,13 @@ use std::time::Duration;
 use async_lock::{Semaphore, SemaphoreGuard};
 use flashweave_proto::{FileMap, InodeId};
 
-use crate::data::{Budget, EarlyFiles};
+use crate::data::Budget;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::meta::MetaClient;
-use crate::vfs::state::{Cache, Coherence, Delegations, Numbers, Observer, OpenInodes};
+use crate::vfs::state::{
+    Cache, Coherence, Delegations, EarlyChanges, Numbers, Observer, OpenInodes,
+};
 
 /// The inode of the default tenant's root directory. [`Vfs::root`] gives any tenant's.
 pub const ROOT: u64 = InodeId::ROOT.value;
@@ -55,7 +57,7 @@ impl Vfs {
 
     /// Commits all that is written, and gives back the leases and locks. Nothing may use it afterwards.
     pub async fn close(&self) -> Result<()> {
-        let early = self.sync_early_files().await;
+        let early = self.sync_early_changes().await;
         let synced = early.and(self.open_inodes().sync_all().await.map_err(Into::into));
         self.coherence.close().await;
         self.engine.close().await;
@@ -82,15 +84,15 @@ impl Vfs {
         self.coherence.leases().silence()
     }
 
-    /// Starts to write behind in the directories that this client makes. A file there that was closed and not
-    /// synced may then be lost if this client dies within a second.
+    /// Stops `close` and `rename` from waiting for new files' commits. A file that was closed and not synced
+    /// may then be lost if this client dies within a moment.
     pub fn write_behind(&self) {
-        self.delegations().start();
+        self.delegations().write_behind();
     }
 
-    /// Commits the files that are written behind, and fails if any of them has been lost.
-    pub async fn sync_early_files(&self) -> Result<()> {
-        Ok(self.early_files().sync().await?)
+    /// Commits the changes that have been shown early, and fails if any of them has been lost.
+    pub async fn sync_early_changes(&self) -> Result<()> {
+        Ok(self.early().sync().await?)
     }
 
     /// Waits for a time.
@@ -127,8 +129,8 @@ impl Vfs {
         self.coherence.delegations()
     }
 
-    pub(super) fn early_files(&self) -> &EarlyFiles {
-        self.delegations().early()
+    pub(super) fn early(&self) -> &Rc<EarlyChanges> {
+        self.coherence.early()
     }
 
     pub(super) fn reading_budget(&self) -> &Rc<Budget> {

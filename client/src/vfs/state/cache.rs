@@ -1,4 +1,5 @@
-//! Inodes, names and extents, as they stand at the last invalidation. The cache does no I/O.
+//! Inodes, names and extents, as they stand at the last invalidation, under the overlay of the mount's own
+//! changes. The cache does no I/O.
 //!
 //! When it is full it drops an eighth, by chance. An epoch goes through a data set once in shuffled
 //! order, so dropping the least recently used would drop just what is needed next.
@@ -11,7 +12,10 @@ use flashweave_proto::invalidation::News;
 use flashweave_proto::{
     FileKind, FileMap, Inode, InodeId, Invalidation, ListedEntry, Listing, Xattrs,
 };
+use itertools::Itertools;
 use prost::Message;
+
+use super::overlay::Overlay;
 
 /// What the tables and the allocator add to an inode or a name.
 const RECORD_BYTES: usize = 96;
@@ -26,6 +30,7 @@ pub(crate) struct Cache {
     bytes: usize,
     limit_bytes: usize,
     salt: u64,
+    overlay: Overlay,
 }
 
 struct CachedInode {
@@ -95,7 +100,16 @@ impl CachedInode {
 
 impl Cache {
     pub(crate) fn new(limit_bytes: usize, salt: u64) -> Self {
-        Self { inodes: HashMap::new(), directories: HashMap::new(), bytes: 0, limit_bytes, salt }
+        let (inodes, directories, overlay) = Default::default();
+        Self { inodes, directories, bytes: 0, limit_bytes, salt, overlay }
+    }
+
+    pub(crate) fn overlay(&self) -> &Overlay {
+        &self.overlay
+    }
+
+    pub(super) fn overlay_mut(&mut self) -> &mut Overlay {
+        &mut self.overlay
     }
 
     /// About how much memory the cache takes.
@@ -114,7 +128,16 @@ impl Cache {
 
     /// An inode, with its first extents.
     pub(crate) fn get(&self, id: InodeId) -> Option<FileMap> {
-        FileMap::decode(&*self.inodes.get(&id)?.encoded).ok()
+        let mut map = match self.inodes.get(&id) {
+            Some(cached) => FileMap::decode(&*cached.encoded).ok()?,
+            None => FileMap {
+                inode: self.overlay.created(id)?.clone(),
+                end: u64::MAX,
+                ..FileMap::default()
+            },
+        };
+        self.overlay.apply(&mut map.inode);
+        Some(map)
     }
 
     /// An inode that a name leads to. A fileset's root is leased apart from its name, so the result may have
@@ -127,6 +150,10 @@ impl Cache {
 
     /// What a name stands for, if that is known.
     pub(crate) fn name(&self, directory: InodeId, name: &[u8]) -> Option<Option<InodeId>> {
+        self.overlay.name(directory, name).or_else(|| self.committed_name(directory, name))
+    }
+
+    fn committed_name(&self, directory: InodeId, name: &[u8]) -> Option<Option<InodeId>> {
         let directory = self.directories.get(&directory)?;
         directory.names.get(name).copied().or_else(|| directory.is_listed(name).then_some(None))
     }
@@ -138,10 +165,18 @@ impl Cache {
         after: &[u8],
         limit: usize,
     ) -> Option<Vec<(Vec<u8>, Inode)>> {
-        let directory = self.directories.get(&directory)?;
-        let (_, through) = directory.listed.range(..=after.to_vec()).next_back()?;
-        let names = directory.names.range::<[u8], _>((Excluded(after), Unbounded));
-        let mut present = names
+        let known = self.directories.get(&directory);
+        let through = match self.overlay.created(directory) {
+            Some(_) => &Through::End,
+            None => known?.listed.range(..=after.to_vec()).next_back()?.1,
+        };
+        let committed = known.map(|it| it.names.range::<[u8], _>((Excluded(after), Unbounded)));
+        let committed = committed.into_iter().flatten().map(|(name, id)| (&**name, *id));
+        let mut present = self
+            .overlay
+            .names_after(directory, after)
+            .merge_join_by(committed, |shown, committed| shown.0.cmp(committed.0))
+            .map(|either| either.into_left())
             .take_while(|(name, _)| through.reaches(name))
             .filter_map(|(name, id)| Some((name, id.filter(|it| !it.is_snapshot_dir())?)))
             .peekable();
@@ -240,7 +275,7 @@ impl Cache {
                 self.put(map)
             }
             Some(News::Name(it))
-                if invalidation.own || self.name(it.directory, &it.name).is_some() =>
+                if invalidation.own || self.committed_name(it.directory, &it.name).is_some() =>
             {
                 self.put_name(it.directory, &it.name, it.inode)
             }
@@ -257,7 +292,10 @@ impl Cache {
     }
 
     pub(crate) fn clear(&mut self) {
-        *self = Self::new(self.limit_bytes, self.salt);
+        *self = Self {
+            overlay: std::mem::take(&mut self.overlay),
+            ..Self::new(self.limit_bytes, self.salt)
+        };
     }
 
     /// Drops entries if the cache is over its limit. Call it before a put, so that what is put stays.

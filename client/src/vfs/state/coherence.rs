@@ -16,10 +16,12 @@ use futures_util::future::join_all;
 
 use super::cache::Cache;
 use super::delegation::Delegations;
+use super::early::EarlyChanges;
 use super::leases::{Leases, ShardLease};
 use super::observer::{Announcer, Change};
 use super::open::OpenInodes;
-use crate::data::{DataPath, EarlyFiles};
+use crate::data::DataPath;
+use crate::data::write::ChangeLog;
 use crate::error::{Error, ErrorKind};
 use crate::meta::{CacheListener, Journey, MetaClient, Retries};
 
@@ -38,6 +40,7 @@ pub(crate) struct Coherence {
     leases: Rc<Leases>,
     open: Rc<OpenInodes>,
     delegations: Rc<Delegations>,
+    early: Rc<EarlyChanges>,
     /// A task for each shard.
     listening: RefCell<Vec<Task<()>>>,
 }
@@ -49,25 +52,22 @@ impl Coherence {
         let cache = Rc::new(RefCell::new(Cache::new(cache_bytes, meta.handle().random())));
         let (announcer, leases) = (Announcer::new(), Leases::new(meta.handle()));
         let open = OpenInodes::new(data, &cache);
-        let early = EarlyFiles::new(data, {
-            let (cache, announcer) = (cache.clone(), announcer.clone());
-            move |directory, file| {
-                cache.borrow_mut().forget(file);
-                cache.borrow_mut().forget(directory);
-                announcer.tell(Change::Recalled(directory.value));
-            }
-        });
+        let delegations = Delegations::new(meta, &leases, data.log());
         let coherence = Rc::new_cyclic(|own| Self {
             own: own.clone(),
             meta: meta.clone(),
-            delegations: Delegations::new(meta, &cache, &leases, &open, &early),
+            early: EarlyChanges::new(data, &cache, &delegations, &open, &announcer),
+            delegations,
             cache,
             announcer,
             leases,
             open,
             listening: RefCell::default(),
         });
-        meta.attach_cache(Rc::<Self>::downgrade(&coherence), Rc::<EarlyFiles>::downgrade(&early));
+        meta.attach_cache(
+            Rc::<Self>::downgrade(&coherence),
+            Rc::<ChangeLog>::downgrade(data.log()),
+        );
         coherence.lease_in(GroupId::ROOT_SHARD);
         coherence
     }
@@ -103,6 +103,10 @@ impl Coherence {
         &self.delegations
     }
 
+    pub(crate) fn early(&self) -> &Rc<EarlyChanges> {
+        &self.early
+    }
+
     /// What the client is known by in the shard that has an inode.
     pub(crate) async fn cache_client_for(&self, inode: InodeId) -> Result<CacheClientId, Failure> {
         self.lease_in(self.meta.shard_of(inode.fileset())).cache_client().await
@@ -123,10 +127,14 @@ impl Coherence {
             return Ok(found);
         }
         let (mut retries, mut journey) = (Retries::default(), Journey::default());
+        // The overlay lies over any answer, so the log need go first only if the shard lacks the inode, or
+        // if an answer was not enough.
+        let mut needs_log = self.cache.borrow().overlay().created(inode).is_some();
         loop {
             let lease = self.lease_in(self.meta.shard_of(inode.fileset()));
-            let _asking = self.delegations.pause();
-            self.meta.send_unsent().await;
+            if std::mem::replace(&mut needs_log, true) {
+                self.meta.send_unsent().await;
+            }
             let asked = async {
                 lease.cache_client().await?;
                 self.meta.query_under_lease(self, lease.shard(), query()).await
@@ -190,7 +198,7 @@ impl Coherence {
                 Ok(()) => lease.note_answer(handle.now()),
                 Err(failure) if failure.code() == Code::CacheClientExpired => {
                     tracing::warn!("{failure}");
-                    self.delegations.end_all(shard);
+                    self.delegations.end_all(shard, None);
                     lease.expire(handle.now());
                     self.cache.borrow_mut().clear();
                     self.open.lose_locks(&failure, |it| self.meta.shard_of(it.fileset()) == shard);
@@ -229,14 +237,16 @@ impl Coherence {
     /// Passes an invalidation on to all but the cache, which still has the state from before it.
     fn pass_on(&self, shard: GroupId, invalidation: &Invalidation) {
         if let Some(News::Name(it)) = &invalidation.news {
-            self.delegations.early().forget_loss(it.directory, &it.name);
+            self.early.forget_loss(it.directory, &it.name);
         }
         let change = match &invalidation.news {
-            Some(News::Entrusted(directory)) => return self.delegations.begin(shard, *directory),
+            Some(News::Entrusted(_)) => return,
             Some(News::Reclaimed(directory)) => {
-                return self.delegations.end(shard, vec![*directory]);
+                return self.delegations.end_all(shard, Some(*directory));
             }
-            Some(News::Created(_)) => return,
+            Some(News::Created(map)) => {
+                return self.open.get(map.inode.id).iter().for_each(|it| it.learn(map));
+            }
             Some(News::Name(_)) if invalidation.own => return,
             Some(News::Name(it)) => {
                 Change::Name { directory: it.directory.value, name: OsStr::from_bytes(&it.name) }
@@ -263,7 +273,7 @@ impl Coherence {
             }
             Some(News::AllRecalled(_)) | None => {
                 self.open.all().iter().for_each(|open| self.lease_again(open.id()));
-                self.delegations.end_all(shard);
+                self.delegations.end_all(shard, None);
                 Change::AllRecalled
             }
         };

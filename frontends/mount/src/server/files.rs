@@ -112,14 +112,14 @@ impl Server {
     }
 
     pub(crate) async fn sync_directory(&self) -> Result<()> {
-        Ok(self.vfs.sync_early_files().await?)
+        Ok(self.vfs.sync_early_changes().await?)
     }
 
     /// Handles the close of a descriptor: gives up its owner's locks, and commits what was written.
     pub(crate) async fn flush(&self, handle: u64, owner: u64) -> Result<()> {
         let file = self.files.get(handle)?;
         let unlocked = self.unlock_all(&file, LockOwner::Posix(owner));
-        let synced = if file.access.writes { file.handle.close().await } else { Ok(()) };
+        let synced = if file.access.commits() { file.handle.close().await } else { Ok(()) };
         unlocked.await;
         self.announce_close(&file, handle).await;
         Ok(synced?)

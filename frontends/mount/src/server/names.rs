@@ -65,7 +65,7 @@ impl Server {
                 },
             }
         };
-        let file = self.files.open(meter, inode, flags).await?;
+        let file = self.files.open(meter, inode, flags | libc::O_CREAT).await?;
         if !is_new && flags & libc::O_TRUNC != 0 {
             file.handle.set_len(0).await?;
         }

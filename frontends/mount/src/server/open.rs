@@ -44,6 +44,15 @@ pub(super) struct Access {
     pub(super) direct: bool,
     /// It has `O_DIRECT`, for which the kernel bypasses its pages by itself.
     uncached: bool,
+    /// It may have created the file.
+    creates: bool,
+}
+
+impl Access {
+    /// Whether closing it may have something to commit.
+    pub(super) fn commits(self) -> bool {
+        self.writes || self.creates
+    }
 }
 
 /// What the handles of one file share.
@@ -96,7 +105,8 @@ impl OpenFiles {
         let inode =
             self.inode(number).unwrap_or_else(|| Rc::new(OpenInode::new(number, &self.kernel)));
         self.inodes.borrow_mut().insert(number, Rc::downgrade(&inode));
-        let access = Access { reads, writes, direct, uncached: flags & libc::O_DIRECT != 0 };
+        let [uncached, creates] = [libc::O_DIRECT, libc::O_CREAT].map(|it| flags & it != 0);
+        let access = Access { reads, writes, direct, uncached, creates };
         let file = OpenFile { handle, inode, meter, access };
         file.count(1);
         Ok(file)

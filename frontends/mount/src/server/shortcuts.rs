@@ -87,7 +87,7 @@ impl Shortcuts {
         let shortcuts = self.handles.read().unwrap_or_else(PoisonError::into_inner);
         shortcuts
             .get(&handle)
-            .is_some_and(|it| !it.access.writes && !it.users.has_locked.load(SeqCst))
+            .is_some_and(|it| !it.access.commits() && !it.users.has_locked.load(SeqCst))
     }
 
     fn edit(&self, edit: impl FnOnce(&mut HashMap<u64, Shortcut>)) {

@@ -38,9 +38,11 @@ pub(super) struct CacheClient {
     is_ending: bool,
     open: BTreeSet<InodeId>,
     lingering: Vec<InodeId>,
-    /// The directories whose delegation it has been asked to end, and since when.
-    recalled: BTreeMap<InodeId, Instant>,
+    /// Since when it has been asked to end its delegations, unless it has done so.
+    recalled_at: Option<Instant>,
     nudged: Event,
+    /// Wakes the changes that wait for this client, when it has acknowledged something or has ended.
+    acknowledged: Event,
 }
 
 /// An acknowledgement that a change waits for, until the client's lease runs out.
@@ -82,7 +84,8 @@ impl CacheClient {
             is_ending: false,
             open: BTreeSet::new(),
             lingering: Vec::new(),
-            recalled: BTreeMap::new(),
+            recalled_at: None,
+            acknowledged: Event::new(),
             nudged: Event::new(),
         }
     }
@@ -132,12 +135,18 @@ impl CacheClient {
         self.push(false, News::AllRecalled(Done {}))
     }
 
-    /// Asks the client to end a delegation, and tells whether that is still worth waiting for.
-    pub(super) fn recall_delegation(&mut self, directory: InodeId, now: Instant) -> bool {
-        self.push(false, News::Reclaimed(directory));
-        self.recalled.retain(|_, since| now - *since < 2 * DELEGATION_PATIENCE);
-        let since = *self.recalled.entry(directory).or_insert(now);
-        self.is_leased(now) && now - since < DELEGATION_PATIENCE
+    /// Asks the client to end its delegations, and tells whether that is still worth waiting for.
+    pub(super) fn recall_delegations(&mut self, directories: &[InodeId], now: Instant) -> bool {
+        directories.iter().for_each(|&it| _ = self.push(false, News::Reclaimed(it)));
+        self.is_leased(now) && now - *self.recalled_at.get_or_insert(now) < DELEGATION_PATIENCE
+    }
+
+    pub(super) fn note_delegation_ended(&mut self) {
+        self.recalled_at = None;
+    }
+
+    pub(super) fn next_ack(&self) -> EventListener {
+        self.acknowledged.listen()
     }
 
     pub(super) fn is_swamped(&self) -> bool {
@@ -159,6 +168,7 @@ impl CacheClient {
         self.settled = listen.settled.number.clamp(self.settled, self.last);
         let done = self.queue.len().saturating_sub((self.last - self.settled) as usize);
         self.queue_bytes -= self.queue.drain(..done).map(|it| it.encoded_len()).sum::<usize>();
+        self.acknowledged.notify(usize::MAX);
     }
 
     fn is_leased(&self, now: Instant) -> bool {
@@ -194,5 +204,11 @@ impl CacheClient {
             }
         }
         Some(inodes)
+    }
+}
+
+impl Drop for CacheClient {
+    fn drop(&mut self) {
+        self.acknowledged.notify(usize::MAX);
     }
 }

@@ -1,14 +1,12 @@
-//! The calls that cache clients make, the wait that every change ends with, and recalling
-//! delegations.
+//! The calls that cache clients make, and the wait that every change ends with.
 
 use std::cell::RefMut;
 use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_proto::file_outcome::Outcome;
 use flashweave_proto::{
-    CacheClientId, Code, Cursor, Describe, Done, EndDelegation, Failure, HeldReply, InodeId,
-    Invalidations, List, Listen, Origin, Owner, Reply, Response,
+    CacheClientId, Code, Cursor, Describe, Failure, HeldReply, Invalidations, List, Listen, Origin,
+    Owner, Reply, Response,
 };
 use flashweave_raft_meta::{Group, View};
 use flashweave_reactor::Handle;
@@ -16,13 +14,11 @@ use futures_lite::future;
 
 use crate::group::handles::GroupHandles;
 use crate::group::leases::{Lease, LeaseClocks};
-use crate::group::log::propose;
+use crate::shard::cache_clients::delegations::Delegations;
 use crate::shard::cache_clients::table::{CacheClients, Table};
 
 /// How long a call waits for something to happen. The client must not give up first.
 pub(crate) const LONG_POLL: Duration = Duration::from_secs(1);
-/// How long a call waits for a delegation to end. Its client then asks again.
-const RECALL_WAIT: Duration = Duration::from_millis(500);
 
 /// The outcome of the call that a cache client has wrapped.
 type Answer = Result<Reply, Failure>;
@@ -33,6 +29,7 @@ pub(crate) struct CacheLeases {
     shard: Rc<Group>,
     leases: Rc<LeaseClocks>,
     cache_clients: Rc<CacheClients>,
+    delegations: Rc<Delegations>,
 }
 
 impl CacheLeases {
@@ -40,25 +37,28 @@ impl CacheLeases {
         handles: &GroupHandles,
         leases: &Rc<LeaseClocks>,
         cache_clients: &Rc<CacheClients>,
+        delegations: &Rc<Delegations>,
     ) -> Self {
         Self {
             handle: handles.process.handle.clone(),
             shard: handles.group.clone(),
             leases: leases.clone(),
             cache_clients: cache_clients.clone(),
+            delegations: delegations.clone(),
         }
+    }
+
+    pub(crate) fn delegations(&self) -> &Delegations {
+        &self.delegations
     }
 
     /// Waits until no other client's cache can still show what was there before a change.
     pub(crate) async fn outwait_caches(&self, origin: Origin) -> Result<(), Failure> {
         loop {
-            let term = self.shard.leading_term();
-            let Some(until) = self.table()?.awaited_until(origin, self.handle.now()) else {
+            let Some((ack, until)) = self.table()?.awaited(origin, self.handle.now()) else {
                 return Ok(());
             };
-            let deposed = self.shard.wait_until(|| self.shard.leading_term() != term);
-            let news = future::or(self.cache_clients.next_ack(), deposed);
-            future::or(news, self.handle.sleep_until(until)).await;
+            future::or(future::or(ack, self.shard.deposed()), self.handle.sleep_until(until)).await;
         }
     }
 
@@ -72,7 +72,6 @@ impl CacheLeases {
         let (settled, deadline) = (listen.settled, self.handle.now() + LONG_POLL);
         let (term, id) = (self.table()?.term(), settled.cache_client);
         self.table()?.renewable(owner, id)?.settle(term, listen);
-        self.cache_clients.note_ack();
         // A deposed leader must renew nothing: its successor waits only one lease from its start.
         drop(self.shard.read().await?);
         let (session, nudged) = {
@@ -111,7 +110,11 @@ impl CacheLeases {
         id: CacheClientId,
         list: List,
     ) -> Result<Answer, Failure> {
-        let listing = self.read_for(owner, id).await?.list(&list).map_err(Failure::from);
+        let view = self.read_for(owner, id).await?;
+        let listing = view.list(&list).map_err(Failure::from);
+        if let Ok(listing) = &listing {
+            self.delegations.check_listing(&view, listing).await?;
+        }
         let children = listing.iter().flat_map(|it| &it.entries).map(|it| it.inode.id);
         self.table()?.grant(
             owner,
@@ -151,41 +154,6 @@ impl CacheLeases {
         })
     }
 
-    /// If a call was refused for a delegation, returns once asking again is worth while.
-    pub(crate) async fn recall_delegation_for(
-        &self,
-        reply: &Result<Reply, Failure>,
-    ) -> Result<(), Failure> {
-        let directory = match reply {
-            Ok(reply) => obstacle(reply),
-            Err(failure) => obstacle(&failure.clone().into()),
-        };
-        match directory {
-            Some(directory) => Box::pin(self.recall_delegation(directory)).await,
-            None => Ok(()),
-        }
-    }
-
-    /// Asks a directory's delegate to end the delegation. If the delegate takes too long, or its
-    /// lease has run out, the delegation is ended without it.
-    pub(crate) async fn recall_delegation(&self, directory: InodeId) -> Result<(), Failure> {
-        let Some(cache_client) = self.shard.view()?.delegate(directory)? else { return Ok(()) };
-        let now = self.handle.now();
-        let is_awaited = self.table()?.recall_delegation(cache_client, directory, now);
-        if !is_awaited {
-            return propose::<Done>(
-                &self.shard,
-                EndDelegation { cache_client, directories: vec![directory] },
-            )
-            .await
-            .map(drop);
-        }
-        let has_ended =
-            || !matches!(self.shard.view().and_then(|it| it.delegate(directory)), Ok(Some(_)));
-        self.handle.timeout(RECALL_WAIT, self.shard.wait_until(has_ended)).await;
-        Ok(())
-    }
-
     async fn read_for(&self, owner: Owner, id: CacheClientId) -> Result<View, Failure> {
         let view = self.shard.read().await?;
         Ok(view.read_by(self.table()?.own(owner, id)?.session()))
@@ -200,25 +168,4 @@ impl CacheLeases {
 /// are dropped, the cache client would be told that it is deleted.
 fn is_here<T>(answer: &Result<T, Failure>) -> bool {
     !answer.as_ref().is_err_and(|failure| failure.code() == Code::Moved)
-}
-
-/// The directory whose delegation has stood in a call's way.
-fn obstacle(reply: &Reply) -> Option<InodeId> {
-    let directory = |it: &Failure| {
-        it.onward
-            .as_ref()
-            .filter(|_| matches!(it.code(), Code::Delegated | Code::Busy))
-            .map(|at| at.base)
-    };
-    match reply {
-        Reply::Failure(failure) => directory(failure),
-        Reply::Committed(committed) => {
-            committed.files.iter().find_map(|file| match &file.outcome {
-                Some(Outcome::Failure(failure)) => directory(failure),
-                _ => None,
-            })
-        }
-        Reply::Held(held) => obstacle(held.response.as_ref()?.reply.as_ref()?),
-        _ => None,
-    }
 }

@@ -10,9 +10,10 @@
 //! to.
 //!
 //! [`table::CacheClients`] is the state, which follows the log, and [`leases::CacheLeases`] answers
-//! the calls.
+//! the calls. [`delegations::Delegations`] gives a directory to one client alone.
 
 mod cache_client;
+pub(crate) mod delegations;
 mod grants;
 pub(crate) mod leases;
 pub(crate) mod table;

@@ -4,9 +4,9 @@ use std::cell::{RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use event_listener::{Event, EventListener};
+use event_listener::EventListener;
 use flashweave_proto::invalidation::News;
-use flashweave_proto::limits::CACHE_LEASE;
+use flashweave_proto::limits::{CACHE_LEASE, MAX_ENDED_DELEGATIONS};
 use flashweave_proto::{
     CacheClientId, Code, Failure, InodeId, NameInvalidation, Origin, Owner, SessionId, TenantId,
 };
@@ -19,8 +19,6 @@ use crate::shard::cache_clients::grants::Grants;
 #[derive(Default)]
 pub(crate) struct CacheClients {
     table: RefCell<Table>,
-    /// Fires when a cache client has acknowledged invalidations, or has ended.
-    settled: Event,
 }
 
 #[derive(Default)]
@@ -44,15 +42,6 @@ impl CacheClients {
         if leading_term == Some(table.term) { Ok(table) } else { Err(Code::NotLeader.into()) }
     }
 
-    /// What to wait for until some acknowledgement is no longer pending.
-    pub(super) fn next_ack(&self) -> EventListener {
-        self.settled.listen()
-    }
-
-    pub(super) fn note_ack(&self) {
-        self.settled.notify(usize::MAX);
-    }
-
     /// Takes in what the leader has just applied.
     pub(crate) fn applied(
         &self,
@@ -74,20 +63,13 @@ impl CacheClients {
                     Touched::CacheClient(id) => match view.cache_client(id)? {
                         Some(_) if table.cache_clients.contains_key(&id) => {}
                         Some(record) => table.add(id, record, now),
-                        None => {
-                            table.remove(id);
-                            self.settled.notify(usize::MAX);
-                        }
+                        None => table.remove(id),
                     },
                     Touched::Extent(..) | Touched::Segment(_) => {}
-                    Touched::Delegation(directory) => {
-                        if let Some(cache_client) = view
-                            .delegate(directory)?
-                            .and_then(|id| table.cache_clients.get_mut(&id))
-                        {
-                            cache_client.push(true, News::Entrusted(directory));
-                        }
-                    }
+                    Touched::Delegation(directory) => match view.delegate(directory)? {
+                        Some(delegate) => table.entrust(delegate, directory),
+                        None => table.note_delegation_ended(origin),
+                    },
                     Touched::Created(id) => table.tell(origin, id, || {
                         Ok(view.described(id)?.map_or(News::Destroyed(id), News::Created))
                     })?,
@@ -192,14 +174,42 @@ impl Table {
         Ok(())
     }
 
-    /// Asks a cache client to end a delegation, and tells whether that is worth waiting for.
-    pub(super) fn recall_delegation(
+    pub(super) fn is_leased_to_others(&self, inode: InodeId, id: CacheClientId) -> bool {
+        self.grants.cache_clients_of(inode).iter().any(|&it| it != id)
+    }
+
+    /// Tells a delegate of its directory, and recalls the leases that others have got on that since it asked.
+    fn entrust(&mut self, delegate: CacheClientId, directory: InodeId) {
+        for id in self.grants.cache_clients_of(directory).into_iter().filter(|&it| it != delegate) {
+            self.grants.take(id, directory);
+            let ack =
+                self.cache_clients.get_mut(&id).map(|it| it.push(false, News::Recalled(directory)));
+            self.pending_recalls.extend(ack);
+        }
+        if let Some(cache_client) = self.cache_clients.get_mut(&delegate) {
+            cache_client.push(true, News::Entrusted(directory));
+        }
+    }
+
+    fn note_delegation_ended(&mut self, origin: Option<Origin>) {
+        if let Some(id) = origin.and_then(|it| self.of_session(it.session)) {
+            self.cache_clients.entry(id).and_modify(CacheClient::note_delegation_ended);
+        }
+    }
+
+    /// Asks a cache client to end these delegations, or with none to give its reserve back. Returns its
+    /// session, and whether it is worth waiting for.
+    pub(super) fn recall_delegations(
         &mut self,
         id: CacheClientId,
-        directory: InodeId,
+        directories: &BTreeSet<InodeId>,
         now: Instant,
-    ) -> bool {
-        self.cache_clients.get_mut(&id).is_some_and(|it| it.recall_delegation(directory, now))
+    ) -> (Option<SessionId>, bool) {
+        let Some(cache_client) = self.cache_clients.get_mut(&id) else { return (None, false) };
+        let root = InodeId::root_of(cache_client.owner().unwrap_or_default().tenant);
+        let mut named = Vec::from_iter(directories.iter().copied().take(MAX_ENDED_DELEGATIONS));
+        named.extend(directories.is_empty().then_some(root));
+        (Some(cache_client.session()), cache_client.recall_delegations(&named, now))
     }
 
     fn add(
@@ -231,6 +241,9 @@ impl Table {
     fn bound_grants(&mut self, id: CacheClientId) {
         if self.grants.is_full(id) {
             self.recall_all(id);
+        }
+        if let Some(largest) = self.grants.excess_holder() {
+            self.recall_all(largest);
         }
     }
 
@@ -275,15 +288,27 @@ impl Table {
         Ok(())
     }
 
-    /// When the next acknowledgement that a change's reply waits for can be given up, if any is
-    /// pending.
-    pub(super) fn awaited_until(&mut self, origin: Origin, now: Instant) -> Option<Instant> {
+    /// The next acknowledgement that a change's reply waits for, if any is pending, and when it can be
+    /// given up.
+    pub(super) fn awaited(
+        &mut self,
+        origin: Origin,
+        now: Instant,
+    ) -> Option<(EventListener, Instant)> {
+        let ack = self.pending_for(origin, now)?;
+        Some((self.cache_clients[&ack.cache_client].next_ack(), ack.until))
+    }
+
+    fn pending_for(&mut self, origin: Origin, now: Instant) -> Option<PendingAck> {
+        while self.pending_recalls.pop_if(|ack| !ack.is_pending(&self.cache_clients, now)).is_some()
+        {
+        }
         let maker = self.by_session.get(&origin.session);
         let key = (origin.session, origin.sequence);
         if let Some(acks) = self.pending_acks.get_mut(&key) {
             while acks.pop_if(|ack| !ack.is_pending(&self.cache_clients, now)).is_some() {}
             if let Some(ack) = acks.last() {
-                return Some(ack.until);
+                return Some(*ack);
             }
             self.pending_acks.remove(&key);
         }
@@ -299,8 +324,9 @@ impl Table {
         let mut common = self
             .pending_recalls
             .iter()
+            .rev()
             .filter(|ack| Some(&ack.cache_client) != maker)
             .filter(concerns);
-        common.find(|ack| ack.is_pending(&self.cache_clients, now)).map(|ack| ack.until)
+        common.find(|ack| ack.is_pending(&self.cache_clients, now)).copied()
     }
 }

@@ -178,6 +178,7 @@ impl Freeing {
                     .filter_map(|it| if let Subject::Inode(id) = it { Some(*id) } else { None })
                     .collect()
             }
+            Command::Batch(batch) => batch.file_changes().filter_map(|it| it.base()).collect(),
             Command::Truncate(it) => vec![it.inode],
             Command::Allocate(it) => vec![it.inode],
             Command::CloneRange(it) => vec![it.to],

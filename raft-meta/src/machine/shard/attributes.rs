@@ -6,13 +6,14 @@ use flashweave_proto::{
 };
 
 use super::inodes::{self, MODE_BITS};
-use super::{past, path};
+use super::{delegation, past, path};
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
 use crate::{Fault, View};
 
 pub(super) fn set(change: &mut Change<'_>, set: &SetAttributes) -> Result<Inode, Fault> {
     let mut inode = path::find(change, &set.at, true)?;
+    delegation::check_attributes(change, &inode)?;
     let now_if = |wanted: bool| wanted.then_some(change.time_ns);
     inode.mode = set.mode.map_or(inode.mode, |mode| mode & MODE_BITS);
     if set.drop_privileges() {
@@ -28,6 +29,7 @@ pub(super) fn set(change: &mut Change<'_>, set: &SetAttributes) -> Result<Inode,
 
 pub(super) fn set_layout(change: &mut Change<'_>, set: &SetLayout) -> Result<Inode, Fault> {
     let mut inode = path::find(change, &set.at, true)?;
+    delegation::check_attributes(change, &inode)?;
     if inode.kind() != FileKind::Directory && !set.migrating() {
         return refuse(
             Code::NotDirectory,

@@ -8,7 +8,7 @@ use flashweave_proto::limits::{MAX_FILE_BYTES, MAX_INLINE_BYTES, PIN_LEVEL};
 use flashweave_proto::piece::Content;
 use flashweave_proto::{
     Code, Commit, Committed, CreateMode, Extent, FileChange, FileKind, FileOutcome, FilesetId,
-    Inode, InodeId, Piece, SegmentId, SessionId, Truncate,
+    Inode, InodeId, Piece, SegmentId, Truncate, WriterId,
 };
 
 use super::tree::{self, Opened};
@@ -17,12 +17,16 @@ use crate::error::refuse;
 use crate::store::{Change, Records, keys};
 use crate::{Fault, View};
 
-pub(super) fn commit(
+/// The fileset of each segment that a commit has blobs in.
+pub(super) type Owners = BTreeMap<SegmentId, FilesetId>;
+
+/// Refuses a whole commit if its writer has lost any of its segments.
+pub(super) fn check_leases<'a>(
     change: &mut Change<'_>,
-    session: Option<SessionId>,
-    commit: Commit,
-) -> Result<Committed, Fault> {
-    let pieces = commit.files.iter().flat_map(|file| &file.pieces);
+    writer: Option<WriterId>,
+    files: impl Iterator<Item = &'a FileChange>,
+) -> Result<Owners, Fault> {
+    let pieces = files.flat_map(|file| &file.pieces);
     let mut leases: Vec<_> = pieces
         .filter_map(|piece| match &piece.content {
             Some(Content::Blob(blob)) => Some((blob.place.segment, blob.epoch)),
@@ -32,20 +36,25 @@ pub(super) fn commit(
     leases.dedup();
     let mut owners = BTreeMap::new();
     for (segment, epoch) in leases {
-        let held = segments::held(change, commit.writer.ok_or(Code::LeaseLost)?, segment, epoch)?;
+        let held = segments::held(change, writer.ok_or(Code::LeaseLost)?, segment, epoch)?;
         owners.insert(segment, held.owner());
     }
+    Ok(owners)
+}
+
+pub(super) fn commit(change: &mut Change<'_>, commit: Commit) -> Result<Committed, Fault> {
+    let owners = check_leases(change, commit.writer, commit.files.iter())?;
     let mut files = Vec::with_capacity(commit.files.len());
     for file in commit.files {
         // A file that was closed under a delegation, before the tenant had a quota, must not be
         // refused now.
         let is_promised = match &file.subject {
             Some(Subject::Create(it)) if it.early.is_some() => {
-                delegation::is_own(change, it.at.base)?
+                delegation::is_own_without_reserve(change, it.at.base)?
             }
             _ => false,
         };
-        let apply = |change: &mut Change<'_>| change_file(change, session, file, &owners);
+        let apply = |change: &mut Change<'_>| change_file(change, file, &owners);
         let outcome = change.atomically(|change| {
             if is_promised { apply(change) } else { accounts::within_quota(change, apply) }
         })?;
@@ -56,16 +65,15 @@ pub(super) fn commit(
     Ok(Committed { files })
 }
 
-fn change_file(
+pub(super) fn change_file(
     change: &mut Change<'_>,
-    session: Option<SessionId>,
     file: FileChange,
-    owners: &BTreeMap<SegmentId, FilesetId>,
+    owners: &Owners,
 ) -> Result<Inode, Fault> {
     locks::check_cache_client(change, file.locked_by)?;
     let (early, opened) = match file.subject.ok_or(Code::Invalid)? {
         Subject::Inode(id) => (None, Opened::Old(path::inode(change, id)?)),
-        Subject::Create(create) => (create.early, tree::create(change, session, create)?),
+        Subject::Create(create) => (create.early, tree::create(change, change.session, create)?),
     };
     let (is_new, is_written) = (matches!(opened, Opened::New(_)), !file.pieces.is_empty());
     let (Opened::New(mut inode) | Opened::Old(mut inode)) = opened;
@@ -91,7 +99,8 @@ fn change_file(
     } else if is_written {
         match file.written_ns.filter(|_| change.level >= PIN_LEVEL) {
             Some(time_ns) => {
-                (inode.modified_ns, inode.changed_ns) = (time_ns, inode.changed_ns.max(time_ns))
+                inode.modified_ns = file.modified_ns.unwrap_or(time_ns);
+                inode.changed_ns = inode.changed_ns.max(time_ns);
             }
             None => inode.changed_ns = change.time_ns,
         }
@@ -196,12 +205,7 @@ impl View {
     /// About how many files and bytes a commit adds, less those that it replaces.
     pub fn growth(&self, commit: &Commit) -> (u64, u64) {
         commit.files.iter().fold((0, 0), |(files, bytes), file| {
-            let lengths =
-                file.pieces.iter().flat_map(|it| &it.content).map(|content| match content {
-                    Content::Inline(bytes) => bytes.len() as u64,
-                    Content::Blob(blob) => blob.place.length.into(),
-                });
-            let written: u64 = lengths.sum();
+            let written = file.bytes();
             let Some(Subject::Create(create)) = &file.subject else {
                 return (files, bytes + written);
             };

@@ -1,19 +1,19 @@
-//! Directories that are delegated to a cache client, and the files that it has shown before their
-//! commit.
+//! Directories that are delegated to a cache client, and the numbers of the files that it shows there
+//! before their commit.
 //!
-//! Only a new directory is delegated, so no other cache knows anything of its names. From then on,
-//! everyone else is refused those names until the delegation has ended.
+//! Everyone else is refused a delegated directory's names and attributes, until the delegation has ended.
 
-use flashweave_proto::limits::RESERVED_INODES;
+use flashweave_proto::limits::{PIN_LEVEL, RESERVED_INODES};
 use flashweave_proto::{
-    CacheClientId, Code, Counter, Delegation, EndDelegation, Failure, InodeId, Quota,
+    Amount, CacheClientId, Code, Counter, Delegate, Delegation, EndDelegation, Failure, FileKind,
+    FilesetId, Inode, InodeId, Terms,
 };
 
-use super::presence;
+use super::{presence, reserves};
 use crate::error::refuse;
 use crate::machine::may_use;
 use crate::store::keys::{self, Sequence};
-use crate::store::{Change, Records};
+use crate::store::{Change, Record, Records};
 use crate::{Error, Fault, View};
 
 /// Refuses a delegated directory's names to all but its delegate.
@@ -26,27 +26,68 @@ pub(super) fn check_open(records: &impl Records, directory: InodeId) -> Result<(
     }
 }
 
-/// Delegates a new directory, unless its tenant has a quota, which could refuse files after they
-/// were closed.
-pub(super) fn grant(
+/// Refuses a delegated directory's attributes to all but its delegate, whose changes alter its times,
+/// and depend on its layout and its group.
+pub(super) fn check_attributes(records: &impl Records, inode: &Inode) -> Result<(), Fault> {
+    if inode.kind() == FileKind::Directory && records.feature_level()? >= PIN_LEVEL {
+        check_open(records, inode.id)?;
+    }
+    Ok(())
+}
+
+pub(super) fn grant(change: &mut Change<'_>, ask: Delegate) -> Result<Terms, Fault> {
+    let Delegate { cache_client, directory, with_bytes } = ask;
+    let delegation = to_sender(change, cache_client)?.ok_or(Code::CacheClientExpired)?;
+    let inode = change.get(&keys::inode(directory))?.ok_or(Code::NotFound)?;
+    if inode.kind() != FileKind::Directory || directory.is_read_only() {
+        return Err(Code::NotDirectory.into());
+    }
+    check_open(change, directory)?;
+    change.put(&keys::delegation(directory), &delegation)?;
+    let tenant = presence::tenant_of(change, directory.fileset())?;
+    Ok(Terms { added: reserves::fill(change, tenant, delegation, with_bytes)?, ..Terms::default() })
+}
+
+/// Delegates a directory as it is created. That brings no reserve, so it is not done under a quota.
+pub(super) fn grant_new(
     change: &mut Change<'_>,
     directory: InodeId,
     id: CacheClientId,
 ) -> Result<(), Error> {
-    let cache_client =
-        change.get(&keys::cache_client(id))?.filter(|it| Some(it.session) == change.session);
-    match cache_client {
-        Some(cache_client) if !has_quota(change, directory)? => change.put(
-            &keys::delegation(directory),
-            &Delegation { cache_client: id, session: cache_client.session },
-        ),
+    let tenant = presence::tenant_of(change, directory.fileset())?;
+    match to_sender(change, id)? {
+        Some(it) if !reserves::has_quota(change, tenant)? => {
+            change.put(&keys::delegation(directory), &it)
+        }
         _ => Ok(()),
     }
 }
 
-fn has_quota(records: &impl Records, directory: InodeId) -> Result<bool, Error> {
-    let tenant = presence::tenant_of(records, directory.fileset())?;
-    Ok(records.get(&keys::account(tenant))?.is_some_and(|it| it.quota != Quota::default()))
+/// Delegates a new directory to the sender, if the sender holds the directory above it.
+pub(super) fn inherit(change: &mut Change<'_>, above: InodeId, new: InodeId) -> Result<(), Error> {
+    match change.get(&keys::delegation(above))?.filter(|it| Some(it.session) == change.session) {
+        Some(delegation) => change.put(&keys::delegation(new), &delegation),
+        None => Ok(()),
+    }
+}
+
+/// A delegation to a cache client, if that is the sender of the entry.
+fn to_sender(
+    change: &Change<'_>,
+    cache_client: CacheClientId,
+) -> Result<Option<Delegation>, Error> {
+    let found = change.get(&keys::cache_client(cache_client))?;
+    let session = found.map(|it| it.session).filter(|&it| Some(it) == change.session);
+    Ok(session.map(|session| Delegation { cache_client, session }))
+}
+
+/// Whether the sender holds a directory since before its tenant had a quota.
+pub(super) fn is_own_without_reserve(
+    change: &Change<'_>,
+    directory: InodeId,
+) -> Result<bool, Error> {
+    let reserve = change.session.map(|it| change.get(&keys::reserve(it))).transpose()?.flatten();
+    Ok(reserve.is_none() && is_own(change, directory)?)
 }
 
 pub(super) fn is_own(change: &Change<'_>, directory: InodeId) -> Result<bool, Error> {
@@ -56,23 +97,22 @@ pub(super) fn is_own(change: &Change<'_>, directory: InodeId) -> Result<bool, Er
 }
 
 pub(super) fn end(change: &mut Change<'_>, end: &EndDelegation) -> Result<(), Error> {
-    if change
-        .get(&keys::cache_client(end.cache_client))?
-        .is_some_and(|it| may_use(change.owner, it.owner))
-    {
-        for &directory in &end.directories {
-            if change
-                .get(&keys::delegation(directory))?
-                .is_some_and(|it| it.cache_client == end.cache_client)
-            {
-                change.delete(&keys::delegation(directory))?;
-            }
+    let found = change.get(&keys::cache_client(end.cache_client))?;
+    let Some(cache_client) = found.filter(|it| may_use(change.owner, it.owner)) else {
+        return Ok(());
+    };
+    for key in end.directories.iter().map(|&it| keys::delegation(it)) {
+        if change.get(&key)?.is_some_and(|it| it.cache_client == end.cache_client) {
+            change.delete(&key)?;
         }
     }
-    Ok(())
+    if end.releases_reserve() { reserves::release(change, cache_client.session) } else { Ok(()) }
 }
 
 pub(super) fn end_all(change: &mut Change<'_>, cache_client: CacheClientId) -> Result<(), Error> {
+    if let Some(record) = change.get(&keys::cache_client(cache_client))? {
+        reserves::release(change, record.session)?;
+    }
     let all = change.scan(keys::delegations().all(), usize::MAX)?;
     all.iter()
         .filter(|it| it.value.cache_client == cache_client)
@@ -110,12 +150,41 @@ impl View {
         Ok(self.get(&keys::delegation(directory))?.map(|it| it.cache_client))
     }
 
-    /// The delegated directories whose tenants have since been given a quota.
-    pub fn delegations_under_quota(&self) -> Result<Vec<InodeId>, Error> {
-        let mut found = Vec::new();
-        for record in self.iter(keys::delegations().all())? {
-            let directory = record?.key.number(0).into();
-            found.extend(has_quota(self, directory)?.then_some(directory));
+    /// Whether a directory is not delegated, unless to this view's reader.
+    pub fn is_open(&self, directory: InodeId) -> bool {
+        check_open(self, directory).is_ok()
+    }
+
+    /// The delegates and their directories, in one fileset or in all.
+    pub fn delegations(
+        &self,
+        fileset: Option<FilesetId>,
+    ) -> Result<Vec<(CacheClientId, InodeId)>, Error> {
+        let all = || keys::delegations().all();
+        let range = fileset.map_or_else(all, |it| keys::delegations().within(it.inodes()));
+        self.iter(range)?
+            .map(|it| it.map(|it| (it.value.cache_client, it.key.number(0).into())))
+            .collect()
+    }
+
+    /// The delegations whose tenants have since been given a quota, or have come close to theirs.
+    pub fn uncovered_delegations(&self) -> Result<Vec<(CacheClientId, InodeId)>, Error> {
+        let (mut found, mut from) = (Vec::new(), 0);
+        while let Some(first) = self.first(keys::delegations().from(from))? {
+            let fileset = InodeId::from(first.key.number(0)).fileset();
+            let tenant = self.tenant_of(fileset)?;
+            from = fileset.inodes().end;
+            if reserves::has_quota(self, tenant)? {
+                let has_room = reserves::spares(self, tenant, Amount::default(), 1)?;
+                for Record { key, value } in
+                    self.scan(keys::delegations().within(fileset.inodes()), usize::MAX)?
+                {
+                    let is_covered = has_room && self.has_reserve(value.session)?;
+                    found.extend(
+                        (!is_covered).then_some((value.cache_client, key.number(0).into())),
+                    );
+                }
+            }
         }
         Ok(found)
     }

@@ -39,6 +39,9 @@ pub(super) fn check_owner(change: &Change<'_>, command: &Command) -> Result<(), 
         Command::Commit(commit) => {
             (commit.writer, commit.files.iter().filter_map(|it| it.locked_by).collect())
         }
+        Command::Batch(batch) => {
+            (batch.writer, batch.file_changes().filter_map(|it| it.locked_by).collect())
+        }
         Command::EndWriter(end) => (Some(end.writer), Vec::new()),
         Command::PlaceSegment(place) => (Some(place.writer), Vec::new()),
         Command::Seal(seal) => (Some(seal.writer), Vec::new()),

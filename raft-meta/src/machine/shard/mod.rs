@@ -1,12 +1,14 @@
 //! A shard: the tree of files, and the segments and space that hold their data.
 //!
 //! Each module uses only those after it: `steps`, `junctions`, `transfer`, `filesets`, `snapshots`,
-//! `losses`, `moving`, `repair`, `rounds`, `ranges`, `commit`, `locks`, `attributes`, `tree`,
+//! `losses`, `moving`, `repair`, `rounds`, `ranges`, `batch`, `commit`, `locks`, `attributes`, `tree`,
 //! `writers`, `inodes`, `torn`, `path`, `extents`, `segments`, `space`, `accounts`, `delegation`,
+//! `reserves`,
 //! `past`, `presence`.
 
 mod accounts;
 mod attributes;
+mod batch;
 mod commit;
 mod delegation;
 mod extents;
@@ -23,6 +25,7 @@ mod presence;
 mod query;
 mod ranges;
 mod repair;
+mod reserves;
 mod rounds;
 mod segments;
 mod snapshots;
@@ -75,7 +78,8 @@ pub(super) fn execute(
         Command::CloseFileset(close) => done(filesets::close(change, close.tenant)?),
         Command::InitShard(init) => done(tree::initialize(change, init)?),
         Command::FilesetStep(step) => steps::take(change, step)?,
-        Command::Commit(commit) => commit::commit(change, session, commit)?.into(),
+        Command::Commit(commit) => commit::commit(change, commit)?.into(),
+        Command::Batch(steps) => batch::apply(change, steps)?.into(),
         Command::Truncate(truncate) => commit::truncate(change, truncate)?.into(),
         Command::Discard(discard) => done(inodes::discard(change, discard.inode)?),
         Command::Allocate(allocate) => {
@@ -101,6 +105,7 @@ pub(super) fn execute(
         Command::EndCacheClient(end) => done(locks::end_cache_client(change, end.cache_client)?),
         Command::SetLock(set) => done(locks::set(change, set)?),
         Command::ReserveInodes(reserve) => delegation::reserve(change, reserve.beside)?.into(),
+        Command::Delegate(ask) => delegation::grant(change, ask)?.into(),
         Command::EndDelegation(end) => done(delegation::end(change, &end)?),
         Command::Reap(reap) => done(inodes::reap(change, &reap)?),
         Command::Sweep(_) => done(extents::sweep(change)?),

@@ -1,8 +1,8 @@
 //! Which filesets a shard serves, and whose they are.
 
-use flashweave_proto::file_change::Subject;
 use flashweave_proto::{
-    Code, Command, FilesetAccount, FilesetId, InodeId, LastStep, SegmentId, TenantId, Transit,
+    Code, Command, FileChange, FilesetAccount, FilesetId, InodeId, LastStep, SegmentId, Step,
+    TenantId, Transit,
 };
 
 use crate::store::{Change, Records, keys};
@@ -48,14 +48,9 @@ pub(super) fn check_segment(records: &impl Records, id: SegmentId) -> Result<(),
 /// commands that end those cannot reach it, and nor can one that needs a segment of its own.
 pub(super) fn check_command(change: &Change<'_>, command: &Command) -> Result<(), Fault> {
     let inodes = match command {
-        Command::Commit(it) => {
-            let subjects = it.files.iter().filter_map(|file| file.subject.as_ref());
-            let base = |subject: &Subject| match subject {
-                Subject::Inode(id) => *id,
-                Subject::Create(create) => create.at.base,
-            };
-            subjects.map(base).collect()
-        }
+        Command::Commit(it) => it.files.iter().filter_map(FileChange::base).collect(),
+        Command::Batch(it) => it.steps.iter().filter_map(Step::base).collect(),
+        Command::Delegate(it) => vec![it.directory],
         Command::ReserveInodes(it) => vec![it.beside],
         Command::Truncate(it) => vec![it.inode],
         Command::Allocate(it) => vec![it.inode],

@@ -10,7 +10,7 @@ use flashweave_proto::{
 
 use prost::Message;
 
-use super::{extents, past, path};
+use super::{delegation, extents, past, path};
 use crate::error::refuse;
 use crate::store::{Records, keys};
 use crate::{Error, Fault, View};
@@ -30,6 +30,7 @@ impl View {
     /// An inode, and a page of its extents if that is asked for.
     pub fn lookup(&self, lookup: &Lookup) -> Result<FileMap, Fault> {
         let inode = path::find(self, &lookup.at, lookup.follow)?;
+        delegation::check_attributes(self, &inode)?;
         Ok(match lookup.map_from {
             Some(start) => self.map(inode, start, MAP_PAGE_EXTENTS)?,
             None => FileMap { inode, ..FileMap::default() },
@@ -43,6 +44,7 @@ impl View {
             return refuse(Code::Invalid, "that is not a name in a directory");
         }
         let inode = path::find(self, &Location { base: describe.inode, path }, false)?;
+        delegation::check_attributes(self, &inode)?;
         Ok(self.map(inode, 0, FIRST_EXTENTS)?)
     }
 
@@ -95,7 +97,7 @@ impl View {
         if directory.kind() != FileKind::Directory {
             return Err(Code::NotDirectory.into());
         }
-        super::delegation::check_open(self, directory.id)?;
+        delegation::check_open(self, directory.id)?;
         let page = |entries: Vec<ListedEntry>, more: bool| {
             let last = entries.last().filter(|_| more).map(|it| &it.name[..]);
             let filesets_left_out = past::filesets_left_out(self, directory.id, &list.after, last)?;

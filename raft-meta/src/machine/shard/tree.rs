@@ -123,7 +123,7 @@ pub(super) fn create(
         create
             .delegate
             .into_iter()
-            .try_for_each(|cache_client| delegation::grant(change, id, cache_client))?;
+            .try_for_each(|cache_client| delegation::grant_new(change, id, cache_client))?;
     }
     if let Some(target) = create.symlink_target {
         path::check_path(&target)?;
@@ -138,20 +138,8 @@ pub(super) fn create(
         change.put(&keys::unnamed_file(session, id), &Done {})?;
     } else {
         enter(change, &slot, &mut inode, old)?;
-        let shown = create.early.and_then(|it| it.created_ns).filter(|_| change.level >= PIN_LEVEL);
-        shown.into_iter().try_for_each(|time_ns| backdate(change, &slot.directory, time_ns))?;
     }
     Ok(Opened::New(inode))
-}
-
-/// Gives a directory the time at which an early file was shown in it, unless it had changed since.
-fn backdate(change: &mut Change<'_>, before: &Inode, time_ns: i64) -> Result<(), Error> {
-    let (modified_ns, changed_ns) = match time_ns > before.changed_ns {
-        true => (time_ns, time_ns),
-        false => (before.modified_ns, before.changed_ns),
-    };
-    let key = keys::inode(before.id);
-    change.put(&key, &Inode { modified_ns, changed_ns, ..change.require(&key)? })
 }
 
 /// Gives an unnamed file its name.

@@ -44,8 +44,8 @@ pub(crate) struct Mount {
     #[command(flatten)]
     cache: CacheOptions,
     /// Mount flags, with commas between them: `ro`, `allow_other`, `dev`, `suid`, `noexec`, `sync`
-    /// and `write_behind`. With `write_behind`, creating small files is much faster, but if the
-    /// mount dies, the files that were closed in its last second are lost
+    /// and `write_behind`. With `write_behind`, writing small files is much faster, but if the
+    /// mount dies, the files that it has just closed may be lost
     #[arg(short, long, value_name = "FLAGS", value_delimiter = ',')]
     options: Vec<String>,
     /// Serve Prometheus's metrics on this address, such as 0.0.0.0:9422

@@ -462,8 +462,7 @@ impl Filesystem for Dispatcher {
         reply.ok();
     }
 
-    /// Commits the files that write-behind has shown early. Any other change to a directory is
-    /// durable when it returns.
+    /// Commits the changes that the mount has shown early, in any directory.
     fn fsyncdir(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         answer!(self, request, reply, |server| server.sync_directory(), done);
     }
