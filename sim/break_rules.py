@@ -81,8 +81,8 @@ BREAKS = [
         5,
         "a silent writer keeps its segment",
         "fsd/src/group/leases.rs",
-        "(Lease::Writer(id), WRITER_LEASE)",
-        "(Lease::Writer(id), WRITER_LEASE * 9999)",
+        "Self::Writer(_) => WRITER_LEASE",
+        "Self::Writer(_) => WRITER_LEASE * 9999",
     ),
     Break(
         6,
@@ -111,6 +111,20 @@ BREAKS = [
         "targetd/src/manage.rs",
         "version < seen(&catalog)",
         "false",
+    ),
+    Break(
+        8,
+        "a late admission undoes a fence",
+        "targetd/src/newcomers.rs",
+        "version <= self.listed",
+        "false",
+    ),
+    Break(
+        8,
+        "a fence by an amendment is not stored",
+        "targetd/src/manage.rs",
+        "if !amend.removed.is_empty() {\n            self.save_version",
+        "if false {\n            self.save_version",
     ),
     Break(
         9,

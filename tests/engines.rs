@@ -9,7 +9,10 @@ use flashweave_nvme::identify::{self, cns};
 use flashweave_nvme::log::{self, Event};
 use flashweave_nvme::reservation::{Kind, Report};
 use flashweave_nvme::{Command, Portal, Status, admin, io};
-use flashweave_proto::{Admit, AdmittedWriter, Code, GroupId, KeyId, ShardVersion, TenantId};
+use flashweave_proto::{
+    Admit, AdmitWriter, AdmittedWriter, AmendAllowList, Code, GroupId, KeyId, ShardVersion,
+    TenantId,
+};
 use flashweave_reactor::{Reactor, Spin};
 use flashweave_rpc::Peer;
 use futures_util::future::{join, join_all};
@@ -176,6 +179,33 @@ fn a_fenced_writer_is_shut_out_for_good_and_none_outlasts_a_restart(engine: &str
         assert!(read(&as_reader().await.unwrap(), 0, 8 * MIB).await == vec![0xee; 8 * MIB]);
         assert_eq!(admit(100, &[1, 2]).await, Err(Code::Stale));
         admit(101, &[2]).await.unwrap();
+        as_writer(2).await.unwrap();
+
+        let target = Peer::new(&handle, info.manage_address.parse().unwrap(), &nodes);
+        let at = |version| ShardVersion { shard: GroupId::ROOT_SHARD, version };
+        let newcomer = AdmitWriter {
+            cluster_id: map.cluster.id,
+            target: "t1".into(),
+            list: at(103),
+            writer: AdmittedWriter { writer: 3.into(), owner: None },
+            leases: None,
+        };
+        target.call(GroupId::REGISTRY, newcomer.clone(), patience).await.unwrap();
+        let victim = as_writer(3).await.unwrap();
+        admit(102, &[2]).await.unwrap();
+        write(&victim, 0, &[3; MIB]).await.unwrap();
+        let amend = AmendAllowList {
+            cluster_id: map.cluster.id,
+            target: "t1".into(),
+            list: at(104),
+            since: 102,
+            removed: vec![3.into()],
+            ..AmendAllowList::default()
+        };
+        target.call(GroupId::REGISTRY, amend, patience).await.unwrap();
+        assert!(write(&victim, 0, &[4; MIB]).await.is_err());
+        target.call(GroupId::REGISTRY, newcomer, patience).await.unwrap();
+        assert_eq!(status(as_writer(3).await), Status::CONNECT_INVALID_HOST);
         as_writer(2).await.unwrap();
         restarted.kill().and_then(|()| restarted.wait()).unwrap();
     });

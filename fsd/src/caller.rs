@@ -183,7 +183,7 @@ fn least_role(call: &Call) -> Role {
         ForgetTenant(_) | Probe(_) | Configure(_) | Admit(_) | AllocateQos(_) | Measure(_) => {
             Role::Node
         }
-        Confine(_) | GetAccess(_) => Role::Node,
+        Confine(_) | GetAccess(_) | AdmitWriter(_) | AmendAllowList(_) => Role::Node,
     }
 }
 

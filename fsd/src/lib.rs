@@ -19,6 +19,7 @@ pub mod backup;
 mod caller;
 mod config;
 mod daemon;
+mod deadlines;
 mod error;
 mod failures;
 mod front;

@@ -29,6 +29,7 @@ struct Inner {
     /// What lies between the two, numbered in order.
     cache: RefCell<VecDeque<(u64, Change)>>,
     changes: Cell<u64>,
+    syncs: Cell<u64>,
     /// Rises when the process dies, which ends its requests.
     owner: Cell<u64>,
     fails_next_sync: Cell<bool>,
@@ -67,12 +68,18 @@ impl SimDisk {
             changes,
             owner,
             fails_next_sync,
+            syncs: Cell::default(),
             bad_blocks: RefCell::default(),
             slowness: Cell::default(),
             has_failed: Cell::new(false),
             holds_next_write,
             held,
         }))
+    }
+
+    /// How many syncs it has carried out.
+    pub fn syncs(&self) -> u64 {
+        self.0.syncs.get()
     }
 
     /// Makes the next sync fail, and lose what it should have saved. Later ones succeed.
@@ -206,6 +213,7 @@ impl SimDisk {
                 return Err(io::Error::other("the simulated drive failed a sync"));
             }
             DiskOp::Sync => {
+                self.0.syncs.set(self.syncs() + 1);
                 while let Some((_, change)) =
                     self.0.cache.borrow_mut().pop_front_if(|(number, _)| *number < changes_before)
                 {

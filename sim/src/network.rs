@@ -19,6 +19,8 @@ pub(crate) struct Network {
     listeners: RefCell<BTreeMap<SocketAddr, Weak<Backlog>>>,
     connections: RefCell<Vec<Weak<Connection>>>,
     partitions: RefCell<BTreeSet<(Machine, Machine)>>,
+    /// How many bytes each machine has sent to each other.
+    pub(crate) sent: RefCell<BTreeMap<(Machine, Machine), u64>>,
     /// One send in so many has a bit flipped. Zero means none.
     pub(crate) flip_one_in: Cell<u64>,
     /// One send of calls or replies in so many is preceded by an earlier one, again. TCP never does
@@ -211,6 +213,8 @@ impl Socket for End {
             bytes.extend_from_slice(&buffer[..buffer.len().min(room - bytes.len())])
         });
         let (len, flip_one_in) = (bytes.len(), world.network.flip_one_in.get());
+        let ends = [self.side, 1 - self.side].map(|side| self.connection.machines[side]);
+        *world.network.sent.borrow_mut().entry(ends.into()).or_default() += len as u64;
         self.repeat_earlier(&bytes, len < room);
         if flip_one_in > 0 && world.one_in(flip_one_in) {
             bytes[world.pick(0..len as u64) as usize] ^= 1 << world.pick(0..8);

@@ -162,6 +162,11 @@ impl World {
         self.network.cut_one_in(self, 2);
     }
 
+    /// How many bytes one machine has sent to another.
+    pub fn bytes_sent(&self, from: Machine, to: Machine) -> u64 {
+        self.network.sent.borrow().get(&(from, to)).copied().unwrap_or(0)
+    }
+
     /// Virtual time since the start.
     pub fn elapsed(&self) -> Duration {
         self.elapsed.get()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flashweave_proto::{Access, Admit, Cluster, GroupId, KeyId, Owner, Seed};
+use flashweave_proto::{Access, AdmittedWriter, Cluster, GroupId, KeyId, Owner, Seed};
 
 /// What a host may do, once it has proven the secret that follows from the seed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,9 +16,25 @@ pub(crate) struct Permit {
 /// has no owner.
 pub type Writers = BTreeMap<String, Option<Owner>>;
 
-pub(crate) fn writers(admit: &Admit) -> Writers {
-    let (cluster, shard): (_, GroupId) = (Cluster::with_id(admit.cluster_id), admit.list.shard);
-    admit.writers.iter().map(|it| (cluster.writer_nqn(shard, it.writer), it.owner)).collect()
+/// What has changed in a shard's allow-list.
+pub struct Amendment {
+    pub(crate) admitted: Writers,
+    /// By their NQNs.
+    pub(crate) removed: Vec<String>,
+    /// The log index that it was read at.
+    pub(crate) read_at: u64,
+}
+
+impl Amendment {
+    pub(crate) fn apply(&self, writers: &mut Writers) {
+        writers.extend(self.admitted.clone());
+        self.removed.iter().for_each(|nqn| _ = writers.remove(nqn));
+    }
+}
+
+pub(crate) fn writers(cluster_id: u64, shard: GroupId, writers: &[AdmittedWriter]) -> Writers {
+    let cluster = Cluster::with_id(cluster_id);
+    writers.iter().map(|it| (cluster.writer_nqn(shard, it.writer), it.owner)).collect()
 }
 
 /// The hosts that a subsystem's own record names.

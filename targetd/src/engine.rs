@@ -3,12 +3,12 @@
 use std::io;
 
 use flashweave_proto::{
-    Catalog, Confinement, DriveHealth, QosAllocation, Served, ShardVersion, TargetActivity,
-    TargetInfo,
+    Catalog, Confinement, DriveHealth, GroupId, QosAllocation, Served, ShardVersion,
+    TargetActivity, TargetInfo,
 };
 use flashweave_reactor::Handle;
 
-use crate::{LeaseList, Smart, Writers};
+use crate::{Amendment, LeaseList, Smart, Writers};
 
 /// Whom a fence waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +50,13 @@ pub trait Engine: 'static {
         writers: Writers,
         leases: Option<LeaseList>,
     ) -> io::Result<()>;
+
+    /// Brings one shard's allow-list, which must be in force, to a later version.
+    async fn amend_writers(&self, list: ShardVersion, amendment: Amendment) -> io::Result<()>;
+
+    /// Adds writers to one shard's allow-list, which must be in force, and keeps its version. The
+    /// work must not depend on how many the list has.
+    async fn add_writers(&self, shard: GroupId, writers: Writers) -> io::Result<()>;
 
     /// Replaces some writers' leases, if the engine can enforce leases. Returns whether a strip
     /// that is given back has been written to further than its writer says.

@@ -4,7 +4,7 @@
 //! its writer's strips in a [`LeaseView`], which it renews only when a command lies outside them.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -15,7 +15,7 @@ use flashweave_proto::{
     Cluster, Confinement, GroupId, LeasedStrip, Leases, SegmentId, TenantId, WriterLeases,
 };
 
-use crate::{Writers, lock};
+use crate::{Amendment, Writers, lock};
 
 /// A bit in [`Lease::touched`] that forbids further writes.
 const CLOSED: u64 = 1 << 63;
@@ -62,6 +62,8 @@ struct ShardLeases {
     has_had_all: bool,
     /// By host NQN.
     writers: BTreeMap<String, Arc<Holdings>>,
+    /// Those of the writers that may not be on the allow-list.
+    doubtful: BTreeSet<String>,
 }
 
 /// One queue's cached copy of its writer's leases.
@@ -154,12 +156,30 @@ impl Holdings {
     }
 }
 
+impl ShardLeases {
+    /// Drops the leases of the doubtful writers that an allow-list lacks. `read_at` is the log index
+    /// that the list was read at.
+    fn prune(&mut self, admitted: &Writers, read_at: u64) {
+        for nqn in std::mem::take(&mut self.doubtful) {
+            // A new writer's leases may have overtaken an allow-list that does not have it yet.
+            let is_newer = self.writers.get(&nqn).is_some_and(|it| lock(&it.strips).0 > read_at);
+            match (admitted.contains_key(&nqn), is_newer) {
+                (true, _) => {}
+                (false, true) => _ = self.doubtful.insert(nqn),
+                (false, false) => _ = self.writers.remove(&nqn),
+            }
+        }
+    }
+}
+
 impl LeaseBook {
     /// A writer's leases, which may be yet to come.
     pub(crate) fn holdings(&mut self, shard: GroupId, host_nqn: &str) -> Arc<Holdings> {
-        let ShardLeases { is_binding, writers, .. } = self.0.entry(shard).or_default();
-        let new =
-            || Arc::new(Holdings { is_binding: is_binding.clone(), strips: Mutex::default() });
+        let ShardLeases { is_binding, writers, doubtful, .. } = self.0.entry(shard).or_default();
+        let new = || {
+            doubtful.insert(host_nqn.to_owned());
+            Arc::new(Holdings { is_binding: is_binding.clone(), strips: Mutex::default() })
+        };
         writers.entry(host_nqn.to_owned()).or_insert_with(new).clone()
     }
 
@@ -184,11 +204,17 @@ impl LeaseBook {
         if let Some(list) = list {
             self.update(list);
         }
-        let ShardLeases { is_binding, writers, .. } = self.0.entry(shard).or_default();
-        is_binding.store(list.is_some(), SeqCst);
-        // A new writer's leases may have overtaken an allow-list that does not have it yet.
-        let is_newer = |it: &Holdings| list.is_some_and(|list| lock(&it.strips).0 > list.version);
-        writers.retain(|nqn, it| admitted.contains_key(nqn) || is_newer(it));
+        let leases = self.0.entry(shard).or_default();
+        leases.is_binding.store(list.is_some(), SeqCst);
+        leases.doubtful.extend(leases.writers.keys().cloned());
+        leases.prune(admitted, list.map_or(u64::MAX, |it| it.version));
+    }
+
+    /// Follows an amendment, which has left these writers admitted.
+    pub(crate) fn amend(&mut self, shard: GroupId, admitted: &Writers, amendment: &Amendment) {
+        let leases = self.0.entry(shard).or_default();
+        leases.doubtful.extend(amendment.removed.iter().cloned());
+        leases.prune(admitted, amendment.read_at);
     }
 
     pub(crate) fn confinement(&self) -> Confinement {

@@ -27,6 +27,7 @@ mod manage;
 mod meter;
 mod metrics;
 mod native;
+mod newcomers;
 mod queue;
 mod rdma;
 mod reservation;
@@ -43,7 +44,7 @@ use flashweave_daemon::Supervisor;
 
 use flashweave_keys::Key;
 
-pub use access::Writers;
+pub use access::{Amendment, Writers};
 pub use config::{Config, DriveConfig, DriveKind, EngineName, SpdkConfig};
 pub use drive::Drive;
 pub use engine::{Engine, Scope};

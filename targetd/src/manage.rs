@@ -12,16 +12,17 @@ use flashweave_daemon::Supervisor;
 use flashweave_keys::PublicKey;
 use flashweave_proto::limits::MAX_NSID;
 use flashweave_proto::{
-    Access, Admit, AllocateQos, Announce, BlockAccess, Call, Catalog, CatalogEntry, Code,
-    Configure, Confine, Confined, Failure, GroupId, Reply, Request, StoredAccess, TargetActivity,
-    TargetReport, Tenant, TenantId,
+    Access, Admit, AdmitWriter, AllocateQos, AmendAllowList, Announce, BlockAccess, Call, Catalog,
+    CatalogEntry, Cluster, Code, Configure, Confine, Confined, Done, Failure, GroupId, Reply,
+    Request, ShardVersion, StoredAccess, TargetActivity, TargetReport, Tenant, TenantId,
 };
 use flashweave_reactor::Listener;
 use flashweave_rpc::{Credentials, Quorum, Service};
 use futures_util::future::{join, join_all};
 
 use crate::host_disk::HostDisk;
-use crate::{Engine, LeaseList, Scope, access};
+use crate::newcomers::{Newcomers, Standing};
+use crate::{Amendment, Engine, LeaseList, Scope, access};
 
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(10);
 const ANNOUNCE_PAUSE: Duration = Duration::from_secs(1);
@@ -35,6 +36,7 @@ pub struct Manager<E> {
     /// For each drive, the file system under it, if the drive is a file.
     host_disks: Vec<Option<HostDisk>>,
     tenant_names: RefCell<BTreeMap<TenantId, String>>,
+    newcomers: RefCell<BTreeMap<GroupId, Newcomers>>,
     /// Held from the check of a version until its list is in force.
     turn: Semaphore,
     erasing: Semaphore,
@@ -73,6 +75,7 @@ impl<E: Engine> Service for Guarded<E> {
                 Err(Failure::new(Code::Unavailable, "it is stopping"))
             }
             Some(Call::Measure(_)) => Ok(self.0.measure().await?.into()),
+            Some(Call::AdmitWriter(admit)) => Ok(self.0.admit_writer(admit).await?.into()),
             Some(Call::Confine(confine)) => Ok(self.0.confine(confine)?.into()),
             Some(Call::GetAccess(_)) => Ok(self.0.stored_access().into()),
             call => Ok(self.0.answer(call).await?.into()),
@@ -91,6 +94,7 @@ impl<E: Engine> Manager<E> {
             supervisor,
             fallbacks,
             tenant_names: RefCell::default(),
+            newcomers: RefCell::default(),
             turn,
             erasing,
             is_unpublished: Cell::new(false),
@@ -141,6 +145,13 @@ impl<E: Engine> Manager<E> {
             Some(Call::Admit(admit)) => {
                 self.admit(admit).await?;
                 self.engine.fence(Scope::Files).await.map_err(engine_failed)?;
+            }
+            Some(Call::AmendAllowList(amend)) => {
+                self.amend_allow_list(&amend).await?;
+                // `fsd` names a removed writer until a call that does is answered.
+                if !amend.removed.is_empty() {
+                    self.engine.fence(Scope::Files).await.map_err(engine_failed)?;
+                }
             }
             _ => {
                 return Err(Failure::new(
@@ -214,7 +225,7 @@ impl<E: Engine> Manager<E> {
         StoredAccess { configured, keys: keys.into_iter().collect(), namespaces }
     }
 
-    /// Replaces some writers' leases. Every new lease waits for this call, so it waits for no
+    /// Replaces some writers' leases. Every seal waits for this call, so it waits for no
     /// allow-list and stores nothing.
     fn confine(
         &self,
@@ -260,25 +271,95 @@ impl<E: Engine> Manager<E> {
     }
 
     async fn admit(&self, admit: Admit) -> Result<(), Failure> {
+        let Admit { cluster_id, target, list, mut writers, leases } = admit;
         let _turn = self.turn.acquire().await;
-        let list = admit.list;
-        self.check(admit.cluster_id, &admit.target, list.version, |catalog| {
-            catalog
-                .admitted
-                .iter()
-                .find(|seen| seen.shard == list.shard)
-                .map_or(0, |seen| seen.version)
-        })?;
+        self.check_list(cluster_id, &target, list)?;
+        self.save_version(list).await?;
+        self.with_newcomers(list.shard, |newcomers| {
+            newcomers.note_list(cluster_id, list.version);
+            writers.extend(newcomers.writers());
+        });
+        let writers = access::writers(cluster_id, list.shard, &writers);
+        let leases = leases.map(|it| LeaseList::new(cluster_id, list.shard, it));
+        self.engine.set_writers(list, writers, leases).await.map_err(engine_failed)
+    }
+
+    async fn amend_allow_list(&self, amend: &AmendAllowList) -> Result<(), Failure> {
+        let &AmendAllowList { cluster_id, list, read_at, .. } = amend;
+        let _turn = self.turn.acquire().await;
+        self.check_list(cluster_id, &amend.target, list)?;
+        self.check_in_force(list.shard, amend.since)?;
+        // The stored version keeps out the lists that have a removed writer. Until the next removal,
+        // no later list has one, so the drives need not hear of those.
+        if !amend.removed.is_empty() {
+            self.save_version(list).await?;
+        }
+        self.with_newcomers(list.shard, |it| it.note_list(cluster_id, list.version));
+        let cluster = Cluster::with_id(cluster_id);
+        let amendment = Amendment {
+            admitted: access::writers(cluster_id, list.shard, &amend.admitted),
+            removed: amend.removed.iter().map(|&it| cluster.writer_nqn(list.shard, it)).collect(),
+            read_at,
+        };
+        self.engine.amend_writers(list, amendment).await.map_err(engine_failed)
+    }
+
+    /// Lets one writer in. Every lease waits for this call, so it stores nothing.
+    async fn admit_writer(&self, admit: AdmitWriter) -> Result<Done, Failure> {
+        let AdmitWriter { cluster_id, target, list, writer, leases } = admit;
+        self.check_name(&target)?;
+        self.check_in_force(list.shard, 0)?;
+        let lacks_leases = leases.is_some()
+            && self.engine.confinement().is_some_and(|it| !it.shards.contains(&list.shard));
+        if lacks_leases || self.with_newcomers(list.shard, |it| it.cluster_id()) != cluster_id {
+            return Err(lacks_list());
+        }
+        if let Some(leases) = leases {
+            self.engine.confine(&LeaseList::new(cluster_id, list.shard, leases));
+        }
+        match self.with_newcomers(list.shard, |it| it.add(writer, list.version)) {
+            Standing::Listed if self.check_in_force(list.shard, list.version).is_err() => {
+                // The engine is still taking that list in, or has failed to.
+                let _turn = self.turn.acquire().await;
+                self.check_in_force(list.shard, list.version)?;
+            }
+            Standing::Listed | Standing::In => {}
+            Standing::Waiting => {
+                let writers = access::writers(cluster_id, list.shard, &[writer]);
+                self.engine.add_writers(list.shard, writers).await.map_err(engine_failed)?;
+                self.with_newcomers(list.shard, |it| it.note_let_in(writer.writer));
+            }
+        }
+        Ok(Done {})
+    }
+
+    fn with_newcomers<T>(&self, shard: GroupId, action: impl FnOnce(&mut Newcomers) -> T) -> T {
+        action(self.newcomers.borrow_mut().entry(shard).or_default())
+    }
+
+    /// Fails unless a shard's allow-list is in force, at this version or a later one.
+    fn check_in_force(&self, shard: GroupId, version: u64) -> Result<(), Failure> {
+        let mut lists = self.engine.admitted().into_iter();
+        lists.find(|it| it.shard == shard && it.version >= version).map(drop).ok_or_else(lacks_list)
+    }
+
+    /// Refuses an allow-list that is older than one that is stored, or that the engine was given.
+    fn check_list(&self, cluster_id: u64, name: &str, list: ShardVersion) -> Result<(), Failure> {
+        let listed = self.with_newcomers(list.shard, |it| it.listed());
+        self.check(cluster_id, name, list.version, |catalog| {
+            let stored = catalog.admitted.iter().find(|seen| seen.shard == list.shard);
+            stored.map_or(0, |seen| seen.version).max(listed)
+        })
+    }
+
+    async fn save_version(&self, list: ShardVersion) -> Result<(), Failure> {
         self.save(|_, catalog| {
             match catalog.admitted.iter_mut().find(|seen| seen.shard == list.shard) {
                 Some(seen) => *seen = list,
                 None => catalog.admitted.push(list),
             }
         })
-        .await?;
-        let writers = access::writers(&admit);
-        let leases = admit.leases.map(|it| LeaseList::new(admit.cluster_id, list.shard, it));
-        self.engine.set_writers(list, writers, leases).await.map_err(engine_failed)
+        .await
     }
 
     /// Puts QoS allocations in force. Only the first call with each version is stored, since the
@@ -399,6 +480,10 @@ fn update(catalog: &mut Catalog, drive: &[u8], configure: &Configure) {
             }
         }
     }
+}
+
+fn lacks_list() -> Failure {
+    Failure::new(Code::NotFound, "the target needs the shard's whole allow-list")
 }
 
 fn engine_failed(error: io::Error) -> Failure {

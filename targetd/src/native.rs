@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashweave_proto::{
-    Catalog, Confinement, DriveHealth, QosAllocation, Served, ShardVersion, TargetActivity,
-    TargetInfo,
+    Catalog, Confinement, DriveHealth, GroupId, QosAllocation, Served, ShardVersion,
+    TargetActivity, TargetInfo,
 };
 use flashweave_reactor::Handle;
 
 use futures_util::future::join_all;
 
 use crate::drive::Volume;
-use crate::{Engine, Lane, LeaseList, Scope, Writers};
+use crate::{Amendment, Engine, Lane, LeaseList, Scope, Writers};
 
 const FEEL_EVERY: Duration = Duration::from_secs(5);
 
@@ -81,6 +81,16 @@ impl Engine for Native {
         leases: Option<LeaseList>,
     ) -> io::Result<()> {
         self.lane.target.set_writers(list, writers, leases.as_ref());
+        Ok(())
+    }
+
+    async fn amend_writers(&self, list: ShardVersion, amendment: Amendment) -> io::Result<()> {
+        self.lane.target.amend_writers(list, &amendment);
+        Ok(())
+    }
+
+    async fn add_writers(&self, shard: GroupId, writers: Writers) -> io::Result<()> {
+        self.lane.target.add_writers(shard, writers);
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::access::{self, Permit, Writers};
+use crate::access::{self, Amendment, Permit, Writers};
 use crate::caps::Caps;
 use crate::connections::{Connections, Party};
 use crate::controller::{Association, Controller, Journal, Signal, Standing};
@@ -246,6 +246,19 @@ impl Target {
         }
         directory.leases.admit(list.shard, &writers, leases);
         directory.writers.insert(list.shard, (list.version, writers));
+    }
+
+    pub(crate) fn amend_writers(&self, list: ShardVersion, amendment: &Amendment) {
+        let directory = &mut *lock(&self.directory);
+        if let Some((version, writers)) = directory.writers.get_mut(&list.shard) {
+            *version = list.version;
+            amendment.apply(writers);
+            directory.leases.amend(list.shard, writers, amendment);
+        }
+    }
+
+    pub(crate) fn add_writers(&self, shard: GroupId, new: Writers) {
+        lock(&self.directory).writers.entry(shard).and_modify(|(_, writers)| writers.extend(new));
     }
 
     /// Replaces some writers' leases, and tells whether a strip that is given back has been written to

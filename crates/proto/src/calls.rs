@@ -102,6 +102,8 @@ calls! {
     Probe -> TargetReport,
     Configure -> TargetReport,
     Admit -> TargetReport,
+    AdmitWriter -> Done,
+    AmendAllowList -> TargetReport,
     Confine -> Confined,
     GetAccess -> StoredAccess,
     GetReplica -> Replica,

@@ -16,6 +16,7 @@ mod ids;
 mod inode;
 mod level;
 pub mod limits;
+mod lock;
 mod members;
 mod policy;
 mod pool;

@@ -1,20 +1,19 @@
 //! The clocks of a group's sessions, writers and cache clients, and ending those that have gone
 //! silent.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::mem;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use flashweave_proto::limits::{CACHE_CLIENT_LIFETIME, SESSION_LIFETIME, WRITER_LEASE};
 use flashweave_proto::{
     CacheClientId, Code, Command, Done, EndCacheClient, EndWriter, ExpireSession, Failure, Owner,
     Renew, SessionId, WriterId,
 };
-use flashweave_raft_meta::Group;
+use flashweave_raft_meta::{Error, Group, View};
 use flashweave_reactor::Handle;
 
+use crate::deadlines::Deadlines;
 use crate::group::duty::report;
 use crate::group::handles::GroupHandles;
 use crate::group::log::propose;
@@ -29,12 +28,33 @@ pub(crate) enum Lease {
     CacheClient(CacheClientId),
 }
 
-/// When each of a group's leases was last renewed. That is not logged: a new leader starts every
+impl Lease {
+    fn lifetime(self) -> Duration {
+        match self {
+            Self::Session(_) => SESSION_LIFETIME,
+            Self::Writer(_) => WRITER_LEASE,
+            Self::CacheClient(_) => CACHE_CLIENT_LIFETIME,
+        }
+    }
+
+    fn has_ended(self, view: &View) -> Result<bool, Error> {
+        Ok(match self {
+            Self::Session(id) => !view.has_session(id, None)?,
+            Self::Writer(id) => !view.has_writer(id, None)?,
+            Self::CacheClient(id) => view.cache_client(id)?.is_none(),
+        })
+    }
+}
+
+/// When each of a group's leases runs out. That is not logged: a new leader starts every
 /// lease afresh.
 pub(crate) struct LeaseClocks {
     handle: Handle,
     group: Rc<Group>,
-    heard: RefCell<BTreeMap<Lease, Instant>>,
+    /// A lease that its holder has ended stays here until its deadline.
+    deadlines: RefCell<Deadlines<Lease>>,
+    /// The newest of each kind whose clock was started. Their numbers only rise.
+    newest: Cell<(SessionId, WriterId, CacheClientId)>,
 }
 
 impl LeaseClocks {
@@ -42,12 +62,13 @@ impl LeaseClocks {
         Self {
             handle: handles.process.handle.clone(),
             group: handles.group.clone(),
-            heard: RefCell::default(),
+            deadlines: RefCell::default(),
+            newest: Cell::default(),
         }
     }
 
     pub(crate) fn renew(&self, lease: Lease) {
-        self.heard.borrow_mut().insert(lease, self.handle.now());
+        self.deadlines.borrow_mut().set(lease, self.handle.now() + lease.lifetime());
     }
 
     /// Renews the leases that a client names, and fails if one of them has ended or is another's.
@@ -83,7 +104,7 @@ impl LeaseClocks {
     /// Ends the leases that are overdue, for as long as this node leads. `condemn` hears of a cache
     /// client before its end is proposed.
     pub(crate) async fn keep_expiring(&self, condemn: impl Fn(CacheClientId)) {
-        let start_afresh = || self.heard.borrow_mut().clear();
+        let start_afresh = || drop((self.deadlines.take(), self.newest.take()));
         // Renewals went to another leader meanwhile.
         start_afresh();
         loop {
@@ -116,23 +137,31 @@ impl LeaseClocks {
         Ok(())
     }
 
-    /// Starts the clock of leases that are new, and forgets those that have ended.
+    /// The leases that have run out and not yet ended. It reads only those, and the ones that are new.
     fn overdue(&self) -> Result<Vec<Lease>, Failure> {
-        let (view, now) = (self.group.view()?, self.handle.now());
-        let sessions =
-            view.sessions()?.into_iter().map(|id| (Lease::Session(id), SESSION_LIFETIME));
-        let writers = view.writers()?.into_iter().map(|(id, _)| (Lease::Writer(id), WRITER_LEASE));
-        let cache_clients = view
-            .cache_clients()?
-            .into_iter()
-            .map(|(id, _)| (Lease::CacheClient(id), CACHE_CLIENT_LIFETIME));
-        let heard = &mut *self.heard.borrow_mut();
-        let before = mem::take(heard);
-        let overdue = sessions.chain(writers).chain(cache_clients).filter(|&(lease, lifetime)| {
-            now - *heard.entry(lease).or_insert(before.get(&lease).copied().unwrap_or(now))
-                > lifetime
-        });
-        Ok(overdue.map(|(lease, _)| lease).collect())
+        let (view, mut overdue) = (self.group.view()?, Vec::new());
+        self.start_new_clocks(&view)?;
+        let deadlines = &mut *self.deadlines.borrow_mut();
+        for lease in Vec::from_iter(deadlines.due(self.handle.now())) {
+            if lease.has_ended(&view)? { deadlines.remove(lease) } else { overdue.push(lease) }
+        }
+        Ok(overdue)
+    }
+
+    fn start_new_clocks(&self, view: &View) -> Result<(), Error> {
+        let (session, writer, cache_client) = self.newest.get();
+        let (sessions, writers) = (view.sessions_after(session)?, view.writers_after(writer)?);
+        let cache_clients = view.cache_clients_after(cache_client)?;
+        self.newest.set((
+            *sessions.last().unwrap_or(&session),
+            *writers.last().unwrap_or(&writer),
+            *cache_clients.last().unwrap_or(&cache_client),
+        ));
+        let new = (sessions.into_iter().map(Lease::Session))
+            .chain(writers.into_iter().map(Lease::Writer))
+            .chain(cache_clients.into_iter().map(Lease::CacheClient));
+        new.filter(|&it| !self.deadlines.borrow().contains(it)).for_each(|it| self.renew(it));
+        Ok(())
     }
 
     /// Ends the writers that past leaders opened for themselves. One may still be deallocating, so

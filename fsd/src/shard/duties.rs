@@ -5,7 +5,7 @@ use std::rc::Rc;
 use flashweave_proto::{Done, Failure, Sweep};
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
-use futures_util::future::{join, join4, join5};
+use futures_util::future::{join, join5};
 
 use crate::group::duty::{ROUND, repeat, report};
 use crate::group::handles::{GroupHandles, is_first};
@@ -18,10 +18,12 @@ use crate::shard::cache_clients::delegations::Delegations;
 use crate::shard::cache_clients::table::CacheClients;
 use crate::shard::healing::Healing;
 use crate::shard::leadership::Leadership;
+use crate::shard::locks::service::LockService;
 use crate::shard::open_files::OpenFiles;
 use crate::shard::parts::Parts;
 use crate::shard::reports::clients::Clients;
 use crate::shard::snapshots::Snapshots;
+use crate::shard::space::allocator::Allocator;
 use crate::shard::space::reclaimer::Reclaimer;
 use crate::shard::space::shares::ShareBalancer;
 use crate::shard::tenants::accounts::Accounts;
@@ -40,6 +42,8 @@ pub(crate) struct Duties {
     cache_clients: Rc<CacheClients>,
     delegations: Rc<Delegations>,
     open_files: Rc<OpenFiles>,
+    locks: Rc<LockService>,
+    allocator: Rc<Allocator>,
     snapshots: Rc<Snapshots>,
     shares: Rc<ShareBalancer>,
     reclaimer: Rc<Reclaimer>,
@@ -63,6 +67,8 @@ impl Duties {
             cache_clients: parts.cache_clients.clone(),
             delegations: parts.delegations.clone(),
             open_files: parts.open_files.clone(),
+            locks: parts.locks.clone(),
+            allocator: parts.allocator.clone(),
             snapshots: parts.snapshots.clone(),
             shares: parts.shares.clone(),
             reclaimer: parts.reclaimer.clone(),
@@ -103,13 +109,15 @@ impl Duties {
         join5(
             self.leases.keep_expiring(|id| self.cache_clients.condemn(id)),
             self.look_after_targets(),
-            join4(
+            join5(
                 repeat(handle, "balancing shares", async || self.shares.balance().await),
+                repeat(handle, "surveying the drives", async || self.allocator.renew_rings().await),
                 self.look_after_tenants(),
                 special,
                 repeat(handle, "watching the disks", async || self.room.watch_disks().await),
             ),
-            join4(
+            join5(
+                repeat(handle, "passing locks on", async || self.locks.expire()),
                 repeat(handle, "freeing deleted files", async || self.open_files.reap().await),
                 repeat(handle, "sweeping", async || self.sweep().await),
                 repeat(handle, "freeing snapshots", async || self.snapshots.prune().await),

@@ -13,6 +13,7 @@ mod feed;
 mod fileset_steps;
 mod healing;
 mod leadership;
+mod locks;
 pub(crate) mod observers;
 mod open_files;
 mod parts;

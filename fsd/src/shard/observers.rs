@@ -8,7 +8,9 @@ use flashweave_reactor::Handle;
 use crate::shard::cache_clients::table::CacheClients;
 use crate::shard::feed::Feed;
 use crate::shard::healing::plan::changes::RecentChanges;
+use crate::shard::locks::waiters::Waiters;
 use crate::shard::pins::Pins;
+use crate::targets::writers::WriterLedger;
 
 /// These exist before the shard's other parts, since the replica may apply entries before the
 /// registry is open. None of them may hold the replica, which holds them.
@@ -18,12 +20,14 @@ pub(crate) struct Observers {
     pub(super) changes: Rc<RecentChanges>,
     pub(super) pins: Rc<Pins>,
     pub(super) feed: Rc<Feed>,
+    pub(super) waiters: Rc<Waiters>,
+    pub(super) writers: Rc<WriterLedger>,
 }
 
 impl Observers {
     pub(crate) fn attach(handle: &Handle, shard: &Group) -> Self {
         let observers = Self::default();
-        let (Self { cache_clients, changes, pins, feed }, clock) =
+        let (Self { cache_clients, changes, pins, feed, waiters, writers }, clock) =
             (observers.clone(), handle.clone());
         shard.observe(move |shard, applied| {
             feed.note(&applied);
@@ -31,6 +35,8 @@ impl Observers {
             let (now, view) = (clock.now(), shard.view()?);
             pins.lead_in(term, now, &view)?;
             changes.note(now, &applied.effects);
+            waiters.applied(now, term, &view, &applied.effects)?;
+            writers.applied(term, *applied.indexes.end(), &view, &applied.effects)?;
             cache_clients.applied(now, term, &view, applied.effects)
         });
         observers

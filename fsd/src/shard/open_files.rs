@@ -8,15 +8,14 @@ use std::time::Duration;
 use flashweave_proto::file_change::Subject;
 use flashweave_proto::file_outcome::Outcome;
 use flashweave_proto::{
-    Code, Command, Done, Failure, FileMap, FilesInUse, InodeId, Locks, Lookup, Origin, Owner, Reap,
-    Reply, TenantId, TestLock,
+    Code, Command, Done, Failure, FileMap, FilesInUse, InodeId, Lookup, Origin, Owner, Reap, Reply,
+    TenantId,
 };
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
 
 use crate::group::handles::GroupHandles;
 use crate::group::log::propose;
-use crate::shard::cache_clients::leases::LONG_POLL;
 use crate::shard::cache_clients::table::CacheClients;
 use crate::shard::pins::Pins;
 
@@ -120,29 +119,13 @@ impl OpenFiles {
         Ok(FilesInUse { written: self.pins.written_by(tenant, LIMIT), locked })
     }
 
-    /// The lock that stands in the way of another, if any. A call may first wait a while for it to
-    /// go.
-    pub(crate) async fn test_lock(&self, test: TestLock) -> Result<Locks, Failure> {
-        if test.wait {
-            let is_free = || {
-                let conflict =
-                    self.shard.view().and_then(|it| it.conflicting_lock(test.inode, &test.lock));
-                !matches!(conflict, Ok(Some(_)))
-            };
-            self.handle.timeout(LONG_POLL, self.shard.wait_until(is_free)).await;
-        }
-        let view = self.shard.read().await?;
-        view.check_serves(test.inode.fileset())?;
-        let conflict = view.conflicting_lock(test.inode, &test.lock)?;
-        Ok(Locks { locks: Vec::from_iter(conflict) })
-    }
-
     /// Destroys the deleted files that no client can have open.
     pub(crate) async fn reap(&self) -> Result<(), Failure> {
         loop {
             let now = self.handle.now();
             self.pins.expire(now);
-            if !self.pins.are_known(now) {
+            // Finding out what the cache clients keep means going through all of them.
+            if !self.pins.are_known(now) || self.shard.view()?.orphans(1, |_| true)?.is_empty() {
                 return Ok(());
             }
             let orphans = {

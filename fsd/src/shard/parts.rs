@@ -15,6 +15,7 @@ use crate::shard::feed::Feed;
 use crate::shard::fileset_steps::FilesetSteps;
 use crate::shard::healing::Healing;
 use crate::shard::healing::workers::Workers;
+use crate::shard::locks::service::LockService;
 use crate::shard::observers::Observers;
 use crate::shard::open_files::OpenFiles;
 use crate::shard::reports::activity::ActivityReports;
@@ -47,6 +48,8 @@ pub(crate) struct Parts {
     pub(super) cache_leases: Rc<CacheLeases>,
     pub(super) delegations: Rc<Delegations>,
     pub(super) open_files: Rc<OpenFiles>,
+    pub(super) locks: Rc<LockService>,
+    pub(super) allocator: Rc<Allocator>,
     pub(super) updates: Rc<Updates>,
     pub(super) steps: Rc<FilesetSteps>,
     pub(super) snapshots: Rc<Snapshots>,
@@ -69,9 +72,10 @@ impl Parts {
         inventory: &Rc<Inventory>,
         room: &Rc<MetadataRoom>,
     ) -> Self {
-        let Observers { cache_clients, changes, pins, feed } = observers.clone();
+        let Observers { cache_clients, changes, pins, feed, waiters, writers } = observers.clone();
         let leases = Rc::new(LeaseClocks::new(handles));
-        let admission = Rc::new(Admission::new(handles, inventory));
+        let admission = Rc::new(Admission::new(handles, inventory, &writers));
+        let locks = Rc::new(LockService::new(handles, &waiters));
         let delegations = Rc::new(Delegations::new(handles, &cache_clients));
         let cache_leases =
             Rc::new(CacheLeases::new(handles, &leases, &cache_clients, &delegations));
@@ -92,7 +96,7 @@ impl Parts {
             &freeing,
             &pressure,
         ));
-        let reclaimer = Rc::new(Reclaimer::new(handles, inventory, &leases, &host));
+        let reclaimer = Rc::new(Reclaimer::new(handles, inventory, &admission, &leases, &host));
 
         let workers = Rc::new(Workers::new(
             handles, inventory, &admission, &leases, &shares, &reclaimer, &host,
@@ -113,6 +117,7 @@ impl Parts {
                 &allocator,
                 &freeing,
                 &open_files,
+                &locks,
                 &cache_leases,
             )),
             steps: Rc::new(FilesetSteps::new(
@@ -134,6 +139,8 @@ impl Parts {
             cache_leases,
             delegations,
             open_files,
+            locks,
+            allocator,
             snapshots,
             shares,
             reclaimer,

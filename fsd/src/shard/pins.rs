@@ -11,6 +11,8 @@ use flashweave_proto::limits::{PIN_GRACE, PIN_LIFETIME, PIN_RENEWAL};
 use flashweave_proto::{InodeId, TenantId};
 use flashweave_raft_meta::{Error, View};
 
+use crate::deadlines::Deadlines;
+
 /// In this time every client finds a new leader and renews its pins, even if one attempt is lost.
 pub(crate) const GATHERING: Duration =
     PIN_RENEWAL.saturating_mul(2).saturating_add(Duration::from_secs(2));
@@ -30,7 +32,8 @@ struct Table {
     expired_at: Option<Instant>,
     /// When each file was last opened, if that is within the grace.
     opened: HashMap<InodeId, Instant>,
-    clients: BTreeMap<(TenantId, u64), (flashweave_proto::Pins, Instant)>,
+    clients: BTreeMap<(TenantId, u64), flashweave_proto::Pins>,
+    silent_at: Deadlines<(TenantId, u64)>,
     pinned: Counts,
     written: Counts,
 }
@@ -67,11 +70,12 @@ impl Pins {
     /// Takes a client's pins in place of its earlier ones.
     pub(crate) fn renew(&self, tenant: TenantId, pins: flashweave_proto::Pins, now: Instant) {
         let (table, client) = (&mut *self.0.borrow_mut(), (tenant, pins.client));
-        if table.clients.get(&client).is_none_or(|(old, _)| old.round <= pins.round) {
+        if table.clients.get(&client).is_none_or(|old| old.round <= pins.round) {
             table.release(client);
             table.pinned.add(pins.read.iter().chain(&pins.written));
             table.written.add(&pins.written);
-            table.clients.insert(client, (pins, now));
+            table.clients.insert(client, pins);
+            table.silent_at.set(client, now + PIN_LIFETIME);
         }
     }
 
@@ -83,8 +87,9 @@ impl Pins {
         }
         table.opened.retain(|_, at| now - *at < PIN_GRACE);
         table.opened.shrink_to(4 * table.opened.len());
-        let silent = table.clients.iter().filter(|(_, (_, at))| now - *at >= PIN_LIFETIME);
-        Vec::from_iter(silent.map(|it| *it.0)).into_iter().for_each(|it| table.release(it));
+        while let Some(client) = table.silent_at.pop_due(now) {
+            table.release(client);
+        }
     }
 
     pub(crate) fn is_pinned(&self, inode: InodeId) -> bool {
@@ -100,7 +105,7 @@ impl Pins {
     pub(crate) fn written_by(&self, tenant: TenantId, limit: usize) -> Vec<InodeId> {
         let clients = &self.0.borrow().clients;
         let own = clients.range((tenant, 0)..=(tenant, u64::MAX));
-        own.flat_map(|(_, (pins, _))| &pins.written).take(limit).copied().collect()
+        own.flat_map(|(_, pins)| &pins.written).take(limit).copied().collect()
     }
 
     pub(crate) fn has_writer(&self, inode: InodeId) -> bool {
@@ -110,7 +115,7 @@ impl Pins {
 
 impl Table {
     fn release(&mut self, client: (TenantId, u64)) {
-        if let Some((pins, _)) = self.clients.remove(&client) {
+        if let Some(pins) = self.clients.remove(&client) {
             self.pinned.remove(pins.read.iter().chain(&pins.written));
             self.written.remove(&pins.written);
         }

@@ -19,6 +19,7 @@ use crate::shard::cache_clients::leases::CacheLeases;
 use crate::shard::feed::Feed;
 use crate::shard::fileset_steps::FilesetSteps;
 use crate::shard::healing::Healing;
+use crate::shard::locks::service::LockService;
 use crate::shard::open_files::OpenFiles;
 use crate::shard::parts::Parts;
 use crate::shard::reports::activity::ActivityReports;
@@ -42,6 +43,7 @@ pub(crate) struct ShardService {
     cache_leases: Rc<CacheLeases>,
     delegations: Rc<Delegations>,
     open_files: Rc<OpenFiles>,
+    locks: Rc<LockService>,
     updates: Rc<Updates>,
     steps: Rc<FilesetSteps>,
     usage: Rc<UsageReports>,
@@ -65,6 +67,7 @@ impl ShardService {
             cache_leases: parts.cache_leases.clone(),
             delegations: parts.delegations.clone(),
             open_files: parts.open_files.clone(),
+            locks: parts.locks.clone(),
             updates: parts.updates.clone(),
             steps: parts.steps.clone(),
             usage: parts.usage.clone(),
@@ -163,7 +166,7 @@ impl ShardService {
             }
             Call::GetXattrs(get) => Ok(shard.read().await?.xattrs(get.inode)?.into()),
             Call::ListSnapshots(list) => Ok(shard.read().await?.snapshots(&list.at)?.into()),
-            Call::TestLock(test) => self.open_files.test_lock(test).await.map(Reply::from),
+            Call::TestLock(test) => self.locks.test(test).await.map(Reply::from),
             Call::Listen(listen) => self.cache_leases.listen(owner, listen).await.map(Reply::from),
             Call::Held(held) => Ok(Box::new(self.answer_held(caller, origin, *held).await?).into()),
             call => self.updates.apply(caller, origin, call).await,

@@ -15,6 +15,7 @@ use crate::group::log::change;
 use crate::group::metadata_room::{MetadataRoom, disks_are_full};
 use crate::process::registry_reader::RegistryReader;
 use crate::shard::cache_clients::leases::CacheLeases;
+use crate::shard::locks::service::LockService;
 use crate::shard::open_files::{OpenFiles, opening_changes};
 use crate::shard::space::allocator::Allocator;
 use crate::shard::space::freeing::Freeing;
@@ -30,10 +31,12 @@ pub(crate) struct Updates {
     allocator: Rc<Allocator>,
     freeing: Rc<Freeing>,
     open_files: Rc<OpenFiles>,
+    locks: Rc<LockService>,
     cache_leases: Rc<CacheLeases>,
 }
 
 impl Updates {
+    #[expect(clippy::too_many_arguments, reason = "it names each part that it uses")]
     pub(crate) fn new(
         handles: &GroupHandles,
         room: &Rc<MetadataRoom>,
@@ -41,6 +44,7 @@ impl Updates {
         allocator: &Rc<Allocator>,
         freeing: &Rc<Freeing>,
         open_files: &Rc<OpenFiles>,
+        locks: &Rc<LockService>,
         cache_leases: &Rc<CacheLeases>,
     ) -> Self {
         Self {
@@ -51,6 +55,7 @@ impl Updates {
             allocator: allocator.clone(),
             freeing: freeing.clone(),
             open_files: open_files.clone(),
+            locks: locks.clone(),
             cache_leases: cache_leases.clone(),
         }
     }
@@ -81,7 +86,7 @@ impl Updates {
             Call::ReserveInodes(command) => return change(shard, origin, command).await,
             Call::EndDelegation(command) => return change(shard, origin, command).await,
             Call::MarkTorn(command) => return change(shard, origin, command).await,
-            Call::SetLock(command) => return change(shard, origin, command).await,
+            Call::SetLock(set) => return self.locks.set(origin, set).await,
             Call::Rewrite(command) => return change(shard, origin, command).await,
             Call::StartScrub(command) => return change(shard, origin, command).await,
             Call::SetRebalancing(command) => return change(shard, origin, command).await,

@@ -1,25 +1,28 @@
 //! Telling the targets where each writer may write: before a lease is answered, and before a seal.
 //!
-//! A target keeps that in memory alone, so it costs no sync. One writer's strips go to it in a call
-//! of their own. All of them go with the allow-list, when the target or the leader is new, or a
-//! call has failed.
+//! A target keeps that in memory alone, so it costs no sync. One writer and its strips go to it in a
+//! call of their own, and the allow-list's changes follow in the background. The whole list is sent
+//! only when the target or the leader is new, or a call has failed.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_proto::{
-    AdmittedWriter, ClusterMap, Code, Failure, Origin, Reply, Seal, Segment, Strip, Target,
-    TenantId, WriterId,
+    AdmittedWriter, ClusterMap, Code, Done, Failure, Fenced, Origin, Reply, Seal, Segment, Strip,
+    Target, TargetId, TenantId, WriterId,
 };
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
 use futures_util::future::{FutureExt, join_all, try_join_all};
 
 use crate::group::handles::GroupHandles;
+use crate::group::log::propose;
 use crate::process::registry_reader::RegistryReader;
 use crate::targets::held_segments::{HeldSegments, confines};
 use crate::targets::inventory::Inventory;
+use crate::targets::watch::{ListSource, Watch};
+use crate::targets::writers::WriterLedger;
 
 /// A seal waits this long for a target. After that, the segment's tail is deallocated like any
 /// garbage.
@@ -35,24 +38,28 @@ pub(crate) struct Admission {
     registry: Rc<RegistryReader>,
     shard: Rc<Group>,
     inventory: Rc<Inventory>,
+    ledger: Rc<WriterLedger>,
 }
 
 impl Admission {
-    pub(crate) fn new(handles: &GroupHandles, inventory: &Rc<Inventory>) -> Self {
+    pub(crate) fn new(
+        handles: &GroupHandles,
+        inventory: &Rc<Inventory>,
+        ledger: &Rc<WriterLedger>,
+    ) -> Self {
         Self {
             handle: handles.process.handle.clone(),
             registry: handles.registry.clone(),
             shard: handles.group.clone(),
             inventory: inventory.clone(),
+            ledger: ledger.clone(),
         }
     }
 
     /// Refuses a tenant's next writer once it has as many as are left for the other tenants.
     pub(crate) fn check_may_open_writer(&self, tenant: TenantId) -> Result<(), Failure> {
-        let all = self.shard.view()?.writers()?;
-        let own =
-            all.iter().filter(|(_, it)| it.owner.is_some_and(|it| it.tenant == tenant)).count();
-        if own + all.len() < MAX_WRITERS {
+        let (own, all) = self.ledger.counts(tenant);
+        if own + all < MAX_WRITERS {
             return Ok(());
         }
         let message =
@@ -71,35 +78,54 @@ impl Admission {
         Err(Failure::new(Code::Busy, message))
     }
 
-    /// Returns when the targets of these strips have the shard's allow-lists.
-    pub(crate) async fn admit_on(
+    /// Returns when the targets of these strips let a writer write to all that it holds there.
+    pub(crate) async fn admit(
         &self,
+        writer: WriterId,
         strips: impl Iterator<Item = &Strip>,
     ) -> Result<(), Failure> {
-        let map = self.registry.map()?;
-        let targets =
-            BTreeSet::from_iter(strips.filter_map(|strip| Some(map.drive(strip.drive)?.target)));
-        let admissions = targets.into_iter().filter_map(|id| map.target(id)).map(async |target| {
-            self.inventory.watch(target)?.admit(&map, &self.shard, target.id).await
-        });
-        try_join_all(admissions).await.map(drop)
+        let (map, view, mut calls) = (self.registry.map()?, self.shard.view()?, Vec::new());
+        // The writer has ended if this is a retry that came late. It learns that at its next call.
+        let Some(record) = view.writer(writer)? else { return Ok(()) };
+        let writer = AdmittedWriter { writer, owner: record.owner };
+        let held = confines(&self.shard).then(|| HeldSegments::read(&self.shard, &[writer]));
+        let held = held.transpose()?;
+        for target in
+            targets_of(&map, strips).into_iter().filter(|it| record.targets.contains(&it.id))
+        {
+            let leases = held.as_ref().map(|it| it.leases_on(&map, target.id, None)).transpose()?;
+            let (watch, version) =
+                (self.inventory.watch(target)?, view.allow_list_version(target.id)?);
+            let source = self.source(&map, target.id);
+            calls.push(async move { watch.admit_writer(source, version, writer, leases).await });
+        }
+        drop(view);
+        try_join_all(calls).await.map(drop)
     }
 
-    /// Returns when a segment's targets let its writer write to it.
-    pub(crate) async fn open_segment(
-        &self,
-        origin: Origin,
-        segment: &Segment,
-    ) -> Result<(), Failure> {
-        let map = self.registry.map()?;
-        let Some(writer) = segment.writer.filter(|_| confines(&self.shard)) else { return Ok(()) };
-        let held =
-            HeldSegments::read(&self.shard, &[AdmittedWriter { writer, owner: origin.owner }])?;
-        let calls = targets_of(&map, segment).into_iter().map(async |target| {
-            let leases = held.leases_on(&map, target.id, None)?;
-            self.inventory.watch(target)?.confine(&map.cluster, self.shard.id(), leases).await
-        });
-        try_join_all(calls).await.map(drop)
+    /// Brings a target's allow-list up to date, and logs the fences that this has completed.
+    pub(crate) async fn fence(&self, map: &ClusterMap, target: TargetId) -> Result<(), Failure> {
+        let watch = self.watch(map, target)?;
+        watch.admit(self.source(map, target)).await?;
+        let writers = watch.fenced();
+        if !writers.is_empty() {
+            propose::<Done>(&self.shard, Fenced { target, writers: writers.clone() }).await?;
+            watch.forget_fenced(&writers);
+        }
+        Ok(())
+    }
+
+    /// Returns when a target has the shard's allow-list, and the writers that are not on it have drained.
+    pub(crate) async fn drain(&self, map: &ClusterMap, target: TargetId) -> Result<(), Failure> {
+        self.watch(map, target)?.push_allow_list(self.source(map, target)).await
+    }
+
+    fn watch(&self, map: &ClusterMap, target: TargetId) -> Result<Rc<Watch>, Failure> {
+        self.inventory.watch(map.target(target).ok_or(Code::Internal)?)
+    }
+
+    fn source<'a>(&'a self, map: &'a ClusterMap, target: TargetId) -> ListSource<'a> {
+        ListSource { map, shard: &self.shard, ledger: &self.ledger, target }
     }
 
     /// Takes a segment from its writer at its targets, and then seals it.
@@ -111,7 +137,7 @@ impl Admission {
         if let Some(segment) = self.sealed_by(origin, &seal)?.filter(|_| confines(&self.shard)) {
             let writer = AdmittedWriter { writer: seal.writer, owner: origin.owner };
             let held = HeldSegments::read(&self.shard, &[writer])?;
-            for target in targets_of(&map, &segment) {
+            for target in targets_of(&map, segment.strips()) {
                 let leases = held.leases_on(&map, target.id, Some(&seal))?;
                 let (watch, map, shard) =
                     (self.inventory.watch(target)?, map.clone(), self.shard.id());
@@ -149,8 +175,10 @@ impl Admission {
     }
 }
 
-fn targets_of<'a>(map: &'a ClusterMap, segment: &Segment) -> Vec<&'a Target> {
-    let ids =
-        BTreeSet::from_iter(segment.strips().filter_map(|it| Some(map.drive(it.drive)?.target)));
+fn targets_of<'a, 's>(
+    map: &'a ClusterMap,
+    strips: impl Iterator<Item = &'s Strip>,
+) -> Vec<&'a Target> {
+    let ids = BTreeSet::from_iter(strips.filter_map(|it| Some(map.drive(it.drive)?.target)));
     ids.into_iter().filter_map(|id| map.target(id)).collect()
 }

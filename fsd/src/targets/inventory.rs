@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use flashweave_proto::{
-    Allowance, ClusterMap, Drive, DriveHealth, DriveId, Failure, Service, Target, TargetId,
+    Allowance, ClusterMap, Code, Drive, DriveHealth, DriveId, Failure, Service, Target, TargetId,
     TargetReport,
 };
 use flashweave_raft_meta::{Group, View};
@@ -81,11 +81,8 @@ impl Inventory {
         join_all(map.targets.iter().map(|target| self.report_of(target, REPORT_AGE))).await;
         // Nothing is awaited from here on, so whatever is placed by it goes by the latest map.
         let (map, view) = (self.registry.map()?, self.shard.view()?);
-        let mut drives = BTreeMap::new();
-        for target in &map.targets {
-            let surveyed = self.survey_target(&map, &view, target)?;
-            drives.extend(surveyed.into_iter().map(|it| (it.drive.id, it)));
-        }
+        let drives = map.drives.iter().map(|it| Ok((it.id, self.survey_drive(&map, &view, it)?)));
+        let drives = drives.collect::<Result<_, Failure>>()?;
         Ok(Survey { map, drives })
     }
 
@@ -116,43 +113,51 @@ impl Inventory {
         view: &View,
         target: &Target,
     ) -> Result<Vec<Surveyed>, Failure> {
+        map.drives_of(target.id).map(|drive| self.survey_drive(map, view, drive)).collect()
+    }
+
+    /// One drive, by what its target last said.
+    pub(crate) fn survey_drive(
+        &self,
+        map: &ClusterMap,
+        view: &View,
+        drive: &Drive,
+    ) -> Result<Surveyed, Failure> {
+        let target = map.target(drive.target).ok_or(Code::Internal)?;
         let (watch, now) = (self.watch(target)?, self.handle.now());
         let (report, is_resting) = (watch.last_report(), map.is_in_maintenance(target.id));
-        let survey = |drive: &Drive| {
-            let (open, answers) = (view.space(drive.id)?, serves(report.as_deref(), drive));
-            let health = report.as_ref().and_then(|report| report.health(drive));
-            let writable_at = watch.writable_at().filter(|_| answers);
-            let mut served_at = self.served_at.borrow_mut();
-            let served_at = served_at.entry(drive.id).or_insert(now);
-            *served_at = writable_at.unwrap_or(*served_at);
-            let away_for = writable_at.is_none().then(|| now - *served_at);
-            let is_leaving =
-                drive.service() == Service::Draining || health.is_some_and(|it| it.is_failing());
-            let is_given_up = open.space.lost() || health.is_some_and(|it| it.failure.is_some());
-            let condition = match away_for {
-                _ if drive.is_gone_for_good() => Condition::Gone,
-                None if is_leaving => Condition::Leaving,
-                None => Condition::Up,
-                Some(_) if is_leaving || is_given_up => Condition::Lost,
-                Some(away) if away >= map.settings.repair_after() && !is_resting => Condition::Lost,
-                Some(_) => Condition::Away,
-            };
-            let (drive, domain) = (drive.clone(), target.info.failure_domain.clone());
-            let host_room = health.map_or(u64::MAX, DriveHealth::host_room);
-            Ok(Surveyed {
-                drive,
-                domain,
-                space: open.space,
-                longest_strip: open.longest_strip(Allowance::Reserve),
-                condition,
-                answers,
-                away_for,
-                is_resting,
-                host_room,
-                planned: 0,
-            })
+        let (open, answers) = (view.space(drive.id)?, serves(report.as_deref(), drive));
+        let health = report.as_ref().and_then(|report| report.health(drive));
+        let writable_at = watch.writable_at().filter(|_| answers);
+        let mut served_at = self.served_at.borrow_mut();
+        let served_at = served_at.entry(drive.id).or_insert(now);
+        *served_at = writable_at.unwrap_or(*served_at);
+        let away_for = writable_at.is_none().then(|| now - *served_at);
+        let is_leaving =
+            drive.service() == Service::Draining || health.is_some_and(|it| it.is_failing());
+        let is_given_up = open.space.lost() || health.is_some_and(|it| it.failure.is_some());
+        let condition = match away_for {
+            _ if drive.is_gone_for_good() => Condition::Gone,
+            None if is_leaving => Condition::Leaving,
+            None => Condition::Up,
+            Some(_) if is_leaving || is_given_up => Condition::Lost,
+            Some(away) if away >= map.settings.repair_after() && !is_resting => Condition::Lost,
+            Some(_) => Condition::Away,
         };
-        map.drives_of(target.id).map(survey).collect()
+        let (drive, domain) = (drive.clone(), target.info.failure_domain.clone());
+        let host_room = health.map_or(u64::MAX, DriveHealth::host_room);
+        Ok(Surveyed {
+            drive,
+            domain,
+            space: open.space,
+            longest_strip: open.longest_strip(Allowance::Reserve),
+            condition,
+            answers,
+            away_for,
+            is_resting,
+            host_room,
+            planned: 0,
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use flashweave_proto::{DriveId, Layout, PlacedColumn};
 
 /// A drive mirrors with those this near to it on the ring: 16 others. That keeps down the number of
 /// pairs whose joint loss would lose data, and still spreads a repair.
-const PARTNER_REACH: usize = 8;
+pub(super) const PARTNER_REACH: usize = 8;
 
 /// One drive of the layout's pool.
 #[derive(Clone, Debug)]
@@ -35,16 +35,12 @@ pub(crate) fn place(
     layout: &Layout,
     wanted_bytes: u64,
 ) -> Option<Placement> {
-    let ring = ring(candidates);
+    let ring = Vec::from_iter(ring(candidates).into_iter().enumerate());
     let chunk_units = layout.chunk_bytes.div_ceil(ALLOCATION_UNIT_BYTES);
-    let mut columns =
-        wanted_bytes.div_ceil(layout.chunk_bytes).clamp(1, layout.stripe_count.into());
-    let mut strip_units =
-        wanted_bytes.div_ceil(columns * ALLOCATION_UNIT_BYTES).clamp(1, MAX_STRIP_UNITS);
+    let (mut columns, mut strip_units) = full_size(layout, wanted_bytes);
     loop {
         let shortest = if columns == 1 { 1 } else { chunk_units };
-        strip_units = strip_units.next_multiple_of(shortest);
-        if let Some(columns) = choose(&ring, columns, layout.copies(), strip_units) {
+        if let Some(columns) = choose(&ring, ring.len(), columns, layout.copies(), strip_units) {
             return Some(Placement { strip_units, columns });
         }
         match (strip_units > shortest, columns > 1) {
@@ -53,6 +49,15 @@ pub(crate) fn place(
             (false, false) => return None,
         }
     }
+}
+
+/// The number of columns and the length of the strips that a segment has where there is room.
+pub(super) fn full_size(layout: &Layout, wanted_bytes: u64) -> (u64, u64) {
+    let columns = wanted_bytes.div_ceil(layout.chunk_bytes).clamp(1, layout.stripe_count.into());
+    let units = wanted_bytes.div_ceil(columns * ALLOCATION_UNIT_BYTES).clamp(1, MAX_STRIP_UNITS);
+    let shortest =
+        if columns == 1 { 1 } else { layout.chunk_bytes.div_ceil(ALLOCATION_UNIT_BYTES) };
+    (columns, units.next_multiple_of(shortest))
 }
 
 /// How long the strips of one column with so many copies can be.
@@ -93,7 +98,7 @@ fn are_near(ring_len: usize, a: usize, b: usize) -> bool {
 }
 
 /// The drives in a circle, on which each failure domain's are evenly spread.
-fn ring<'c, 'a>(candidates: &'c [Candidate<'a>]) -> Vec<&'c Candidate<'a>> {
+pub(super) fn ring<'c, 'a>(candidates: &'c [Candidate<'a>]) -> Vec<&'c Candidate<'a>> {
     let mut domains = BTreeMap::<_, Vec<_>>::new();
     candidates
         .iter()
@@ -106,35 +111,38 @@ fn ring<'c, 'a>(candidates: &'c [Candidate<'a>]) -> Vec<&'c Candidate<'a>> {
     ring.into_iter().map(|(_, drive)| drive).collect()
 }
 
-fn choose(
-    ring: &[&Candidate<'_>],
+/// Chooses among some of the drives of a ring of `ring_len`. Each comes with its place on that.
+pub(super) fn choose(
+    seats: &[(usize, &Candidate<'_>)],
+    ring_len: usize,
     columns: u64,
     copies: u32,
     strip_units: u64,
 ) -> Option<Vec<PlacedColumn>> {
-    let mut strips = vec![0; ring.len()];
-    let has_local = ring.iter().any(|it| it.is_local);
+    let mut strips = vec![0; seats.len()];
+    let has_local = seats.iter().any(|(_, it)| it.is_local);
 
     let mut column = || {
         let mut chosen: Vec<usize> = Vec::new();
         for _ in 0..copies {
             let fits = |&at: &usize| {
-                (strips[at] + 1) * strip_units <= ring[at].room
-                    && (ring[at].is_local || !has_local || !chosen.is_empty())
-                    && chosen.iter().all(|&other| ring[other].domain != ring[at].domain)
+                let (_, drive) = seats[at];
+                (strips[at] + 1) * strip_units <= drive.room
+                    && (drive.is_local || !has_local || !chosen.is_empty())
+                    && chosen.iter().all(|&other| seats[other].1.domain != drive.domain)
             };
             // A far partner is better than no write.
-            let best = (0..ring.len()).filter(fits).min_by_key(|&at| {
+            let best = (0..seats.len()).filter(fits).min_by_key(|&at| {
                 (
-                    !chosen.iter().all(|&other| are_near(ring.len(), at, other)),
+                    !chosen.iter().all(|&other| are_near(ring_len, seats[at].0, seats[other].0)),
                     strips[at],
-                    ring[at].rank,
+                    seats[at].1.rank,
                 )
             })?;
             strips[best] += 1;
             chosen.push(best);
         }
-        Some(PlacedColumn { drives: chosen.into_iter().map(|at| ring[at].drive).collect() })
+        Some(PlacedColumn { drives: chosen.into_iter().map(|at| seats[at].1.drive).collect() })
     };
     (0..columns).map(|_| column()).collect()
 }

@@ -57,6 +57,20 @@ impl Surveyed {
         (self.space.live() + self.drive.block_units).saturating_add_signed(self.planned)
     }
 
+    /// Whether it belongs to a pool, up or not.
+    pub(crate) fn is_in(&self, pool: &str) -> bool {
+        self.drive.info.pool == pool
+            && !self.drive.missing
+            && self.drive.service() == Service::InUse
+    }
+
+    /// It as a drive for placing: emptier ones first, and by chance among those that are about as full.
+    pub(crate) fn candidate(&self, random: u64, room: u64) -> Candidate<'_> {
+        let fullness = (self.filled() + self.space.garbage) * 256 / self.drive.info.units.max(1);
+        let rank = u64::from(self.is_resting) << 63 | fullness << 32 | random >> 32;
+        Candidate { drive: self.drive.id, domain: &self.domain, room, rank, is_local: false }
+    }
+
     /// What new strips may take of it.
     pub(crate) fn room(&self, allowance: Allowance) -> u64 {
         let room = self
@@ -92,19 +106,28 @@ impl Survey {
 
     /// The drives that belong to a pool, up or not.
     pub(crate) fn pool(&self, pool: &str) -> impl Iterator<Item = &Surveyed> {
-        self.drives.values().filter(move |it| {
-            it.drive.info.pool == pool && !it.drive.missing && it.drive.service() == Service::InUse
-        })
+        self.drives.values().filter(move |it| it.is_in(pool))
     }
 
-    /// The drives of the targets that serve at this address.
-    pub(crate) fn drives_at(&self, machine: IpAddr) -> BTreeSet<DriveId> {
-        let is_there = |target: &&Target| {
-            let mut all = target.info.more_tcp_addresses.iter().chain([&target.info.nvme_address]);
-            all.any(|address| parse_address(address).is_ok_and(|it| it.ip() == machine))
+    /// For each address, the drives of the targets that serve there.
+    pub(crate) fn drives_by_machine(&self) -> BTreeMap<IpAddr, BTreeSet<DriveId>> {
+        let mut machines = BTreeMap::<_, BTreeSet<_>>::new();
+        for drive in &self.map.drives {
+            let Some(Target { info, .. }) = self.map.target(drive.target) else { continue };
+            let all = info.more_tcp_addresses.iter().chain([&info.nvme_address]);
+            for address in all.flat_map(|it| parse_address(it)) {
+                machines.entry(address.ip()).or_default().insert(drive.id);
+            }
+        }
+        machines
+    }
+
+    /// What repair and compaction have taken of the reserves of a pool's drives.
+    pub(crate) fn overdraft(&self, pool: &str) -> u64 {
+        let overdrawn = |it: &Surveyed| {
+            (it.space.live()).saturating_sub(it.space.quota + it.drive.spare_units())
         };
-        let targets = self.map.targets.iter().filter(is_there);
-        targets.flat_map(|target| self.map.drives_of(target.id)).map(|drive| drive.id).collect()
+        self.pool(pool).filter(|it| it.condition == Condition::Up).map(overdrawn).sum()
     }
 
     /// The pool of a segment that has a strip on this drive.
@@ -112,25 +135,13 @@ impl Survey {
         self.drives.get(&drive).map_or("", |it| &it.drive.info.pool)
     }
 
-    /// A pool's drives for placing: emptier ones first, and by chance among those that are about as
-    /// full.
+    /// A pool's drives for placing.
     pub(crate) fn candidates(
         &self,
         pool: &str,
         random: impl Fn() -> u64,
         room: impl Fn(&Surveyed) -> u64,
     ) -> Vec<Candidate<'_>> {
-        let candidates = self.pool(pool).map(|it| {
-            let fullness = (it.filled() + it.space.garbage) * 256 / it.drive.info.units.max(1);
-            let rank = u64::from(it.is_resting) << 63 | fullness << 32 | random() >> 32;
-            Candidate {
-                drive: it.drive.id,
-                domain: &it.domain,
-                room: room(it),
-                rank,
-                is_local: false,
-            }
-        });
-        candidates.collect()
+        self.pool(pool).map(|it| it.candidate(random(), room(it))).collect()
     }
 }

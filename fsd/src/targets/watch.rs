@@ -1,13 +1,15 @@
 //! What a node knows of one target, and the calls that manage it.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use flashweave_proto::{
-    Admit, Cluster, ClusterMap, Code, Confine, Drive, Failure, GetAccess, GroupId, Leases, Measure,
-    Probe, Rpc, ShardVersion, StoredAccess, TargetActivity, TargetId, TargetReport,
+    Admit, AdmitWriter, AdmittedWriter, AmendAllowList, Cluster, ClusterMap, Code, Confine, Drive,
+    Failure, GetAccess, GroupId, Leases, Measure, Probe, Rpc, ShardVersion, StoredAccess,
+    TargetActivity, TargetId, TargetReport, WriterId,
 };
 use flashweave_raft_meta::{AllowList, Group};
 use flashweave_reactor::{Handle, Turnstile};
@@ -15,12 +17,13 @@ use flashweave_rpc::{Credentials, Peer};
 use futures_lite::future;
 
 use crate::targets::held_segments::{HeldSegments, confines};
+use crate::targets::writers::WriterLedger;
 
 /// A target that takes longer than this to say how it is, is placed around.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A target that takes longer than this to admit or fence a writer is placed around.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// An allow-list waits for a sync of each drive, so a target that answers probes gets as long as
+/// A fence waits for a sync of each drive, so a target that answers probes gets as long as
 /// for a Flush.
 pub(crate) const ADMIT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -40,6 +43,34 @@ pub(crate) struct Watch {
     /// The count of doubts and the shard's term, as they were when the target was last sent all
     /// leases.
     leases_sent: Cell<Option<(u64, u64)>>,
+    /// The last allow-list that the target has answered, if this node led when it read that.
+    listed: Cell<Option<Listed>>,
+    /// The revoked writers that the target has fenced, until the log says so.
+    fenced: RefCell<BTreeSet<WriterId>>,
+}
+
+/// An allow-list's version, with the term and the log index that it was read at.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Listed {
+    term: u64,
+    index: u64,
+    version: u64,
+}
+
+impl Listed {
+    fn of(list: &AllowList, shard: &Group) -> Option<Self> {
+        let term = shard.leading_term()?;
+        Some(Self { term, index: shard.applied().index, version: list.version })
+    }
+}
+
+/// Where one target's allow-list comes from.
+#[derive(Clone, Copy)]
+pub(crate) struct ListSource<'a> {
+    pub(crate) map: &'a ClusterMap,
+    pub(crate) shard: &'a Group,
+    pub(crate) ledger: &'a WriterLedger,
+    pub(crate) target: TargetId,
 }
 
 pub(crate) fn parse_address(text: &str) -> Result<SocketAddr, Failure> {
@@ -64,6 +95,8 @@ impl Watch {
             admitting,
             doubts,
             leases_sent,
+            listed: Cell::default(),
+            fenced: RefCell::default(),
         }
     }
 
@@ -130,13 +163,37 @@ impl Watch {
         Ok(report)
     }
 
-    /// Brings the target's allow-list up to the shard's, unless it is known to be.
-    pub(crate) async fn admit(
+    /// Returns when the target lets one writer in, which the allow-list has at this version.
+    pub(crate) async fn admit_writer(
         &self,
-        map: &ClusterMap,
-        shard: &Group,
-        target: TargetId,
+        source: ListSource<'_>,
+        version: u64,
+        writer: AdmittedWriter,
+        leases: Option<Leases>,
     ) -> Result<(), Failure> {
+        let (list, doubts) =
+            (ShardVersion { shard: source.shard.id(), version }, self.doubts.get());
+        let (cluster_id, target) = (source.map.cluster.id, self.name.clone());
+        let call = AdmitWriter { cluster_id, target, list, writer, leases };
+        match self.while_it_answers(self.peer.call(GroupId::REGISTRY, call, ADMIT_TIMEOUT)).await {
+            Ok(_) => Ok(()),
+            Err(failure) if needs_whole_list(&failure) => {
+                // Of the many writers that find this out at once, only the first need say so.
+                if self.doubts.get() == doubts {
+                    self.doubt_leases();
+                }
+                self.admit(source).await
+            }
+            Err(failure) => {
+                self.is_stuck.set(true);
+                Err(failure)
+            }
+        }
+    }
+
+    /// Brings the target's allow-list up to the shard's, unless it is known to be.
+    pub(crate) async fn admit(&self, source: ListSource<'_>) -> Result<(), Failure> {
+        let ListSource { shard, target, .. } = source;
         let version = shard.view()?.allow_list_version(target)?;
         let attempt = async {
             let in_force = |report: &Rc<TargetReport>| {
@@ -146,48 +203,118 @@ impl Watch {
                     .any(|list| list.shard == shard.id() && list.version >= version)
             };
             let is_in_force = self.report.borrow().as_ref().is_some_and(in_force);
-            if self.is_stuck.get() || !is_in_force || self.lacks_leases(shard) {
-                self.push_allow_list(map, shard, target).await?;
+            let is_answered = self.listed_in_term(shard).is_some_and(|it| it.version >= version);
+            if self.is_stuck.get() || !is_in_force || !is_answered || self.lacks_leases(shard) {
+                self.push_allow_list(source).await?;
             }
             Ok(())
         };
         self.admitting.pass(attempt).await
     }
 
-    /// Sends the allow-list, and returns it once the writers that are not on it have drained.
+    /// Sends the allow-list or its changes, and returns once the writers that are not on it have drained.
     ///
     /// A report cannot show that: it names a list's version as soon as the list is in force.
-    pub(crate) async fn push_allow_list(
-        &self,
-        map: &ClusterMap,
-        shard: &Group,
-        target: TargetId,
-    ) -> Result<AllowList, Failure> {
+    pub(crate) async fn push_allow_list(&self, source: ListSource<'_>) -> Result<(), Failure> {
         loop {
-            let (list, is_whole) = (shard.view()?.allow_list(target)?, self.lacks_leases(shard));
-            let (leased, state) =
-                (if is_whole { &list.writers[..] } else { &[] }, self.lease_state(shard));
-            let leases = confines(shard)
-                .then(|| HeldSegments::read(shard, leased)?.leases_on(map, target, None));
-            let admit = Admit {
-                cluster_id: map.cluster.id,
-                target: self.name.clone(),
-                list: ShardVersion { shard: shard.id(), version: list.version },
-                writers: list.writers.clone(),
-                leases: leases.transpose()?.map(|it| Leases { is_whole, ..it }),
-            };
-            let answer = self.while_it_answers(self.call_within(admit, ADMIT_TIMEOUT)).await;
-            // A stale list was merely overtaken by a newer one.
-            self.is_stuck.set(answer.as_ref().is_err_and(|failure| failure.code() != Code::Stale));
-            answer?;
-            if is_whole {
-                self.leases_sent.set(Some(state));
+            let is_whole = self.lacks_leases(source.shard);
+            if is_whole || !self.push_changes(source).await? {
+                self.push_whole_list(source, is_whole).await?;
             }
             // Its answer may be the first to show that it has restarted.
-            if is_whole || !self.lacks_leases(shard) {
-                return Ok(list);
+            if is_whole || !self.lacks_leases(source.shard) {
+                return Ok(());
             }
         }
+    }
+
+    /// The revoked writers that the target has fenced.
+    pub(crate) fn fenced(&self) -> Vec<WriterId> {
+        self.fenced.borrow().iter().copied().collect()
+    }
+
+    /// Notes that the log has recorded these fences.
+    pub(crate) fn forget_fenced(&self, writers: &[WriterId]) {
+        writers.iter().for_each(|it| _ = self.fenced.borrow_mut().remove(it));
+    }
+
+    /// Sends what has changed since the list that the target last answered. It tells whether that
+    /// could be done.
+    async fn push_changes(&self, source: ListSource<'_>) -> Result<bool, Failure> {
+        let ListSource { map, shard, ledger, target } = source;
+        let Some(since) = self.listed_in_term(shard) else { return Ok(false) };
+        let Some(mut changed) = ledger.changed_after(target, since.term, since.index) else {
+            return Ok(false);
+        };
+        let list = shard.view()?.allow_list_among(target, changed.iter().copied())?;
+        list.writers.iter().for_each(|it| _ = changed.remove(&it.writer));
+        let amend = AmendAllowList {
+            cluster_id: map.cluster.id,
+            target: self.name.clone(),
+            list: ShardVersion { shard: shard.id(), version: list.version },
+            since: since.version,
+            admitted: list.writers.clone(),
+            removed: changed.into_iter().collect(),
+            read_at: shard.applied().index,
+        };
+        match self.send_list(amend, shard, list).await {
+            Err(failure) if needs_whole_list(&failure) => Ok(false),
+            answer => answer.map(|()| true),
+        }
+    }
+
+    /// Sends all writers, and with `is_whole` all of their leases too.
+    async fn push_whole_list(&self, source: ListSource<'_>, is_whole: bool) -> Result<(), Failure> {
+        let ListSource { map, shard, target, .. } = source;
+        let (list, state) = (shard.view()?.allow_list(target)?, self.lease_state(shard));
+        let leased = if is_whole { &list.writers[..] } else { &[] };
+        let leases = confines(shard)
+            .then(|| HeldSegments::read(shard, leased)?.leases_on(map, target, None));
+        let admit = Admit {
+            cluster_id: map.cluster.id,
+            target: self.name.clone(),
+            list: ShardVersion { shard: shard.id(), version: list.version },
+            writers: list.writers.clone(),
+            leases: leases.transpose()?.map(|it| Leases { is_whole, ..it }),
+        };
+        let answer = self.send_list(admit, shard, list).await;
+        if answer.as_ref().is_err_and(needs_whole_list) {
+            self.is_stuck.set(true);
+        }
+        answer?;
+        if is_whole {
+            self.leases_sent.set(Some(state));
+        }
+        Ok(())
+    }
+
+    /// Makes a call that puts `list` in force. That must have been read just now.
+    async fn send_list(
+        &self,
+        call: impl Rpc<Reply = TargetReport>,
+        shard: &Group,
+        list: AllowList,
+    ) -> Result<(), Failure> {
+        let listed = Listed::of(&list, shard);
+        match self.while_it_answers(self.call_within(call, ADMIT_TIMEOUT)).await {
+            Ok(_) => self.is_stuck.set(false),
+            Err(failure) => {
+                // A stale list was merely overtaken by a newer one.
+                if !needs_whole_list(&failure) {
+                    self.is_stuck.set(failure.code() != Code::Stale);
+                }
+                return Err(failure);
+            }
+        }
+        self.listed.set(self.listed.get().max(listed));
+        self.fenced.borrow_mut().extend(list.revoked);
+        Ok(())
+    }
+
+    /// The list that the target last answered, if this node has led ever since it read that. A
+    /// deposed leader does not see the changes that it would have to name.
+    fn listed_in_term(&self, shard: &Group) -> Option<Listed> {
+        self.listed.get().filter(|it| Some(it.term) == shard.leading_term())
     }
 
     /// Replaces some writers' strips, and tells whether one that is given back was written to
@@ -243,6 +370,12 @@ impl Watch {
         };
         future::or(call, silence).await
     }
+}
+
+/// Whether a target has refused a part of an allow-list because it lacks the rest, or because its
+/// release takes only whole lists.
+fn needs_whole_list(failure: &Failure) -> bool {
+    matches!(failure.code(), Code::NotFound | Code::Incompatible)
 }
 
 /// An answer, or none from a target whose release does not have the call.

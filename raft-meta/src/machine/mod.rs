@@ -52,7 +52,11 @@ fn execute(
         Command::Members(members) => return Ok(done(change.put(&keys::members(), &members)?)),
         Command::RaiseLevel(raise) => {
             let value = raise.level.max(change.feature_level()?).into();
-            return Ok(done(change.put(&keys::level(), &Counter { value })?));
+            change.put(&keys::level(), &Counter { value })?;
+            if group != GroupId::REGISTRY {
+                shard::start_totals(change)?;
+            }
+            return Ok(done(()));
         }
         Command::CloseSession(_) => session.ok_or(Code::SessionExpired)?,
         Command::ExpireSession(expire) => expire.session,

@@ -3,7 +3,7 @@
 use flashweave_proto::{Code, Failure, Origin, Owner, Reply, Response, Session, SessionId};
 
 use super::{may_use, next};
-use crate::store::keys::{self, Sequence};
+use crate::store::keys::{self, Key, Sequence};
 use crate::store::{Change, Records};
 use crate::{Error, View};
 
@@ -81,8 +81,18 @@ impl View {
         Ok(of(self, id, caller)?.is_some())
     }
 
-    /// The open sessions.
-    pub fn sessions(&self) -> Result<Vec<SessionId>, Error> {
-        self.iter(keys::sessions().all())?.map(|record| Ok(record?.key.number(0).into())).collect()
+    /// The sessions that were opened after this one, and are still open.
+    pub fn sessions_after(&self, after: SessionId) -> Result<Vec<SessionId>, Error> {
+        self.numbers_after(keys::sessions(), after.value)
+    }
+
+    /// The numbers above `after` that the records of one kind have.
+    pub(super) fn numbers_after<V, T: From<u64>>(
+        &self,
+        kind: Key<V>,
+        after: u64,
+    ) -> Result<Vec<T>, Error> {
+        let keys = self.keys(kind.from(after.saturating_add(1)))?;
+        Ok(keys.iter().map(|key| key.number(0).into()).collect())
     }
 }

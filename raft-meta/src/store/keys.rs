@@ -37,6 +37,12 @@ pub enum Touched {
     Extent(InodeId, u64),
     /// A segment.
     Segment(SegmentId),
+    /// A writer began, changed or ended.
+    Writer(WriterId),
+    /// A writer's admission on a target.
+    Admission(TargetId, WriterId),
+    /// A file's locks.
+    Locks(InodeId),
     /// A directory's delegation began, was renewed, or ended.
     Delegation(InodeId),
 }
@@ -52,6 +58,12 @@ pub(super) fn touched(key: &[u8], existed: bool) -> Option<Touched> {
             (existed || offset > 0).then(|| Touched::Extent(id.into(), offset))
         }
         kind if kind == segments().0[0] => Some(Touched::Segment(id.into())),
+        kind if kind == writers().0[0] => Some(Touched::Writer(id.into())),
+        kind if kind == all_admissions().0[0] => {
+            let writer = u64::from_be_bytes(*key[9..].first_chunk()?);
+            Some(Touched::Admission(id.into(), writer.into()))
+        }
+        kind if kind == locks().0[0] => Some(Touched::Locks(id.into())),
         kind if kind == delegations().0[0] => Some(Touched::Delegation(id.into())),
         kind if kind == cache_clients().0[0] => Some(Touched::CacheClient(id.into())),
         _ => None,
@@ -222,6 +234,8 @@ kinds! {
     0x44: torn_files_below(directory: InodeId), torn_file_below(inode: InodeId) -> Done;
     /// Segments that have come from another shard or another segment, and that the scrub may have passed.
     0x45: unscrubbed_segments(), unscrubbed(id: SegmentId) -> SegmentId;
+    /// The allocation units of a tenant's garbage, and of the unused ends of its open segments.
+    0x71: all_unsettled_units(), unsettled_units(tenant: TenantId) -> Counter;
 }
 
 /// What identifiers are counted out for.
@@ -281,6 +295,11 @@ pub(crate) fn last_step() -> Key<LastStep> {
 /// How far the versions of files and of allow-lists are ahead of the log's index.
 pub(crate) fn version_lead() -> Key<Counter> {
     Key::new(0x3e)
+}
+
+/// The allocation units of the default tenant's strips and garbage. Absent below level 6.
+pub(crate) fn default_units() -> Key<Counter> {
+    Key::new(0x70)
 }
 
 pub(crate) fn all_admissions() -> Key<Admission> {

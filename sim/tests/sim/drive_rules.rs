@@ -175,26 +175,108 @@ fn rule_7_only_an_admitted_writer_may_connect_and_a_reader_may_not_write() {
     });
 }
 
+async fn manage<R: Rpc>(sim: &Sim, call: R) -> Result<R::Reply, Failure> {
+    Peer::new(&sim.handle, sim.cluster.rpc_address(sim.target), &node_credentials())
+        .call(GroupId::REGISTRY, call, Duration::from_secs(100))
+        .await
+}
+
+fn admitted(sim: &Sim, writer: u64) -> AdmittedWriter {
+    let key = KeyId::from(sim.engine.key().public());
+    AdmittedWriter { writer: writer.into(), owner: Some(Owner { key, ..Owner::NODES }) }
+}
+
 async fn admit(
     sim: &Sim,
     cluster: &Cluster,
     version: u64,
     writers: &[u64],
 ) -> Result<TargetReport, Failure> {
-    let key = KeyId::from(sim.engine.key().public());
-    let owner = Some(Owner { key, ..Owner::NODES });
-    let writers =
-        writers.iter().map(|&writer| AdmittedWriter { writer: writer.into(), owner }).collect();
     let admit = Admit {
         cluster_id: cluster.id,
         target: format!("t{}", sim.target),
         list: ShardVersion { shard: GroupId::ROOT_SHARD, version },
-        writers,
+        writers: writers.iter().map(|&it| admitted(sim, it)).collect(),
         leases: None,
     };
-    Peer::new(&sim.handle, sim.cluster.rpc_address(sim.target), &node_credentials())
-        .call(GroupId::REGISTRY, admit, Duration::from_secs(100))
-        .await
+    manage(sim, admit).await
+}
+
+async fn admit_one(sim: &Sim, cluster: &Cluster, version: u64, writer: u64) -> Option<Code> {
+    let admit = AdmitWriter {
+        cluster_id: cluster.id,
+        target: format!("t{}", sim.target),
+        list: ShardVersion { shard: GroupId::ROOT_SHARD, version },
+        writer: admitted(sim, writer),
+        leases: None,
+    };
+    code(manage(sim, admit).await)
+}
+
+async fn remove_some(
+    sim: &Sim,
+    cluster: &Cluster,
+    [since, version]: [u64; 2],
+    removed: &[u64],
+) -> Option<Code> {
+    let amend = AmendAllowList {
+        cluster_id: cluster.id,
+        target: format!("t{}", sim.target),
+        list: ShardVersion { shard: GroupId::ROOT_SHARD, version },
+        since,
+        removed: removed.iter().map(|&it| it.into()).collect(),
+        ..AmendAllowList::default()
+    };
+    code(manage(sim, amend).await)
+}
+
+#[test]
+fn rule_8_no_late_call_undoes_an_amendment_or_an_admission_even_after_a_restart() {
+    simulate(2, ONE_TARGET, async |sim| {
+        let cluster = &sim.engine.fresh_map().await.unwrap().cluster.clone();
+        let is_in = async |writer: u64| sim.connect_as(Some(writer.into())).await.is_ok();
+        sim.world.partition(sim.cluster.fsds()[0], sim.target);
+        admit(sim, cluster, 1000, &[]).await.unwrap();
+        assert_eq!(admit_one(sim, cluster, 1002, 5).await, None);
+        admit(sim, cluster, 1001, &[]).await.unwrap();
+        assert!(is_in(5).await, "a list from before its admission has removed it");
+
+        assert_eq!(remove_some(sim, cluster, [1002, 1003], &[5]).await, Some(Code::NotFound));
+        assert_eq!(remove_some(sim, cluster, [1001, 1003], &[5]).await, None);
+        assert_eq!(admit_one(sim, cluster, 1002, 5).await, None);
+        assert!(!is_in(5).await);
+        let other = &Cluster::with_id(cluster.id ^ 1);
+        assert_eq!(admit_one(sim, other, 1009, 5).await, Some(Code::NotFound));
+
+        sim.cluster.cut_power(sim.target);
+        sim.cluster.revive(sim.target);
+        sim.sleep(2.0).await;
+        assert_eq!(admit_one(sim, cluster, 1002, 5).await, Some(Code::NotFound));
+        assert_eq!(remove_some(sim, cluster, [1003, 1004], &[]).await, Some(Code::NotFound));
+        assert_eq!(code(admit(sim, cluster, 1002, &[5]).await), Some(Code::Stale));
+        assert!(!is_in(5).await);
+    });
+}
+
+#[test]
+fn rule_8_an_amendment_is_answered_only_when_the_removed_hosts_commands_have_drained() {
+    simulate(1, ONE_TARGET, async |sim| {
+        let cluster = sim.engine.fresh_map().await.unwrap().cluster.clone();
+        sim.world.partition(sim.cluster.fsds()[0], sim.target);
+        admit(sim, &cluster, 1000, &[5]).await.unwrap();
+        let (controller, namespace) = sim.connect_as(Some(5.into())).await.unwrap();
+        sim.cluster.disk(sim.target).hold_next_write();
+        let data = filled(1, 4096);
+        let fence = async {
+            sim.sleep(1.0).await;
+            let mut fencing = Box::pin(remove_some(sim, &cluster, [1000, 1001], &[5]));
+            assert!(sim.handle.timeout(Duration::from_secs(5), &mut fencing).await.is_none());
+            assert_eq!(admit_one(sim, &cluster, 1002, 6).await, None, "a newcomer does not wait");
+            sim.cluster.disk(sim.target).release();
+            assert_eq!(fencing.await, None);
+        };
+        assert!(future::zip(controller.write(namespace, 0, &data), fence).await.0.is_err());
+    });
 }
 
 #[test]

@@ -15,18 +15,18 @@ use flashweave_sim::{CLUSTER, Machine};
 
 use crate::harness::*;
 
-const SOLE: Lock =
+pub(crate) const SOLE: Lock =
     Lock { owner: LockOwner::Flock(1), exclusive: true, range: Lock::WHOLE_FILE, pid: 1 };
 
 /// A client on a machine of its own, which waits for the cluster as a mount does.
-struct Node {
-    machine: Machine,
+pub(crate) struct Node {
+    pub(crate) machine: Machine,
     handle: flashweave_reactor::Handle,
     vfs: Rc<Vfs>,
 }
 
 impl Node {
-    fn start(sim: &Sim, machine: Machine, cache_bytes: usize) -> Self {
+    pub(crate) fn start(sim: &Sim, machine: Machine, cache_bytes: usize) -> Self {
         let handle = sim.world.boot(machine);
         let patience = Duration::from_secs(1000);
         let engine = Engine::new(
@@ -40,7 +40,7 @@ impl Node {
     }
 
     /// Runs on its machine, so that it stops while that is frozen.
-    fn run<T: 'static>(
+    pub(crate) fn run<T: 'static>(
         &self,
         job: impl AsyncFnOnce(Rc<Vfs>) -> T + 'static,
     ) -> flashweave_reactor::Task<T> {
@@ -60,7 +60,7 @@ async fn create(vfs: &Rc<Vfs>, text: &str) -> Handle {
     vfs.open(vfs.create(ROOT, name(text), new_file()).await.unwrap()).await.unwrap()
 }
 
-async fn open(vfs: &Rc<Vfs>, text: &str) -> Handle {
+pub(crate) async fn open(vfs: &Rc<Vfs>, text: &str) -> Handle {
     loop {
         match vfs.open(vfs.lookup(ROOT, name(text)).await.unwrap().unwrap().inode).await {
             Err(error) if error.kind() == ErrorKind::Stale => {}

@@ -29,7 +29,7 @@ use super::subsystems::Subsystems;
 use super::window::Windows;
 use crate::queue::MAX_TRANSFER_BYTES;
 use crate::startup::{Fallbacks, take_port};
-use crate::{Config, Engine, Error, LeaseList, Scope, Smart, Writers, meter};
+use crate::{Amendment, Config, Engine, Error, LeaseList, Scope, Smart, Writers, meter};
 
 const FENCE_PAUSE: Duration = Duration::from_millis(20);
 /// More than a drive's block namespaces and its windows.
@@ -123,6 +123,13 @@ impl Spdk {
 
     fn all_writers(&self) -> Writers {
         self.writers.borrow().values().flat_map(Writers::clone).collect()
+    }
+
+    /// Gives `nvmf_tgt` the writers, which are those of this list.
+    async fn open_to(&self, list: ShardVersion) -> io::Result<()> {
+        self.subsystems.lock().await.open(&self.all_writers()).await?;
+        self.admitted.borrow_mut().insert(list.shard, list.version);
+        Ok(())
     }
 
     async fn set_caps(&self, subsystems: &mut Subsystems) -> io::Result<()> {
@@ -256,9 +263,20 @@ impl Engine for Spdk {
         _: Option<LeaseList>,
     ) -> io::Result<()> {
         self.writers.borrow_mut().insert(list.shard, writers);
-        self.subsystems.lock().await.open(&self.all_writers()).await?;
-        self.admitted.borrow_mut().insert(list.shard, list.version);
-        Ok(())
+        self.open_to(list).await
+    }
+
+    async fn amend_writers(&self, list: ShardVersion, amendment: Amendment) -> io::Result<()> {
+        amendment.apply(self.writers.borrow_mut().entry(list.shard).or_default());
+        self.open_to(list).await
+    }
+
+    async fn add_writers(&self, shard: GroupId, mut new: Writers) -> io::Result<()> {
+        self.writers.borrow_mut().entry(shard).or_default().extend(new.clone());
+        let mut subsystems = self.subsystems.lock().await;
+        // A later list may have removed some during the wait for the lock.
+        new.retain(|nqn, _| self.writers.borrow()[&shard].contains_key(nqn));
+        subsystems.add_writers(&new).await
     }
 
     async fn allocate_qos(&self, allocations: &[QosAllocation]) -> io::Result<()> {

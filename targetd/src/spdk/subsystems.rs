@@ -170,6 +170,20 @@ impl Subsystems {
         self.keyring.keep_only(&self.rpc, is_used).await
     }
 
+    /// Lets these writers in, and leaves the other hosts as they are.
+    pub(super) async fn add_writers(&mut self, writers: &Writers) -> io::Result<()> {
+        for (nqn, subsystem) in &mut self.by_nqn {
+            for (host, &owner) in writers {
+                let seed = access::writers_permit(&subsystem.access, owner).and_then(|it| it.seed);
+                if let Some(seed) = seed.filter(|_| !subsystem.hosts.contains_key(host)) {
+                    add_host(&self.rpc, &mut self.keyring, nqn, host, seed).await?;
+                    subsystem.hosts.insert(host.clone(), seed);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Opens a port, for the subsystems that there are and those that come.
     pub(super) async fn add_portal(&mut self, portal: Portal) -> io::Result<()> {
         for (nqn, subsystem) in &mut self.by_nqn {

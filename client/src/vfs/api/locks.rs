@@ -14,9 +14,7 @@ use crate::meta::Retries;
 use crate::vfs::state::{LockOwner, OpenInode};
 
 const LEASE_PAUSE: Duration = Duration::from_millis(50);
-/// A shared lock on this range, which lies beyond any file's bytes, is the sign that its owner may be about
-/// to give up its locks.
-const UNLOCK_SIGN: Range<u64> = Lock::WHOLE_FILE.end + 1..Lock::WHOLE_FILE.end + 2;
+const UNLOCK_SIGN: Range<u64> = flashweave_proto::Lock::UNLOCK_SIGN;
 /// For how long the sign is shown, if no unlock follows.
 const UNLOCK_SIGN_LIFETIME: Duration = Duration::from_secs(1);
 /// The longest wait for a sign to go. An owner may keep showing it, or may have died.
@@ -72,7 +70,8 @@ impl Handle {
             count(1);
             let set = async {
                 let cache_client = vfs.coherence().cache_client_for(open.id()).await?;
-                let set = SetLock { inode: open.id(), lock: lock.to_wire(cache_client) };
+                let set =
+                    SetLock { inode: open.id(), lock: lock.to_wire(cache_client), overtakes: None };
                 vfs.meta().change(set).await?;
                 // The reply may be one that was remembered from before the cache client ended.
                 let is_alive =
@@ -110,12 +109,12 @@ impl Handle {
     /// [announced](Self::announce_unlock) have been made.
     pub async fn conflict(&self, lock: &Lock) -> Result<Option<Lock>> {
         let sign = Lock { exclusive: true, range: UNLOCK_SIGN, ..lock.clone() };
-        if self.test(lock, false).await?.is_none() {
+        if self.test(lock).await?.is_none() {
             return Ok(None);
         }
         let handle = self.vfs().meta().handle();
         handle.timeout(UNLOCK_PATIENCE, self.wait_for(&sign)).await.transpose()?;
-        self.test(lock, false).await
+        self.test(lock).await
     }
 
     /// Tells every client that an owner may give up all its locks within a second. Whoever finds
@@ -135,11 +134,16 @@ impl Handle {
         Ok(())
     }
 
-    /// Waits until no lock is in the way of this one. Another may be by the time it is tried.
+    /// Waits for a lock's turn, behind those that have waited for longer. The lock is then kept free
+    /// for a second, in which [`Handle::try_lock`] is likely to get it.
     pub async fn wait_for(&self, lock: &Lock) -> Result<()> {
+        let mut place = Place { vfs: self.vfs(), test: None };
         loop {
             let turn = self.vfs().turn_to_wait_for_lock().await;
-            if self.test(lock, true).await?.is_none() {
+            let test = TestLock { wait: true, ..self.question(lock).await? };
+            place.test = Some(test);
+            if self.vfs().meta().query(test).await?.locks.is_empty() {
+                place.test = None;
                 return Ok(());
             }
             drop(turn);
@@ -147,16 +151,20 @@ impl Handle {
         }
     }
 
-    async fn test(&self, lock: &Lock, wait: bool) -> Result<Option<Lock>> {
-        let (vfs, inode) = (self.vfs(), self.open_inode().id());
-        let cache_client = vfs.coherence().cache_client_for(inode).await?;
-        let found =
-            vfs.meta().query(TestLock { inode, lock: lock.to_wire(cache_client), wait }).await?;
+    async fn question(&self, lock: &Lock) -> Result<TestLock> {
+        let inode = self.open_inode().id();
+        let cache_client = self.vfs().coherence().cache_client_for(inode).await?;
+        Ok(TestLock { inode, lock: lock.to_wire(cache_client), ..TestLock::default() })
+    }
+
+    async fn test(&self, lock: &Lock) -> Result<Option<Lock>> {
+        let test = self.question(lock).await?;
+        let found = self.vfs().meta().query(test).await?;
         Ok(found.locks.first().map(|found| Lock {
             owner: if found.flock { LockOwner::Flock } else { LockOwner::Posix }(found.owner),
             exclusive: found.mode() == LockMode::Sole,
             range: found.start..found.end,
-            pid: if found.cache_client == cache_client { found.pid } else { 0 },
+            pid: if found.cache_client == test.lock.cache_client { found.pid } else { 0 },
         }))
     }
 
@@ -189,6 +197,22 @@ impl Handle {
     }
 }
 
+/// A place in the leader's queue for a lock. It is given up if its wait is cancelled or fails.
+struct Place<'a> {
+    vfs: &'a Rc<Vfs>,
+    test: Option<TestLock>,
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let Some(test) = self.test else { return };
+        let (vfs, test) =
+            (self.vfs.clone(), TestLock { wait: false, gives_up: Some(true), ..test });
+        // If this fails, the place runs out by itself.
+        self.vfs.detach(async move { drop(vfs.meta().query(test).await) });
+    }
+}
+
 /// Makes a change that no other lock can be in the way of.
 async fn set_lock(
     vfs: &Vfs,
@@ -200,7 +224,7 @@ async fn set_lock(
     let lock = Lock { owner, exclusive: false, range, pid: 0 };
     let mut lock = lock.to_wire(vfs.coherence().cache_client_for(open.id()).await?);
     lock.set_mode(mode);
-    vfs.meta().change(SetLock { inode: open.id(), lock }).await?;
+    vfs.meta().change(SetLock { inode: open.id(), lock, overtakes: None }).await?;
     Ok(())
 }
 

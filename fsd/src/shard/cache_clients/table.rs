@@ -66,6 +66,7 @@ impl CacheClients {
                         None => table.remove(id),
                     },
                     Touched::Extent(..) | Touched::Segment(_) => {}
+                    Touched::Writer(_) | Touched::Admission(..) | Touched::Locks(_) => {}
                     Touched::Delegation(directory) => match view.delegate(directory)? {
                         Some(delegate) => table.entrust(delegate, directory),
                         None => table.note_delegation_ended(origin),

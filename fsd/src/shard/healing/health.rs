@@ -97,7 +97,7 @@ impl HealthReports {
             rebalancing: view.is_rebalancing()?,
             unreadable_bytes: Some(self.unreadable_bytes(&survey, search_age).await?),
 
-            in_flux: (is_gaining || !view.writers()?.is_empty()).then_some(true),
+            in_flux: (is_gaining || view.has_writers()?).then_some(true),
             ..Health::default()
         };
         let dead = survey.drives.values().filter(|it| {

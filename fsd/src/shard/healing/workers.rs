@@ -89,7 +89,7 @@ impl Workers {
     ) -> Result<Vec<Strip>, Failure> {
         let claim = ClaimStrips { writer: worker.id, strips, allowance: allowance.into() };
         let Claim { strips, .. } = propose(&self.shard, claim).await?;
-        self.admission.admit_on(strips.iter()).await?;
+        self.admission.admit(worker.id, strips.iter()).await?;
         Ok(strips)
     }
 
@@ -151,7 +151,7 @@ impl Workers {
                 fileset: fileset.stored(tenant),
             };
             let segment: Segment = propose(&self.shard, place).await?;
-            self.admission.admit_on(segment.strips()).await?;
+            self.admission.admit(worker.id, segment.strips()).await?;
             let seal = Seal {
                 writer: worker.id,
                 segment: segment.id,

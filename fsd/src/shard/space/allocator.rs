@@ -12,10 +12,10 @@ use flashweave_proto::{
 };
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
-use futures_util::future::try_join;
 
 use crate::config::Config;
 use crate::group::handles::{GroupHandles, is_first};
+use crate::process::registry_reader::RegistryReader;
 use crate::shard::space::freeing::Freeing;
 use crate::shard::space::layouts::{is_working, within_reach};
 use crate::shard::space::pressure::{Pressure, Want};
@@ -24,7 +24,8 @@ use crate::shard::space::refusals::Refusals;
 use crate::shard::space::shares::ShareBalancer;
 use crate::targets::admission::Admission;
 use crate::targets::inventory::Inventory;
-use crate::targets::placement::place;
+use crate::targets::placement::{Placement, place};
+use crate::targets::rings::{Rings, Wish};
 use crate::targets::survey::{Condition, Survey, Surveyed};
 
 /// One lease takes at most this fraction of what a drive has left, so that it starves no other
@@ -37,6 +38,11 @@ const PROGRESS: Duration = Duration::from_secs(5);
 const QUEUE_PAUSE: Duration = Duration::from_millis(100);
 /// The time in which the other shards give up what they do not use of a drive that has filled.
 const YIELDING: Duration = Duration::from_millis(1500);
+/// With no more drives than this, surveying them all costs a lease no more than an arc would.
+const FEW_DRIVES: usize = 16;
+/// How often the rings are made anew, and for how long they are used if that fails.
+const RINGS_RENEWAL: Duration = Duration::from_secs(2);
+const RINGS_LIFETIME: Duration = Duration::from_secs(10);
 
 /// How many allocation units a drive may give.
 type Room<'a> = dyn Fn(&Surveyed) -> u64 + 'a;
@@ -45,6 +51,7 @@ type Room<'a> = dyn Fn(&Surveyed) -> u64 + 'a;
 pub(crate) struct Allocator {
     handle: Handle,
     config: Rc<Config>,
+    registry: Rc<RegistryReader>,
     shard: Rc<Group>,
     inventory: Rc<Inventory>,
     admission: Rc<Admission>,
@@ -52,6 +59,8 @@ pub(crate) struct Allocator {
     raw_shares: Rc<RawShares>,
     freeing: Rc<Freeing>,
     pressure: Rc<Pressure>,
+    /// With the time of their survey. A cluster of few drives has none.
+    rings: RefCell<Option<(Instant, Rings)>>,
     /// The allocation units of leases that are on their way through the log.
     planned: RefCell<BTreeMap<DriveId, u64>>,
     /// When a lease first found no space, since the last one that did.
@@ -72,6 +81,7 @@ impl Allocator {
         Self {
             handle: handles.process.handle.clone(),
             config: handles.process.config.clone(),
+            registry: handles.registry.clone(),
             shard: handles.group.clone(),
             inventory: inventory.clone(),
             admission: admission.clone(),
@@ -79,6 +89,7 @@ impl Allocator {
             raw_shares: raw_shares.clone(),
             freeing: freeing.clone(),
             pressure: pressure.clone(),
+            rings: RefCell::default(),
             planned: RefCell::default(),
             starved_since: Cell::default(),
             refusals: Refusals::default(),
@@ -88,6 +99,18 @@ impl Allocator {
     /// Why leases have lately been refused.
     pub(crate) fn refusals(&self) -> Vec<Refusal> {
         self.refusals.lately(self.handle.now())
+    }
+
+    /// Surveys the drives of a large cluster now and then, so that its leases need not.
+    pub(crate) async fn renew_rings(&self) -> Result<(), Failure> {
+        let is_fresh = |(made, _): &(Instant, _)| self.handle.now() - *made < RINGS_RENEWAL;
+        if self.registry.map()?.drives.len() > FEW_DRIVES
+            && !self.rings.borrow().as_ref().is_some_and(is_fresh)
+        {
+            let rings = Rings::new(self.inventory.survey().await?);
+            self.rings.replace(Some((self.handle.now(), rings)));
+        }
+        Ok(())
     }
 
     pub(crate) async fn lease(
@@ -113,10 +136,7 @@ impl Allocator {
         };
         let segment: Segment = expect_reply(reply)?;
         // The segment cannot simply be taken back: a retry of this call may have handed it out.
-        let admitted = try_join(
-            self.admission.admit_on(segment.strips()),
-            self.admission.open_segment(origin, &segment),
-        );
+        let admitted = self.admission.admit(segment.writer.unwrap_or_default(), segment.strips());
         admitted.await.map_err(|failure| {
             Failure::new(Code::LeaseLost, format!("a target did not admit the writer: {failure}"))
         })?;
@@ -134,6 +154,58 @@ impl Allocator {
         } else if !is_first(&self.shard) {
             return Err(Code::Moved.into());
         }
+        let machine = machine.filter(|_| self.config.prefer_local);
+        let placement = match self.place_on_arc(machine, request)? {
+            Some(placement) => placement,
+            None => self.place_anywhere(machine, request).await?,
+        };
+        let (layout, owner) = (&request.layout, tenant.unwrap_or(TenantId::DEFAULT));
+        self.starved_since.take();
+        self.pressure.note_lease(owner, &layout.pool);
+        let is_short =
+            placement.columns.iter().any(|it| it.drives.len() < layout.copies() as usize);
+        Ok(PlaceSegment {
+            writer: request.writer,
+            chunk_bytes: layout.chunk_bytes,
+            strip_units: placement.strip_units,
+            columns: placement.columns,
+            wanted_copies: is_short.then(|| layout.copies()),
+            allowance: None,
+            fileset: request.fileset.and_then(|it| it.stored(owner)),
+            tenant,
+        })
+    }
+
+    /// Places a segment by looking at a few drives, if the cluster is large and those have room.
+    fn place_on_arc(
+        &self,
+        machine: Option<IpAddr>,
+        request: &LeaseSegment,
+    ) -> Result<Option<Placement>, Failure> {
+        let mut rings = self.rings.borrow_mut();
+        let rings = rings.as_mut().filter(|(made, _)| self.handle.now() - *made < RINGS_LIFETIME);
+        let Some((_, rings)) = rings else { return Ok(None) };
+        let (map, view) = (self.registry.map()?, self.shard.view()?);
+        let terms = self.terms(request, rings.overdraft(&request.layout.pool));
+        let wish = Wish {
+            layout: &request.layout,
+            wanted_bytes: request.wanted_bytes,
+            machine,
+            room: &|it| terms.room_unless_avoided(it),
+            is_preferred: &|it| terms.is_preferred(it),
+        };
+        let look =
+            |id| self.inventory.survey_drive(&map, &view, map.drive(id).ok_or(Code::Internal)?);
+        rings.place(&wish, || self.handle.random(), look)
+    }
+
+    /// Places a segment by a survey of all drives. Where it must, the segment is smaller or has fewer
+    /// copies than was asked for.
+    async fn place_anywhere(
+        &self,
+        machine: Option<IpAddr>,
+        request: &LeaseSegment,
+    ) -> Result<Placement, Failure> {
         // If the registry is out of reach, what has been granted may still do.
         drop(self.handle.timeout(Duration::from_millis(250), self.shares.balance()).await);
         let survey = self.inventory.survey().await?;
@@ -145,53 +217,26 @@ impl Allocator {
             }
             layout => layout?,
         };
-        let (copies, pool) = (layout.copies(), &layout.pool);
-        // What repair and compaction have taken of one drive's reserve stays free on the others.
-        let overdrawn = |it: &Surveyed| {
-            (it.space.live()).saturating_sub(it.space.quota + it.drive.spare_units())
-        };
-        let overdraft: u64 =
-            survey.pool(pool).filter(|it| it.condition == Condition::Up).map(overdrawn).sum();
-        let potential = |it: &Surveyed| potential(it).saturating_sub(overdraft);
-        let is_avoided = |it: &Surveyed| it.is_resting || request.avoid.contains(&it.drive.id);
-        let local = machine.filter(|_| self.config.prefer_local).map(|ip| survey.drives_at(ip));
+        let (pool, terms) = (&layout.pool, self.terms(request, survey.overdraft(&layout.pool)));
+        let local = machine.and_then(|ip| survey.drives_by_machine().remove(&ip));
         // A local drive that only lacks a grant is waited for, as a whole pool would be.
         let mut local = local.unwrap_or_default();
-        local.retain(|drive| {
-            survey.drives.get(drive).is_some_and(|it| {
-                it.condition == Condition::Up && potential(it) >= LOCAL_UNITS && !is_avoided(it)
-            })
-        });
+        local.retain(|drive| survey.drives.get(drive).is_some_and(|it| terms.is_preferred(it)));
         let try_with = |room: &Room<'_>| {
             let mut candidates = survey.candidates(pool, || self.handle.random(), room);
             candidates.iter_mut().for_each(|it| it.is_local = local.contains(&it.drive));
             place(&candidates, layout, request.wanted_bytes)
         };
-        let planned = |it: &Surveyed| self.planned.borrow().get(&it.drive.id).copied().unwrap_or(0);
-        let room = |it: &Surveyed| {
-            it.room(Allowance::Quota)
-                .saturating_sub(planned(it))
-                .min(potential(it).div_ceil(FAIR_DIVISOR))
-        };
-        let placement =
-            try_with(&|it| u64::from(!is_avoided(it)) * room(it)).or_else(|| try_with(&room));
-        if let Some(placement) = placement {
-            self.starved_since.take();
-            self.pressure.note_lease(tenant.unwrap_or(TenantId::DEFAULT), pool);
-            return Ok(PlaceSegment {
-                writer: request.writer,
-                chunk_bytes: layout.chunk_bytes,
-                strip_units: placement.strip_units,
-                columns: placement.columns,
-                wanted_copies: Some(request.layout.copies()).filter(|&wanted| wanted > copies),
-                allowance: None,
-                fileset: request
-                    .fileset
-                    .and_then(|it| it.stored(tenant.unwrap_or(TenantId::DEFAULT))),
-                tenant,
-            });
+        let placement = try_with(&|it| terms.room_unless_avoided(it));
+        if let Some(placement) = placement.or_else(|| try_with(&|it| terms.room(it))) {
+            return Ok(placement);
         }
+        let potential = |it: &Surveyed| terms.potential(it);
         Err(self.refusal(&survey, layout, &potential, &|room| try_with(room).is_some()).await?)
+    }
+
+    fn terms<'a>(&'a self, request: &'a LeaseSegment, overdraft: u64) -> Terms<'a> {
+        Terms { avoid: &request.avoid, planned: &self.planned, overdraft }
     }
 
     /// Finds out why a lease could not be placed, and so whether its writer is to wait or to give
@@ -280,10 +325,41 @@ impl Drop for Earmark<'_> {
     }
 }
 
-/// What a drive could take once grants and reclaiming have caught up.
-fn potential(drive: &Surveyed) -> u64 {
-    let space = &drive.space;
-    let granted = (space.quota + drive.drive.spare_units())
-        .saturating_sub(space.live() + drive.drive.working_units());
-    granted.min(drive.host_room.saturating_add(space.garbage))
+/// What one lease may take of each drive.
+struct Terms<'a> {
+    avoid: &'a [DriveId],
+    planned: &'a RefCell<BTreeMap<DriveId, u64>>,
+    /// What repair and compaction have taken of one drive's reserve stays free on the others.
+    overdraft: u64,
+}
+
+impl Terms<'_> {
+    /// What a drive could take once grants and reclaiming have caught up.
+    fn potential(&self, drive: &Surveyed) -> u64 {
+        let space = &drive.space;
+        let granted = (space.quota + drive.drive.spare_units())
+            .saturating_sub(space.live() + drive.drive.working_units());
+        granted.min(drive.host_room.saturating_add(space.garbage)).saturating_sub(self.overdraft)
+    }
+
+    fn room(&self, drive: &Surveyed) -> u64 {
+        let planned = self.planned.borrow().get(&drive.drive.id).copied().unwrap_or(0);
+        let fair = self.potential(drive).div_ceil(FAIR_DIVISOR);
+        drive.room(Allowance::Quota).saturating_sub(planned).min(fair)
+    }
+
+    fn room_unless_avoided(&self, drive: &Surveyed) -> u64 {
+        if self.is_avoided(drive) { 0 } else { self.room(drive) }
+    }
+
+    /// Whether a drive on the writer's own host goes first.
+    fn is_preferred(&self, drive: &Surveyed) -> bool {
+        drive.condition == Condition::Up
+            && self.potential(drive) >= LOCAL_UNITS
+            && !self.is_avoided(drive)
+    }
+
+    fn is_avoided(&self, drive: &Surveyed) -> bool {
+        drive.is_resting || self.avoid.contains(&drive.drive.id)
+    }
 }

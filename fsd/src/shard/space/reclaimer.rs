@@ -1,12 +1,14 @@
 //! A shard's duties to each target: noting its failed drives, fencing its writers, and freeing the
 //! garbage on its drives.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use event_listener::Event;
 use flashweave_proto::{
-    Claim, ClaimGarbage, ClusterMap, Code, Done, DriveId, EndWriter, Failure, Fenced, ForgetDrive,
-    FreeGarbage, MarkDrive, SealDrive, Strip, TargetId,
+    Claim, ClaimGarbage, ClusterMap, Code, Done, DriveId, EndWriter, Failure, ForgetDrive,
+    FreeGarbage, MarkDrive, SealDrive, SegmentId, Strip, TargetId,
 };
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
@@ -17,6 +19,7 @@ use crate::group::handles::GroupHandles;
 use crate::group::leases::LeaseClocks;
 use crate::group::log::propose;
 use crate::process::registry_reader::RegistryReader;
+use crate::targets::admission::Admission;
 use crate::targets::inventory::Inventory;
 use crate::targets::survey::Condition;
 
@@ -26,15 +29,19 @@ pub(crate) struct Reclaimer {
     registry: Rc<RegistryReader>,
     shard: Rc<Group>,
     inventory: Rc<Inventory>,
+    admission: Rc<Admission>,
     leases: Rc<LeaseClocks>,
     host: Host,
     made_garbage: Event,
+    /// For each drive that is out of use, the segment up to which all of its own are sealed.
+    sealed_through: RefCell<BTreeMap<DriveId, SegmentId>>,
 }
 
 impl Reclaimer {
     pub(crate) fn new(
         handles: &GroupHandles,
         inventory: &Rc<Inventory>,
+        admission: &Rc<Admission>,
         leases: &Rc<LeaseClocks>,
         host: &Host,
     ) -> Self {
@@ -43,9 +50,11 @@ impl Reclaimer {
             registry: handles.registry.clone(),
             shard: handles.group.clone(),
             inventory: inventory.clone(),
+            admission: admission.clone(),
             leases: leases.clone(),
             host: host.clone(),
             made_garbage: Event::default(),
+            sealed_through: RefCell::default(),
         }
     }
 
@@ -74,8 +83,9 @@ impl Reclaimer {
         for it in drives.iter().filter(|it| it.space.drive == it.drive.id) {
             let (drive, lost) = (it.drive.id, it.condition == Condition::Lost);
             let has_failed = report.as_ref().is_some_and(|report| !report.drive_works(&it.drive));
-            if (has_failed || lost) && shard.view()?.has_open_segments(drive)? {
-                propose::<Done>(shard, SealDrive { drive }).await?;
+            let sealed_through = self.sealed_through.borrow_mut().remove(&drive);
+            if has_failed || lost {
+                self.seal_drive(drive, sealed_through).await?;
             }
             if it.drive.is_removed() && it.space.live() == 0 {
                 propose::<Done>(shard, ForgetDrive { drive, was_last: map.is_removed(id) }).await?;
@@ -93,14 +103,23 @@ impl Reclaimer {
         Ok(())
     }
 
+    /// Ends the writers that hold a segment on a drive. This is repeated for as long as the drive is
+    /// out of use, so it remembers how far it has looked.
+    async fn seal_drive(&self, drive: DriveId, known: Option<SegmentId>) -> Result<(), Failure> {
+        let view = self.shard.view()?;
+        if view.has_open_segments(drive, known)? {
+            drop(view);
+            return propose::<Done>(&self.shard, SealDrive { drive }).await.map(drop);
+        }
+        self.sealed_through.borrow_mut().insert(drive, view.last_segment()?);
+        Ok(())
+    }
+
     /// Brings a target's allow-list up to date, confirms its fences, and frees its garbage.
     async fn look_after(&self, id: TargetId) -> Result<(), Failure> {
         let (map, shard) = (self.registry.map()?, &self.shard);
         let target = map.target(id).ok_or(Code::Internal)?;
-        let (watch, mut surveyed) = (
-            self.inventory.watch(target)?,
-            self.inventory.survey_target(&map, &shard.view()?, target)?,
-        );
+        let mut surveyed = self.inventory.survey_target(&map, &shard.view()?, target)?;
         surveyed.retain(|it| it.answers && !it.drive.is_removed());
         // What a failing drive cannot deallocate must not hold up the others' garbage.
         surveyed.sort_by_key(|it| it.condition != Condition::Up);
@@ -111,11 +130,7 @@ impl Reclaimer {
             self.sweep_drive(&map, id, it.drive.id).await?;
         }
         loop {
-            watch.admit(&map, shard, id).await?;
-            if !shard.view()?.allow_list(id)?.revoked.is_empty() {
-                let drained = watch.push_allow_list(&map, shard, id).await?.revoked;
-                propose::<Done>(shard, Fenced { target: id, writers: drained }).await?;
-            }
+            self.admission.fence(&map, id).await?;
             let mut is_done = true;
             for drives in surveyed.chunk_by(|_, next| next.condition == Condition::Up) {
                 let drives: Vec<_> = drives.iter().map(|it| it.drive.id).collect();
@@ -172,8 +187,7 @@ impl Reclaimer {
         let deallocate = async {
             // The answer to an allow-list shows that the writers who are not on it have drained. A
             // report does not.
-            let watch = self.inventory.watch(map.target(target).ok_or(Code::Internal)?)?;
-            watch.push_allow_list(map, &self.shard, target).await?;
+            self.admission.drain(map, target).await?;
             let nqn = map.cluster.writer_nqn(self.shard.id(), claim.writer);
             Ok(Writer::new(&self.host, nqn, Vec::new()).deallocate(map, &claim.strips).await?)
         };

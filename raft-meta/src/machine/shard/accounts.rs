@@ -2,7 +2,7 @@
 
 use flashweave_config::Size;
 use flashweave_proto::limits::{MIN_RECORD_BYTES, PIN_LEVEL};
-use flashweave_proto::{Account, Code, FileKind, FilesetId, Inode, InodeId, Strip, TenantId};
+use flashweave_proto::{Account, Code, FileKind, FilesetId, Inode, InodeId, TenantId};
 
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
@@ -235,38 +235,6 @@ impl View {
     /// What a tenant has, once it has its root.
     pub fn account(&self, tenant: TenantId) -> Result<Option<Account>, Error> {
         self.get(&keys::account(tenant))
-    }
-
-    /// The allocation units of a tenant's strips and garbage.
-    pub fn units_of(&self, tenant: TenantId) -> Result<u64, Error> {
-        if tenant != TenantId::DEFAULT {
-            return Ok(self.account(tenant)?.unwrap_or_default().units);
-        }
-        let all: u64 = self.values(keys::spaces().all())?.iter().map(|it| it.used).sum();
-        let others: u64 = self.values(keys::accounts().all())?.iter().map(|it| it.units).sum();
-        Ok(all.saturating_sub(others))
-    }
-
-    /// How many of a tenant's allocation units are garbage, or are leased to writers and not yet
-    /// committed to.
-    pub fn unsettled_units_of(&self, tenant: TenantId) -> Result<u64, Error> {
-        let mut strips = Vec::new();
-        for (writer, _) in self.writers()? {
-            for id in self.values(keys::segments_held(writer).all())? {
-                let segment = self.require(&keys::segment(id))?;
-                let Ok(geometry) = segment.mirrored() else { continue };
-                for (number, column) in geometry.columns.iter().enumerate() {
-                    let kept = geometry.column_units(number, segment.committed_bytes);
-                    let rest = |it: &Strip| Strip { units: it.units - kept, ..*it };
-                    strips.extend(column.copies.iter().map(rest));
-                }
-            }
-        }
-        for space in self.values(keys::spaces().all())?.iter().filter(|it| it.garbage > 0) {
-            let garbage = self.values(keys::garbage_on(space.drive).all())?;
-            strips.extend(garbage.iter().map(|it| it.strip));
-        }
-        Ok(strips.iter().filter(|it: &&Strip| it.tenant() == tenant).map(|it| it.units).sum())
     }
 
     /// By how many files and bytes a tenant would exceed its quota, if it had this many more.

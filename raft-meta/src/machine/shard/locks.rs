@@ -1,6 +1,6 @@
 //! Cache clients, and their locks. A lock lives until it is given up, or its cache client ends.
 
-use flashweave_proto::limits::MAX_LOCKS;
+use flashweave_proto::limits::{MAX_LOCKS, PIN_LEVEL};
 use flashweave_proto::{
     CacheClient, CacheClientId, Code, Done, InodeId, Lock, LockMode, Locks, SessionId, SetLock,
 };
@@ -51,13 +51,14 @@ pub(super) fn check_cache_client(
     Ok(())
 }
 
-pub(super) fn set(change: &mut Change<'_>, SetLock { inode, lock }: SetLock) -> Result<(), Fault> {
+pub(super) fn set(change: &mut Change<'_>, set: SetLock) -> Result<(), Fault> {
+    let SetLock { inode, lock, .. } = set;
     check_cache_client(change, Some(lock.cache_client))?;
     if lock.start >= lock.end {
         return refuse(Code::Invalid, "a lock covers at least one byte");
     }
     let held = locks_on(change, inode)?;
-    if held.iter().any(|held| conflict(held, &lock)) {
+    if set.overtakes() && change.level >= PIN_LEVEL || held.iter().any(|it| it.excludes(&lock)) {
         return Err(Code::WouldBlock.into());
     }
     let (before, after) = (held.len(), with(held, lock));
@@ -73,7 +74,7 @@ fn with(held: Vec<Lock>, mut new: Lock) -> Vec<Lock> {
     let (start, end) = (new.start, new.end);
     let mut locks = Vec::with_capacity(held.len() + 2);
     for old in held {
-        if !same_owner(&old, &new) || old.end < start || end < old.start {
+        if !old.has_owner_of(&new) || old.end < start || end < old.start {
             locks.push(old);
         } else if old.mode == new.mode {
             (new.start, new.end) = (new.start.min(old.start), new.end.max(old.end));
@@ -84,20 +85,6 @@ fn with(held: Vec<Lock>, mut new: Lock) -> Vec<Lock> {
     }
     locks.extend(Some(new).filter(|new| new.mode() != LockMode::Unlocked));
     locks
-}
-
-fn same_owner(a: &Lock, b: &Lock) -> bool {
-    (a.cache_client, a.owner, a.flock) == (b.cache_client, b.owner, b.flock)
-}
-
-fn conflict(held: &Lock, wanted: &Lock) -> bool {
-    let excludes = match wanted.mode() {
-        LockMode::Unlocked => false,
-        LockMode::Shared => held.mode() == LockMode::Sole,
-        LockMode::Sole => true,
-    };
-    let overlaps = held.start < wanted.end && wanted.start < held.end;
-    excludes && overlaps && held.flock == wanted.flock && !same_owner(held, wanted)
 }
 
 fn locks_on(records: &impl Records, inode: InodeId) -> Result<Vec<Lock>, Error> {
@@ -124,6 +111,11 @@ impl View {
             .collect()
     }
 
+    /// The cache clients that began after this one, and have not ended.
+    pub fn cache_clients_after(&self, after: CacheClientId) -> Result<Vec<CacheClientId>, Error> {
+        self.numbers_after(keys::cache_clients(), after.value)
+    }
+
     /// The files that have locks.
     pub fn locked_files(&self) -> Result<impl Iterator<Item = Result<InodeId, Error>>, Error> {
         Ok(self.iter(keys::locks().all())?.map(|record| Ok(record?.key.number(0).into())))
@@ -134,10 +126,9 @@ impl View {
         self.get(&keys::cache_client(id))
     }
 
-    /// The first lock that stands in the way of this one.
-    pub fn conflicting_lock(&self, inode: InodeId, wanted: &Lock) -> Result<Option<Lock>, Error> {
-        let conflicts = locks_on(self, inode)?.into_iter().filter(|held| conflict(held, wanted));
-        Ok(conflicts.min_by_key(|held| held.start))
+    /// The locks on a file.
+    pub fn locks_on(&self, inode: InodeId) -> Result<Vec<Lock>, Error> {
+        locks_on(self, inode)
     }
 }
 

@@ -3,8 +3,7 @@
 //! Each module uses only those after it: `steps`, `junctions`, `transfer`, `filesets`, `snapshots`,
 //! `losses`, `moving`, `repair`, `rounds`, `ranges`, `batch`, `commit`, `locks`, `attributes`, `tree`,
 //! `writers`, `inodes`, `torn`, `path`, `extents`, `segments`, `space`, `accounts`, `delegation`,
-//! `reserves`,
-//! `past`, `presence`.
+//! `reserves`, `past`, `presence`, `totals`.
 
 mod accounts;
 mod attributes;
@@ -32,6 +31,7 @@ mod snapshots;
 mod space;
 mod steps;
 mod torn;
+mod totals;
 mod transfer;
 mod tree;
 mod writers;
@@ -42,6 +42,7 @@ pub(super) use self::accounts::book_records;
 pub(super) use self::inodes::discard_unnamed_files;
 pub use self::moving::Window;
 pub use self::space::OpenSpace;
+pub(super) use self::totals::start as start_totals;
 pub use self::writers::AllowList;
 use super::{done, wrong_group};
 use crate::store::{Change, Records, keys};

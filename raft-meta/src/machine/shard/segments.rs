@@ -6,7 +6,7 @@ use flashweave_proto::{
     Blob, BlobId, BlobPlace, Code, DriveId, Seal, Segment, SegmentId, Strip, WriterId,
 };
 
-use super::{accounts, presence, space};
+use super::{accounts, presence, space, totals};
 use crate::error::refuse;
 use crate::machine::next;
 use crate::store::keys::{self, Sequence};
@@ -70,7 +70,9 @@ pub(super) fn occupy(change: &mut Change<'_>, id: BlobId, blob: Blob) -> Result<
     }
     change.put(&keys::blob(id), &blob)?;
     change.put(&keys::blob_in(segment.id, place.offset), &id)?;
+    let unused = totals::unused_units(&segment);
     segment.committed_bytes = segment.committed_bytes.max(place.end());
+    totals::settle(change, &segment, unused - totals::unused_units(&segment))?;
     segment.live_blobs += 1;
     segment.live_bytes += place.footprint();
     Ok(change.put(&keys::segment(segment.id), &segment)?)
@@ -126,6 +128,7 @@ pub(super) fn give_back(change: &mut Change<'_>, request: &Seal) -> Result<(), F
 
 /// Ends the lease, and frees all beyond the committed length.
 pub(super) fn seal(change: &mut Change<'_>, mut segment: Segment, sent: Sent) -> Result<(), Error> {
+    totals::settle(change, &segment, totals::unused_units(&segment))?;
     let Some(writer) = segment.writer.take() else { return Ok(()) };
     change.delete(&keys::segment_held(writer, segment.id))?;
     segment.epoch += 1;

@@ -5,10 +5,11 @@
 //! all grants, and only `fsd`'s own workers reach into it.
 
 use flashweave_proto::{
-    Allowance, Code, DriveId, DriveSpace, Garbage, Share, Shares, Strip, TargetId, WriterId,
+    Allowance, Code, DriveId, DriveSpace, Garbage, Share, Shares, Strip, TargetId, TenantId,
+    WriterId,
 };
 
-use super::accounts;
+use super::{accounts, totals};
 use crate::error::refuse;
 use crate::store::{Change, Records, keys};
 use crate::{Error, Fault, View};
@@ -100,7 +101,7 @@ pub(super) fn allocate(
         Strip { first_unit: run.first_unit + units, units: run.units - units, ..run },
     )?;
     change.put(&keys::space(drive), &DriveSpace { used: space.used + units, ..space })?;
-    accounts::book_units(change, tenant, units as i64)?;
+    book_units(change, tenant, units as i64)?;
     Ok((Strip { units, tenant, ..run }, space.target))
 }
 
@@ -126,7 +127,7 @@ pub(super) fn transfer(
     (space.adopted, space.serial, space.asking) =
         (Some(space.adopted() + more), space.serial + 1, true);
     change.put(&key, &space)?;
-    accounts::book_units(change, strip.tenant, more)
+    book_units(change, strip.tenant, more)
 }
 
 /// Makes a strip garbage, which still counts as used.
@@ -139,6 +140,7 @@ pub(super) fn discard(
         return Ok(());
     }
     change.put(&keys::garbage(strip.drive, strip.first_unit), &Garbage { strip, after })?;
+    totals::book_unsettled(change, strip.tenant, strip.units as i64)?;
     account(change, strip.drive, |space| space.garbage += strip.units)
 }
 
@@ -149,6 +151,7 @@ pub(super) fn redeem(change: &mut Change<'_>, strip: Strip, writer: WriterId) ->
         return Err(Code::LeaseLost.into());
     }
     change.delete(&key)?;
+    totals::book_unsettled(change, strip.tenant, -(strip.units as i64))?;
     Ok(account(change, strip.drive, |space| space.garbage -= strip.units)?)
 }
 
@@ -156,7 +159,8 @@ pub(super) fn redeem(change: &mut Change<'_>, strip: Strip, writer: WriterId) ->
 pub(super) fn forget(change: &mut Change<'_>, drive: DriveId) -> Result<(), Error> {
     for garbage in change.scan(keys::garbage_on(drive).all(), usize::MAX)? {
         let strip = garbage.value.strip;
-        accounts::book_units(change, strip.tenant, -(strip.units as i64))?;
+        book_units(change, strip.tenant, -(strip.units as i64))?;
+        totals::book_unsettled(change, strip.tenant, -(strip.units as i64))?;
         change.delete(&garbage.key)?;
     }
     for run in change.values(keys::free_runs(drive).all())? {
@@ -172,8 +176,15 @@ pub(super) fn free(change: &mut Change<'_>, strip: Strip) -> Result<(), Error> {
         return Ok(());
     }
     account(change, strip.drive, |space| space.used -= strip.units)?;
-    accounts::book_units(change, strip.tenant, -(strip.units as i64))?;
+    book_units(change, strip.tenant, -(strip.units as i64))?;
     add_free_run(change, Strip { tenant: None, ..strip })
+}
+
+fn book_units(change: &mut Change<'_>, tenant: Option<TenantId>, more: i64) -> Result<(), Error> {
+    match tenant {
+        None => totals::book_default(change, more),
+        tenant => accounts::book_units(change, tenant, more),
+    }
 }
 
 fn account(

@@ -8,11 +8,12 @@ use flashweave_proto::limits::{ALLOCATION_UNIT_BYTES, MAX_STRIP_UNITS};
 use flashweave_proto::segment::Geometry;
 use flashweave_proto::{
     Admission, AdmittedWriter, Claim, ClaimGarbage, Code, Column, Counter, DriveId, Fenced,
-    Garbage, Mirrored, Owner, PlaceSegment, Segment, SessionId, Strip, TargetId, Writer, WriterId,
+    Garbage, Mirrored, Owner, PlaceSegment, Segment, SegmentId, SessionId, Strip, TargetId, Writer,
+    WriterId,
 };
 
 use super::segments::{self, Sent};
-use super::{inodes, space};
+use super::{inodes, space, totals};
 use crate::error::refuse;
 use crate::machine::{may_use, next};
 use crate::store::keys::{self, Sequence};
@@ -31,6 +32,15 @@ pub struct AllowList {
     pub writers: Vec<AdmittedWriter>,
     /// The writers that are no longer admitted, and whose fence the target has yet to confirm.
     pub revoked: Vec<WriterId>,
+}
+
+impl AllowList {
+    fn add(&mut self, writer: WriterId, admission: Admission) {
+        match admission {
+            Admission { revoked: true, .. } => self.revoked.push(writer),
+            Admission { owner, .. } => self.writers.push(AdmittedWriter { writer, owner }),
+        }
+    }
 }
 
 pub(super) fn open(change: &mut Change<'_>, session: Option<SessionId>) -> Result<WriterId, Error> {
@@ -59,7 +69,7 @@ pub(super) fn end(change: &mut Change<'_>, id: WriterId, confirmed: bool) -> Res
 /// Ends the writers that hold a segment on a lost drive. Sealing those segments alone would leave
 /// their tails on the other drives waiting for as long as the writers live.
 pub(super) fn end_on_drive(change: &mut Change<'_>, drive: DriveId) -> Result<(), Error> {
-    end_holding(change, |segment| lies_on(segment, drive))
+    writers_on(change, drive)?.into_iter().try_for_each(|writer| end(change, writer, false))
 }
 
 /// Ends the writers that hold a segment that `is_meant` selects, and has them fenced.
@@ -67,22 +77,29 @@ pub(super) fn end_holding(
     change: &mut Change<'_>,
     is_meant: impl Fn(&Segment) -> bool,
 ) -> Result<(), Error> {
-    writers_of(change, is_meant)?.into_iter().try_for_each(|writer| end(change, writer, false))
+    let all = change.keys(keys::writers().all())?.into_iter().map(|key| key.number(0).into());
+    holders(change, all, is_meant)?.into_iter().try_for_each(|writer| end(change, writer, false))
 }
 
-fn lies_on(segment: &Segment, drive: DriveId) -> bool {
-    segment.strips().any(|strip| strip.drive == drive)
+/// The writers that hold a segment on a drive. The search goes through those that are admitted on
+/// its target, since they are far fewer than its segments.
+fn writers_on(records: &impl Records, drive: DriveId) -> Result<Vec<WriterId>, Error> {
+    let Some(space) = records.get(&keys::space(drive))? else { return Ok(Vec::new()) };
+    let admitted = records.keys(keys::admissions(space.target).all())?;
+    holders(records, admitted.iter().map(|key| key.number(1).into()), |segment| {
+        segment.strips().any(|strip| strip.drive == drive)
+    })
 }
 
-/// The writers that hold a segment that `is_meant` selects. The search goes through the writers,
-/// since they are far fewer than a drive's segments.
-fn writers_of(
+/// Those of some writers that hold a segment that `is_meant` selects.
+fn holders(
     records: &impl Records,
+    among: impl Iterator<Item = WriterId>,
     is_meant: impl Fn(&Segment) -> bool,
 ) -> Result<Vec<WriterId>, Error> {
     let mut writers = Vec::new();
-    for writer in records.scan(keys::writers().all(), usize::MAX)? {
-        for id in records.values(keys::segments_held(writer.key.number(0).into()).all())? {
+    for writer in among {
+        for id in records.values(keys::segments_held(writer).all())? {
             let segment = records.require(&keys::segment(id))?;
             writers.extend(segment.writer.filter(|_| is_meant(&segment)));
         }
@@ -140,6 +157,7 @@ pub(super) fn lease(change: &mut Change<'_>, place: &PlaceSegment) -> Result<Seg
         ..Segment::default()
     };
     change.put(&keys::segment_held(place.writer, segment.id), &segment.id)?;
+    totals::book_unsettled(change, place.tenant, totals::unused_units(&segment) as i64)?;
     segments::store(change, &segment)?;
     Ok(segment)
 }
@@ -227,11 +245,22 @@ impl View {
         let mut list =
             AllowList { version: self.allow_list_version(target)?, ..AllowList::default() };
         for record in self.scan(keys::admissions(target).all(), usize::MAX)? {
-            match (record.key.number(1).into(), record.value) {
-                (writer, Admission { revoked: true, .. }) => list.revoked.push(writer),
-                (writer, Admission { owner, .. }) => {
-                    list.writers.push(AdmittedWriter { writer, owner })
-                }
+            list.add(record.key.number(1).into(), record.value);
+        }
+        Ok(list)
+    }
+
+    /// The part of a target's allow-list that is about these writers.
+    pub fn allow_list_among(
+        &self,
+        target: TargetId,
+        writers: impl IntoIterator<Item = WriterId>,
+    ) -> Result<AllowList, Error> {
+        let mut list =
+            AllowList { version: self.allow_list_version(target)?, ..AllowList::default() };
+        for writer in writers {
+            if let Some(admission) = self.get(&keys::admission(target, writer))? {
+                list.add(writer, admission);
             }
         }
         Ok(list)
@@ -243,14 +272,46 @@ impl View {
         held.into_iter().map(|id| self.require(&keys::segment(id))).collect()
     }
 
-    /// Whether a writer holds a segment that lies on this drive.
-    pub fn has_open_segments(&self, drive: DriveId) -> Result<bool, Error> {
-        Ok(!writers_of(self, |segment| lies_on(segment, drive))?.is_empty())
+    /// The last segment that this shard has made.
+    pub fn last_segment(&self) -> Result<SegmentId, Error> {
+        Ok(self.get(&keys::counter(Sequence::Segment))?.unwrap_or_default().value.into())
+    }
+
+    /// Whether a writer holds a segment that lies on this drive. `sealed_through` is what
+    /// [`View::last_segment`] was when none did, if that is known. Only later ones are then read.
+    pub fn has_open_segments(
+        &self,
+        drive: DriveId,
+        sealed_through: Option<SegmentId>,
+    ) -> Result<bool, Error> {
+        let Some(sealed) = sealed_through else { return Ok(!writers_on(self, drive)?.is_empty()) };
+        let later = sealed.value + 1..self.last_segment()?.value + 1;
+        for record in self.iter(keys::segments_on(drive).within(later))? {
+            if self.require(&keys::segment(record?.value))?.writer.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether a writer has not ended, and this caller may use it.
     pub fn has_writer(&self, id: WriterId, caller: Option<Owner>) -> Result<bool, Error> {
         Ok(self.get(&keys::writer(id))?.is_some_and(|writer| may_use(caller, writer.owner)))
+    }
+
+    /// A writer, unless it has ended.
+    pub fn writer(&self, id: WriterId) -> Result<Option<Writer>, Error> {
+        self.get(&keys::writer(id))
+    }
+
+    /// Whether any writer has not ended.
+    pub fn has_writers(&self) -> Result<bool, Error> {
+        Ok(self.first(keys::writers().all())?.is_some())
+    }
+
+    /// The writers that were opened after this one, and have not ended.
+    pub fn writers_after(&self, after: WriterId) -> Result<Vec<WriterId>, Error> {
+        self.numbers_after(keys::writers(), after.value)
     }
 
     /// The writers that have not ended.

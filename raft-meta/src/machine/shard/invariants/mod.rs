@@ -34,7 +34,8 @@ impl View {
             self.check_blobs(self.count_references()?)?;
         }
         self.check_accounts()?;
-        self.check_space()
+        self.check_space()?;
+        self.check_totals()
     }
 
     /// Checks that a shard has just the filesets that the shard map gives it, but for one that is changing.
