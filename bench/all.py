@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs the comparisons with peers and the tests of scale, and charts their ratios.
 
-    cargo build --release --bins --example idle --example tree
+    cargo build --release --bins --examples
     bench/all.py
 
 Into --out go results.json, results.md and ratios.svg. A run replaces only its own results there, so
@@ -160,7 +160,7 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.only and os.geteuid():
         parser.error("the benchmarks need root")
     if arguments.only and not FLASHWEAVE.exists():
-        parser.error("build first: cargo build --release --bins --example idle --example tree")
+        parser.error("build first: cargo build --release --bins --examples")
     if not shutil.which(arguments.python):
         parser.error(f"{arguments.python} is not a program")
     return arguments

@@ -5,10 +5,12 @@ raw          the library's striped files, beside plain NVMe on the same targets
 creates      batched, durable creates, with three metadata nodes
 files        ten million files beside one million: times, memory, restarts and a new replica
 connections  a target's memory for 10,000 idle connections
-clients      1,000 processes open one data set at once, and 256 write one checkpoint
+clients      2,000 processes open one data set at once, and 256 write one checkpoint
+growth       a lease and a writer's admission, with 500 drives and 10,000 writers and with 4 and 10
+locks        handing a lock on, with 2 waiters and with 1,000
 links        bandwidth with 1, 2, 4 and 8 targets, each held to 50 MB/s in either direction
 
-It needs root, tc, and `cargo build --release --bins --example idle --example tree`.
+It needs root, tc, and `cargo build --release --bins --examples`.
 docs/reference/performance.md has the method and the results.
 """
 
@@ -32,7 +34,7 @@ from typing import Any
 from clusters import allow_all_descriptors, ask, bench, flashweave, settle, wait_until
 from pairs import FLASHWEAVE, Pairs, enter_private_network, in_turn, positive, print_table, run
 
-IDLE, TREE = (FLASHWEAVE.parent / "examples" / name for name in ("idle", "tree"))
+CROWD, IDLE, TREE = (FLASHWEAVE.parent / "examples" / name for name in ("crowd", "idle", "tree"))
 MIB = 1 << 20
 LINK_BYTES_PER_SECOND = 50_000_000
 CHECKPOINT_BYTES = {"8b": 105e9, "405b": 5.29e12}
@@ -40,6 +42,8 @@ CHECKPOINT_BYTES = {"8b": 105e9, "405b": 5.29e12}
 TINY_BYTES = 16
 DATA_SET_FILES, SAMPLE_BYTES, SAMPLES_EACH = 2000, 110 << 10, 64
 CATCH_UP_SECONDS = 1800
+DRIVES_TO_A_TARGET = 10
+IDLE_SECONDS = 4
 Options = argparse.Namespace
 
 
@@ -56,6 +60,16 @@ def nodes(lab: Path, role: str) -> list[Any]:
 def memory_bytes(pid: int, field: str) -> int:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:"))
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """What these processes have used so far, in all their threads."""
+    # This is the number that clock_getcpuclockid gives on Linux.
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def pids_of(lab: Path, role: str) -> list[int]:
+    return [node["pid"] for node in nodes(lab, role)]
 
 
 def tree_command(lab: Path, *arguments: object) -> list[str]:
@@ -130,8 +144,7 @@ class Forest:
     def crash(self) -> float:
         """Kills all three fsd, and tells how long it is until all serve, and files are read."""
         self.note_memory()
-        pids = [node["pid"] for node in nodes(self.lab, "fsd")]
-        for pid in pids:
+        for pid in pids_of(self.lab, "fsd"):
             os.kill(pid, signal.SIGKILL)
         started = time.monotonic()
         run(FLASHWEAVE, "up", "--dir", self.lab)
@@ -206,10 +219,13 @@ def connections(folder: Path, options: Options) -> None:
     table(titles, [[*row, f"{max(seen['reactors_busy']):.1%}"]])
 
 
-def together(command: Sequence[str], count: int, output: Path) -> tuple[list[float], int]:
+def together(
+    command: Sequence[str], count: int, output: Path, daemons: Sequence[int]
+) -> tuple[list[float], int, float]:
     """Starts so many processes, and ends the input of all at once.
 
-    It returns how long each that succeeded took from then, and how many failed.
+    It returns how long each that succeeded took from then, how many failed, and the seconds of
+    CPU that the daemons have used meanwhile.
     """
     gate, opener = os.pipe()
     with output.open("a") as out:
@@ -218,7 +234,7 @@ def together(command: Sequence[str], count: int, output: Path) -> tuple[list[flo
             running = {child.pid: child for child in (start() for _ in range(count))}
             settle()
         finally:
-            started = time.monotonic()
+            started, cpu = time.monotonic(), cpu_seconds(daemons)
             os.close(opener)
             os.close(gate)
     ends = []
@@ -227,7 +243,7 @@ def together(command: Sequence[str], count: int, output: Path) -> tuple[list[flo
         assert ended
         if running.pop(ended.si_pid).wait() == 0:
             ends.append(time.monotonic() - started)
-    return ends, count - len(ends)
+    return ends, count - len(ends), cpu_seconds(daemons) - cpu
 
 
 def spread(seconds: Sequence[float]) -> list[str]:
@@ -240,47 +256,142 @@ def spread(seconds: Sequence[float]) -> list[str]:
     return [*(f"{it:.1f} s" for it in ends), f"{fairness:.2f}"]
 
 
-@contextmanager
-def cluster_apart(folder: Path, targets: int) -> Iterator[Path]:
-    """A cluster on half of the cores. What is started within the block gets the other half.
-
-    Clients on other hosts cannot take a daemon's CPU; here a thousand would leave it a thousandth.
-    """
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        sys.exit("skipped: the clients need a core of their own")
-    with ExitStack() as stack:
-        stack.callback(os.sched_setaffinity, 0, cores)
-        os.sched_setaffinity(0, cores[: len(cores) // 2])
-        lab = stack.enter_context(flashweave(folder, targets))
-        os.sched_setaffinity(0, cores[len(cores) // 2 :])
-        yield lab
-
-
 def clients(folder: Path, options: Options) -> None:
-    with cluster_apart(folder, 4) as lab:
+    with flashweave(folder, 4) as lab:
         tree(lab, "fill", 0, DATA_SET_FILES, SAMPLE_BYTES)
-        read = tree_command(lab, "read", DATA_SET_FILES, SAMPLES_EACH)
-        ends, failed = together(read, options.readers, folder / "read")
-        what = f"connect, list, and read {SAMPLES_EACH} files of 110 KiB"
-        rows = [[f"{options.readers:,}", what, failed, *spread(ends)]]
+        fsds, rows = pids_of(lab, "fsd"), []
+        for samples in (1, SAMPLES_EACH):
+            read = tree_command(lab, "read", DATA_SET_FILES, samples)
+            ends, failed, cpu = together(read, options.readers, folder / "read", fsds)
+            what = f"connect, list, and read {samples} of the files of 110 KiB"
+            each = f"{cpu / options.readers * 1e3:.2f} ms"
+            rows.append([f"{options.readers:,}", what, failed, *spread(ends), each])
 
         save = [str(FLASHWEAVE), f"--cluster={lab}", "bench", "--work=checkpoint", "--json"]
         # 512 ranks, which a power of two of writers shares evenly.
         save += checkpoint("405b", options.writers * options.writer_mib)
         save += [f"--hosts={options.writers}", "--run=scale", "--threads=1"]
-        _, failed = together(save, options.writers, folder / "report")
+        _, failed, _ = together(save, options.writers, folder / "report", fsds)
         hosts = [] if failed else json.loads((folder / "report").read_text())["hosts"]
         for phase, verb in enumerate(("save", "load")):
             seconds = [host["results"][phase]["seconds"] for host in hosts]
             what = f"{verb} {options.writer_mib} MiB of one checkpoint"
-            rows.append([options.writers, what, failed, *spread(seconds)])
-    table(
-        ["Processes", "Each does", "Failed", "The first ends", "Half have", "The last", "Fairness"],
-        rows,
-    )
+            rows.append([options.writers, what, failed, *spread(seconds), ""])
+    titles = ["Processes", "Each does", "Failed", "The first ends", "Half have", "The last"]
+    table([*titles, "Fairness", "CPU of all fsd, for each"], rows)
     if any(row[2] for row in rows):
         sys.exit("some clients failed")
+
+
+@dataclass
+class Crowd:
+    """The example of that name, and the daemons whose CPU its orders cost."""
+
+    process: subprocess.Popen[str]
+    # Those of fsd, and those of the targets.
+    pids: tuple[list[int], list[int]]
+
+    def order(self, words: str) -> int:
+        assert self.process.stdin
+        assert self.process.stdout
+        print(words, file=self.process.stdin, flush=True)
+        return int(self.process.stdout.readline() or sys.exit(f"the order {words!r} failed"))
+
+    def spend(self, work: Callable[[], object]) -> tuple[float, list[float]]:
+        """How long some work takes, and the seconds of CPU that each kind of daemon uses."""
+        started, before = time.monotonic(), [cpu_seconds(it) for it in self.pids]
+        work()
+        used = [cpu_seconds(it) - first for it, first in zip(self.pids, before, strict=True)]
+        return time.monotonic() - started, used
+
+    def idle_cores(self) -> list[float]:
+        seconds, used = self.spend(partial(time.sleep, IDLE_SECONDS))
+        return [it / seconds for it in used]
+
+    def cost(self, words: str, idle_cores: Sequence[float]) -> list[float]:
+        """Microseconds for each time: until it is done, of fsd's CPU, and of the targets'.
+
+        What the daemons would have used anyway is taken off.
+        """
+        done: list[int] = []
+        seconds, used = self.spend(lambda: done.append(self.order(words)))
+        extra = (it - idle * seconds for it, idle in zip(used, idle_cores, strict=True))
+        return [it / done[0] * 1e6 for it in (seconds, *extra)]
+
+
+@contextmanager
+def crowd(lab: Path) -> Iterator[Crowd]:
+    command = ["env", f"FLASHWEAVE_CLUSTER={lab}/cluster.toml", str(CROWD)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as it:
+        yield Crowd(it, (pids_of(lab, "fsd"), pids_of(lab, "target")))
+
+
+def add_drives(lab: Path, each: int) -> None:
+    """Restarts a lab with so many drives in each target. The new ones are memory."""
+    run(FLASHWEAVE, "down", "--dir", lab)
+    for config in lab.glob("*/targetd.toml"):
+        more = (f'[[drive]]\nname = "d{n}"\nkind = "memory"\nsize = "8GiB"' for n in range(1, each))
+        config.write_text("\n".join([config.read_text(), *more]))
+    run(FLASHWEAVE, "up", "--dir", lab)
+
+
+def compare(titles: Sequence[str], costs: dict[str, Sequence[list[list[float]]]]) -> None:
+    """Prints the medians of each work's costs at the small and the large size, and their ratio."""
+    rows = []
+    for work, sizes in costs.items():
+        for at, kind in enumerate(("time", "CPU of all fsd", "CPU of all targets")):
+            small, large = (statistics.median(it[at] for it in runs) for runs in sizes)
+            # Work that does not involve the targets leaves only noise there.
+            if small > 5:
+                rows.append(
+                    [work, kind, f"{small:,.0f} µs", f"{large:,.0f} µs", f"{large / small:.2f}"]
+                )
+    table(["Work", "Cost", *titles, "Ratio"], rows)
+
+
+def growth(folder: Path, options: Options) -> None:
+    # Two columns lie on four drives at either size. Four lie on eight only in the large cluster.
+    works = {
+        f"{order} {options.repeats} {columns}": f"{what}, {columns} columns"
+        for columns in (2, 4)
+        for order, what in (("lease", "lease and seal"), ("admit", "a new writer's whole life"))
+    }
+    large = (-(-options.growth_drives // DRIVES_TO_A_TARGET), DRIVES_TO_A_TARGET)
+    sizes = [(4, 1, 10), (*large, options.growth_writers)]
+    costs: dict[str, Sequence[list[list[float]]]] = {it: ([], []) for it in works.values()}
+    with ExitStack() as stack:
+        crowds = []
+        for size, (targets, each, _) in enumerate(sizes):
+            lab = stack.enter_context(flashweave(folder / str(size), targets))
+            if each > 1:
+                add_drives(lab, each)
+            crowds.append(stack.enter_context(crowd(lab)))
+        settle()
+        # The large crowd goes first, since the small one's leases would run out meanwhile.
+        renewals = [partial(crowds[size].order, f"writers {sizes[size][2]}") for size in (1, 0)]
+        for renew in renewals:
+            renew()
+        cores = [many.idle_cores() for many in crowds]
+        for _ in range(options.pairs):
+            for order, work in works.items():
+                for size, many in enumerate(crowds):
+                    for renew in renewals:
+                        renew()
+                    costs[work][size].append(many.cost(order, cores[size]))
+    titles = [f"{targets * each:,} drives, {writers:,} writers" for targets, each, writers in sizes]
+    idle = ([name, *(f"{it:.1%}" for it in used)] for name, used in zip(titles, cores, strict=True))
+    compare(titles, costs)
+    table(["Idle, with", "Of a core, all fsd", "All targets"], idle)
+
+
+def locks(folder: Path, options: Options) -> None:
+    counts, runs = (2, options.waiters), defaultdict(list)
+    with flashweave(folder, 2) as lab, crowd(lab) as many:
+        cores = many.idle_cores()
+        for _ in range(options.pairs):
+            for waiters in counts:
+                runs[waiters].append(many.cost(f"lock {options.repeats} {waiters}", cores))
+    compare([f"{it:,} waiters" for it in counts], {"hand a lock on": [runs[it] for it in counts]})
 
 
 def limit_links(ports: Sequence[int]) -> None:
@@ -329,7 +440,8 @@ def links(folder: Path, options: Options) -> None:
 
 
 PARTS: dict[str, Callable[[Path, Options], None]] = {
-    part.__name__: part for part in (raw, creates, files, connections, clients, links)
+    part.__name__: part
+    for part in (raw, creates, files, connections, clients, growth, locks, links)
 }
 
 
@@ -340,14 +452,18 @@ def parse_arguments() -> Options:
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="for the drives")
     for name, default, meaning in [
         ("starts", 3, "raw, creates: fresh clusters"),
-        ("pairs", 3, "raw, files: pairs of runs, for each start"),
+        ("pairs", 3, "raw, files, growth, locks: pairs of runs, for each start"),
         ("mib", 1024, "raw: the size of a run"),
         ("creates", 1_000_000, "creates: how many"),
         ("files", 10_000_000, "files: the larger count; a tenth are in one directory"),
         ("connections", 10_000, "connections: how many"),
-        ("readers", 1000, "clients: those that open the data set"),
+        ("readers", 2000, "clients: those that open the data set"),
         ("writers", 256, "clients: those that write the checkpoint"),
         ("writer-mib", 16, "clients: what each of those writes"),
+        ("growth-drives", 500, "growth: the large cluster's, ten to a target"),
+        ("growth-writers", 10_000, "growth: the large cluster's"),
+        ("repeats", 1000, "growth, locks: how often a run does its work"),
+        ("waiters", 1000, "locks: the larger count"),
         ("link-mib", 256, "links: the size of the file, for each target"),
     ]:
         parser.add_argument(
@@ -365,8 +481,8 @@ def parse_arguments() -> Options:
         parser.error("--files must be at least 10")
     if 512 % options.writers:
         parser.error("--writers must be a power of two, up to 512")
-    if not (IDLE.exists() and TREE.exists()):
-        sys.exit("build first: cargo build --release --bins --example idle --example tree")
+    if not all(it.exists() for it in (CROWD, IDLE, TREE)):
+        sys.exit("build first: cargo build --release --bins --examples")
     return options
 
 
