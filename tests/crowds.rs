@@ -28,7 +28,7 @@ fn a_tenant_is_told_when_it_has_its_share_and_locks_nobody_out() {
             (flashweave_fabric::host::Host::new(&handle), lab.credentials(Some("a.toml")));
         let call = async || {
             let peer = Peer::new(&handle, address, &credentials);
-            peer.call(GroupId::REGISTRY, GetClusterMap {}, Duration::from_secs(60))
+            peer.call(GroupId::REGISTRY, GetClusterMap::default(), Duration::from_secs(60))
                 .await
                 .map(|_| peer)
         };

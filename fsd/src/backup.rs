@@ -12,7 +12,7 @@ use std::path::Path;
 
 use crc_fast::crc32_iscsi;
 use flashweave_proto::limits::{MAX_MESSAGE_BYTES, MAX_SHARDS};
-use flashweave_proto::{BackupPart, GroupId, Member};
+use flashweave_proto::{BackupPart, Cluster, GroupId, Member};
 use flashweave_raft_meta::{GroupFiles, Membership, Start, Stored, check_store_version};
 use prost::Message;
 
@@ -80,7 +80,7 @@ pub fn restore(config: &Config, backup: &Path, occasion: Occasion) -> Result<i64
         return Err(Error::Backup(format!("{folder} holds metadata; move it away first")));
     }
     restore_files(config, files.clone(), source, occasion).inspect_err(|_| {
-        files.groups().iter().for_each(|it| GroupFiles::remove(&config.data_dir, &it.name()));
+        files.groups().into_iter().for_each(|group| files.remove(group));
     })
 }
 
@@ -125,11 +125,15 @@ pub fn recover_files(
         }
         stored => Ok(stored),
     };
-    let mut groups =
-        Groups { registry: open(GroupId::REGISTRY)?, shards: vec![open(GroupId::ROOT_SHARD)?] };
+    let registry = open(GroupId::REGISTRY)?;
+    // A node that lacks shards is refused before anything is changed, so that it can still run.
+    check_has_shards(&registry.view()?.cluster()?, &files)?;
+    let mut groups = Groups { registry, shards: vec![open(GroupId::ROOT_SHARD)?] };
     groups.registry.begin_recovery()?;
     groups.registry.replay()?;
-    for further in groups.registry.view()?.cluster()?.shard_ids().skip(1) {
+    let cluster = groups.registry.view()?.cluster()?;
+    check_has_shards(&cluster, &files)?;
+    for further in cluster.shard_ids().skip(1) {
         groups.shards.push(open(further)?);
     }
     let mut time_ns = None;
@@ -138,6 +142,22 @@ pub fn recover_files(
         time_ns = time_ns.max(shard.replay()?);
     }
     groups.refound(occasion).map(|()| time_ns)
+}
+
+/// Refuses a node that was not given every shard, and says where the others are.
+fn check_has_shards(cluster: &Cluster, files: &Files) -> Result<(), Error> {
+    let Some(placement) = cluster.subsets() else { return Ok(()) };
+    let describe = |shard: GroupId| {
+        format!("{}.* from {}", shard.name(), placement.names_of(shard).join(" or "))
+    };
+    let missing = Vec::from_iter(cluster.shard_ids().filter(|it| !files.has(*it)).map(describe));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(Error::Backup(format!(
+        "this node lacks some shards. Stop the other nodes, and copy these files into its data folder: {}. If they are lost, use a backup",
+        missing.join("; ")
+    )))
 }
 
 /// Checks a backup's metadata against itself. It is unpacked into `scratch`, an empty folder.

@@ -4,7 +4,6 @@
 //! be let through unawares. Another tenant's inode is refused as if it did not exist.
 
 use std::net::IpAddr;
-use std::rc::Rc;
 
 use flashweave_keys::Role;
 use flashweave_proto::{
@@ -13,6 +12,7 @@ use flashweave_proto::{
 };
 
 use crate::failures::still_starting;
+use crate::process::registry_reader::RegistryReader;
 
 /// The owner of a key.
 #[derive(Clone, Copy, Debug)]
@@ -43,11 +43,7 @@ impl Caller {
     }
 
     /// Refuses a call that is not for this caller, and turns the root in it into the caller's own.
-    pub(crate) fn confine(
-        self,
-        call: &mut Call,
-        map: impl Fn() -> Result<Rc<ClusterMap>, Failure> + Copy,
-    ) -> Result<(), Failure> {
+    pub(crate) fn confine(self, call: &mut Call, registry: &RegistryReader) -> Result<(), Failure> {
         match (self.role, least_role(call)) {
             (role, needed) if role >= needed => {}
             (_, Role::ReadWrite) => return Err(Code::ReadOnly.into()),
@@ -58,17 +54,19 @@ impl Caller {
             Call::Held(held) => {
                 match held.request.as_mut().and_then(|request| request.call.as_mut()) {
                     Some(Call::Held(_)) | None => Err(Code::Invalid.into()),
-                    Some(inner) => self.confine(inner, map),
+                    Some(inner) => self.confine(inner, registry),
                 }
             }
-            Call::Listen(it) => self.own_open(it.open.iter_mut().chain(&mut it.lingering), map),
+            Call::Listen(it) => {
+                self.own_open(it.open.iter_mut().chain(&mut it.lingering), registry)
+            }
             Call::Renew(Renew { pins: Some(pins), .. }) => {
                 if !pins.written.is_empty() && self.role < Role::ReadWrite {
                     return Err(Code::ReadOnly.into());
                 }
-                self.own_open(pins.read.iter_mut().chain(&mut pins.written), map)
+                self.own_open(pins.read.iter_mut().chain(&mut pins.written), registry)
             }
-            call => call.places().iter_mut().try_for_each(|place| self.own(place.base(), map)),
+            call => call.places().iter_mut().try_for_each(|place| self.own(place.base(), registry)),
         }
     }
 
@@ -89,6 +87,7 @@ impl Caller {
         map.tenancy.restoration = None;
         map.tenants.retain(|tenant| self.sees(tenant.id));
         map.cluster.filesets.retain(|it| it.tenant.is_none_or(|tenant| self.sees(tenant)));
+        map.fileset_counts.retain(|it| self.sees(it.tenant));
         map.cluster.work.take_if(|it| !self.sees(it.fileset.tenant.unwrap_or_default()));
         map.namespaces.retain(|namespace| self.sees(namespace.access.tenant()));
         if self.role < Role::Administrator {
@@ -113,31 +112,27 @@ impl Caller {
     fn own_open<'a>(
         self,
         mut files: impl Iterator<Item = &'a mut InodeId>,
-        map: impl Fn() -> Result<Rc<ClusterMap>, Failure> + Copy,
+        registry: &RegistryReader,
     ) -> Result<(), Failure> {
         files.try_for_each(|id| {
-            self.own(id, map).or_else(|it| if it.code() == Code::Moved { Ok(()) } else { Err(it) })
+            self.own(id, registry)
+                .or_else(|it| if it.code() == Code::Moved { Ok(()) } else { Err(it) })
         })
     }
 
     /// Refuses an inode of another tenant, and turns the root into the root of the caller's tenant.
-    fn own(
-        self,
-        id: &mut InodeId,
-        map: impl Fn() -> Result<Rc<ClusterMap>, Failure>,
-    ) -> Result<(), Failure> {
+    fn own(self, id: &mut InodeId, registry: &RegistryReader) -> Result<(), Failure> {
         if *id == InodeId::ROOT {
             *id = InodeId::root_of(self.owner.tenant);
         }
         if id.fileset() == self.owner.tenant.into() {
             return Ok(());
         }
-        let map = map()?;
-        match map.cluster.fileset(id.fileset()) {
-            Some(fileset) if fileset.tenant == Some(self.owner.tenant) => Ok(()),
+        match registry.owner_of(id.fileset())? {
+            Some(tenant) if tenant == self.owner.tenant => Ok(()),
+            Some(_) => Err(Code::NotFound.into()),
             // This node's replica of the registry may lag.
-            None if map.tenant(id.fileset().as_tenant()).is_none() => Err(Code::Moved.into()),
-            _ => Err(Code::NotFound.into()),
+            None => Err(Code::Moved.into()),
         }
     }
 }
@@ -161,6 +156,9 @@ fn least_role(call: &Call) -> Role {
         CreateSnapshot(_) | DeleteSnapshot(_) | ScheduleSnapshots(_) => Role::ReadWrite,
         AddShard(_) | MoveFileset(_) | SetMaintenance(_) | GetExposure(_) => Role::Administrator,
         ShardFounded(_) | FilesetStep(_) => Role::Node,
+        FindFilesets(_) => Role::ReadOnly,
+        MoveReplica(_) | SetReplicas(_) => Role::Administrator,
+        GetSummary(_) | GetDeparture(_) | ReadFrozen(_) | CheckRoom(_) => Role::Node,
         OpenCacheClient(_) | EndCacheClient(_) | Listen(_) | Held(_) | SetLock(_) | TestLock(_) => {
             Role::ReadOnly
         }

@@ -9,7 +9,7 @@ use flashweave_config::{
 };
 use flashweave_keys::Key;
 use flashweave_metrics::TokenFile;
-use flashweave_proto::limits::MAX_MEMBERS;
+use flashweave_proto::limits::{MAX_MEMBERS, MAX_SHARDS};
 use flashweave_proto::{GetMembers, GroupId, Layout};
 use flashweave_raft_meta::Membership;
 use flashweave_reactor::{Reactor, Spin};
@@ -18,6 +18,7 @@ use futures_util::future::join_all;
 use serde::Deserialize;
 
 use crate::peers::Peers;
+use crate::sizing::{Host, MAX_THREADS};
 
 /// One metadata node.
 #[derive(Clone, Debug, Deserialize)]
@@ -44,6 +45,15 @@ pub struct Config {
     /// A Raft log is compacted when it has grown by this much.
     #[serde(default = "default_log_size")]
     pub log_size: Size,
+    /// The most threads that it serves on.
+    threads: Option<usize>,
+    /// The memory for the caches of all its shards' stores.
+    cache_size: Option<Size>,
+    /// How many shards the cluster gets when it is founded.
+    shards: Option<u32>,
+    /// What the three settings above go by where they are left out.
+    #[serde(skip)]
+    host: Host,
     /// Where Prometheus scrapes it.
     pub metrics: Option<ListenAddress>,
     metrics_token_file: Option<PathBuf>,
@@ -81,6 +91,11 @@ impl Config {
         let mut config: Self = flashweave_config::load(path)?;
         let checked = config.check().and_then(|()| config.settle_own_address());
         checked.map_err(|reason| Error::invalid(path, reason))?;
+        let machine = config.own_address().ip();
+        let is_here = |it: SocketAddr| it.ip() == machine || it.ip().is_loopback();
+        let others = config.nodes.iter().filter(|it| it.name != config.name);
+        config.host =
+            Host::measure(others.filter(|it| it.address.ip().is_some_and(is_here)).count());
         if config.metrics.is_some() {
             let named = config.metrics_token_file.as_ref().map(|it| relative_to(path, it));
             config.metrics_token = TokenFile::find(named, path)?;
@@ -111,6 +126,19 @@ impl Config {
     /// This node, in a configuration that has been checked.
     pub(crate) fn own(&self) -> &Member {
         self.nodes.iter().find(|node| node.name == self.name).expect("the node is in its own list")
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.threads.unwrap_or(self.host.threads()).min(MAX_THREADS)
+    }
+
+    pub(crate) fn cache_bytes(&self) -> u64 {
+        self.cache_size.map_or(self.host.cache_bytes(), |it| it.0)
+    }
+
+    /// The shards of a new cluster, if each is on so many of the listed nodes.
+    pub(crate) fn first_shards(&self, replicas: usize) -> u32 {
+        self.shards.unwrap_or(self.host.shards(self.nodes.len(), replicas))
     }
 
     /// Where it listens.
@@ -167,6 +195,10 @@ impl Config {
             format!("default_copies: {failure}")
         } else if !(Size(64 << 10)..=Size(1 << 30)).contains(&self.log_size) {
             "log_size must be from 64KiB to 1GiB".to_owned()
+        } else if self.threads == Some(0) {
+            "threads must be at least 1; leave it out to go by the host's cores".to_owned()
+        } else if self.shards.is_some_and(|it| !(1..=MAX_SHARDS).contains(&it)) {
+            format!("shards must be from 1 to {MAX_SHARDS}")
         } else {
             return Ok(());
         };

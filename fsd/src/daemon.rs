@@ -2,19 +2,24 @@
 
 use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use flashweave_daemon::Supervisor;
 use flashweave_keys::Key;
-use flashweave_reactor::{Handle, Listener, Reactor, Spin, outwait_predecessor};
-use flashweave_rpc::Credentials;
+use flashweave_reactor::{Handle, Listener, Mailbox, Reactor, Spin, outwait_predecessor};
+use flashweave_rpc::{Credentials, Server};
 use futures_lite::future;
 
 use crate::config::Config;
 use crate::error::Error;
 use crate::front::Front;
+use crate::front::connections::Connections;
 use crate::hosting::Hosting;
-use crate::process::{Process, keep_reserve};
+use crate::hosting::groups::Groups;
+use crate::hosting::threads::{Mailboxes, Threads};
+use crate::process::{Process, Shared};
+use crate::sizing::{MAIN_THREAD, ThreadRoles};
 use crate::storage::folder::{Files, open_folder};
 
 /// A replica that is damaged this often in one process has a fault that a fresh copy does not cure.
@@ -24,6 +29,8 @@ const HAND_OVER: Duration = Duration::from_secs(3);
 /// How long a stopping node stays, so that the callers who waited here hear who leads now.
 const FAREWELL: Duration = Duration::from_millis(50);
 const READY_POLL: Duration = Duration::from_millis(100);
+/// How every thread of a node waits for work.
+const SPIN: Spin = Spin::NEVER;
 
 /// Runs a node until it is asked to stop, or cannot go on. The process must then end. Killing it is
 /// always safe.
@@ -49,7 +56,7 @@ pub fn run(config: Config, key: &Key, supervisor: &Supervisor) -> Result<(), Err
 }
 
 fn run_once(config: Config, key: &Key, files: Files, supervisor: &Supervisor) -> Result<(), Error> {
-    let reactor = Reactor::new(Spin::NEVER).map_err(Error::Reactor)?;
+    let reactor = Reactor::new(SPIN).map_err(Error::Reactor)?;
     if let Some(reason) = reactor.fallback_reason() {
         tracing::warn!("io_uring is not available ({reason}): using epoll");
     }
@@ -91,27 +98,35 @@ pub async fn serve(
     ports: Ports,
     supervisor: Supervisor,
 ) -> Result<(), Error> {
-    let process = Process::new(&handle, config.clone(), &credentials, &files, &supervisor);
-    let hosting = Rc::new(Hosting::new(&process));
-    let front = Rc::new(Front::new(&process, &hosting));
-    let _disk = handle.spawn(keep_reserve(process, files.clone()));
-    let _server = handle.spawn(flashweave_rpc::serve(
-        handle.clone(),
-        ports.calls,
-        credentials,
-        front.clone(),
-    ));
+    let plan = ThreadPlan::new(&handle, &config, &files, &supervisor);
+    let (main, roles) =
+        (plan.build(&handle, &credentials, MAIN_THREAD), ThreadRoles::of(config.threads()));
+    let starter = {
+        let (handle, plan, credentials) = (handle.clone(), plan.clone(), credentials.for_threads());
+        move |thread, name: &str| {
+            let (plan, credentials) = (plan.clone(), credentials.clone());
+            Reactor::start_beside(&handle, name, SPIN, async move |handle| {
+                plan.work(&plan.build(&handle, &credentials(), thread), thread).await;
+            })
+        }
+    };
+    let threads = Threads::new(roles.clone(), plan.groups.clone(), Box::new(starter))?;
+    let hosting = Rc::new(Hosting::new(&main.process, files, &main.groups, threads));
+    let _server = handle.spawn(main.server.clone().accept(ports.calls, roles.front));
     let _metrics = ports.metrics.map(|listener| {
-        let (front, clock, version) = (front.clone(), handle.clone(), supervisor.version);
+        let (front, hosting, version) = (main.front.clone(), hosting.clone(), supervisor.version);
         let (cluster, name) = (config.cluster.clone(), config.name.clone());
         let read = async move || {
             let mut page = flashweave_metrics::Page::new(&cluster, &name, "fsd", version);
-            page.reactor("0", clock.busy_time().get());
-            front.add_metrics(&mut page).await;
-            page
+            front.add_metrics(&mut page);
+            hosting.add_metrics(page).await
         };
         let token = config.metrics_token.clone();
         handle.spawn(flashweave_metrics::serve(handle.clone(), listener, token, read))
+    });
+    let _jobs = handle.spawn({
+        let plan = plan.clone();
+        async move { plan.work(&main, MAIN_THREAD).await }
     });
 
     let readiness = async {
@@ -130,6 +145,62 @@ pub async fn serve(
         handle.sleep(FAREWELL).await;
         Ok(())
     };
-    let groups = async { hosting.run(&files).await.map(|never| match never {}) };
-    future::or(groups, stop).await
+    let groups = async { hosting.run().await.map(|never| match never {}) };
+    // After a stop, the other threads run until the process ends, as if it were killed. After a
+    // failure they must let go of the files, since the node may start again.
+    future::or(groups, stop).await.inspect_err(|_| plan.end_threads())
+}
+
+/// All that a thread of the node is built from.
+#[derive(Clone)]
+struct ThreadPlan {
+    shared: Shared,
+    connections: Arc<Connections>,
+    groups: Mailboxes,
+    servers: Arc<[Mailbox<Server<Front>>]>,
+}
+
+/// The parts that every thread has.
+struct ThreadParts {
+    process: Process,
+    groups: Rc<Groups>,
+    front: Rc<Front>,
+    server: Rc<Server<Front>>,
+}
+
+impl ThreadPlan {
+    fn new(handle: &Handle, config: &Config, files: &Files, supervisor: &Supervisor) -> Self {
+        Self {
+            shared: Shared::new(handle, config.clone(), files, supervisor),
+            connections: Arc::new(Connections::new(
+                config.name.to_string(),
+                supervisor.descriptors,
+            )),
+            groups: (0..config.threads()).map(|_| Mailbox::default()).collect(),
+            servers: (0..config.threads()).map(|_| Mailbox::default()).collect(),
+        }
+    }
+
+    fn build(&self, handle: &Handle, credentials: &Rc<Credentials>, thread: usize) -> ThreadParts {
+        let Self { shared, connections, groups: mailboxes, servers } = self.clone();
+        let process = Process::new(handle, shared, credentials);
+        let groups = Rc::new(Groups::new(&process));
+        let front = Rc::new(Front::new(&process, &groups, mailboxes, connections));
+        let server =
+            Server::new(handle.clone(), credentials.clone(), front.clone(), servers, thread);
+        ThreadParts { process, groups, front, server }
+    }
+
+    /// Starts the jobs that other threads have for this one, until the threads are ended.
+    async fn work(&self, parts: &ThreadParts, thread: usize) {
+        let Process { handle, registry, .. } = &parts.process;
+        let calls = self.servers[thread].serve(handle, &parts.server);
+        let jobs = self.groups[thread].serve(handle, &parts.groups);
+        future::or(future::or(calls, jobs), registry.keep_current()).await;
+    }
+
+    fn end_threads(&self) {
+        self.groups.iter().for_each(Mailbox::close);
+        self.servers.iter().for_each(Mailbox::close);
+    }
 }

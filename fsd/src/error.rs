@@ -21,6 +21,9 @@ pub enum Error {
     /// The node's event loop cannot be started.
     #[error("cannot start a reactor: {0}")]
     Reactor(io::Error),
+    /// One of the node's threads has met a bug.
+    #[error("a thread has stopped; the log says why")]
+    Thread,
     /// One of the node's replicas cannot go on.
     #[error("{0}{advice}", advice = if .0.is_damage() { ". See `flashweave meta restore --help`" } else { "" })]
     Replica(flashweave_raft_meta::Error),

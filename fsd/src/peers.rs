@@ -23,7 +23,7 @@ pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// megabytes.
 const CHECK_EVERY: Duration = Duration::from_secs(3);
 
-/// The connections to the other nodes.
+/// One thread's connections to the other nodes.
 pub(crate) struct Peers {
     handle: Handle,
     credentials: Rc<Credentials>,
@@ -43,7 +43,18 @@ impl Peers {
         group: GroupId,
         call: R,
     ) -> Result<R::Reply, Failure> {
-        self.at(address)?.call(group, call, ANSWER_TIMEOUT).await
+        self.ask_within(address, group, call, ANSWER_TIMEOUT).await
+    }
+
+    /// Makes one attempt at a call that may take a while.
+    pub(crate) async fn ask_within<R: Rpc>(
+        &self,
+        address: &str,
+        group: GroupId,
+        call: R,
+        timeout: Duration,
+    ) -> Result<R::Reply, Failure> {
+        self.at(address)?.call(group, call, timeout).await
     }
 
     /// The highest feature level that a member of a group supports, if it runs.

@@ -7,6 +7,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+const SUFFIXES: [&str; 4] = ["log0", "log1", "store", "sums"];
+
 /// A file, whose calls block. What is written may be lost, in any order, until it is synced.
 pub trait DurableFile: Debug + Send + Sync {
     /// Its length.
@@ -71,9 +73,14 @@ impl GroupFiles {
         ["log0", "log1"].into_iter().any(is_filled)
     }
 
+    /// Whether a folder has any of a replica's files, even an empty one.
+    pub fn are_left(folder: &Path, name: &str) -> bool {
+        SUFFIXES.iter().any(|suffix| folder.join(format!("{name}.{suffix}")).exists())
+    }
+
     /// Deletes a replica's files, as far as it can.
     pub fn remove(folder: &Path, name: &str) {
-        for suffix in ["log0", "log1", "store", "sums"] {
+        for suffix in SUFFIXES {
             drop(std::fs::remove_file(folder.join(format!("{name}.{suffix}"))));
         }
     }

@@ -21,5 +21,5 @@ pub use file::{DurableFile, GroupFiles};
 pub use group::{Applied, Effects, Group, Standing, Transport};
 pub use machine::{AllowList, OpenSpace, Window};
 pub use store::keys::Touched;
-pub use store::{View, check_store_version};
+pub use store::{CACHE_BYTES, View, check_store_version};
 pub use stored::{Membership, Start, Stored};

@@ -78,6 +78,7 @@ impl Stored {
         })?;
         // The log follows the store when it is next opened, as after a snapshot.
         self.store.claim(&StoreIdentity {
+            node: self.membership.own.node,
             raft_id: Some(raft_id),
             condemned: None,
             ..self.identity

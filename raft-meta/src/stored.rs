@@ -53,16 +53,32 @@ impl Stored {
         start: Start,
         salt: u64,
     ) -> Result<Self, Error> {
+        Self::open_with_cache(membership, files, start, salt, crate::CACHE_BYTES)
+    }
+
+    /// Opens it as [`Stored::open`] does, with a cache of this size for its store.
+    pub fn open_with_cache(
+        membership: Membership,
+        files: GroupFiles,
+        start: Start,
+        salt: u64,
+        cache_bytes: usize,
+    ) -> Result<Self, Error> {
         if matches!(start, Start::Found | Start::FoundAlone | Start::Join(_)) {
             files.wipe().map_err(Error::Log)?;
         } else if files.were_never_used().map_err(Error::Log)? {
             return Err(Error::Blank);
         }
-        let store = Store::open(files.store, files.sums)?;
+        let store = Store::open(files.store, files.sums, cache_bytes)?;
         let stored = store.identity()?;
         let is_pardoned =
             |reason: &&String| start == Start::Recover && *reason == crate::offline::RECOVERING;
-        stored.iter().try_for_each(|stored| membership.check(stored))?;
+        // No node may have all shards, so a recovery takes those that were copied from others.
+        let may_be_copied = start == Start::Recover && membership.group != GroupId::REGISTRY;
+        stored.iter().try_for_each(|stored| {
+            let node = if may_be_copied { membership.own.node } else { stored.node };
+            membership.check(&StoreIdentity { node, ..stored.clone() })
+        })?;
         if let Some(reason) = stored.iter().flat_map(|it| &it.condemned).find(|it| !is_pardoned(it))
         {
             return Err(Error::Damaged(reason.clone()));

@@ -7,8 +7,8 @@ use std::time::Duration;
 use flashweave_keys::Key;
 use flashweave_proto::limits::SESSION_LIFETIME;
 use flashweave_proto::{
-    Code, CreateMode, FileKind, GroupId, Location, MoveFileset, Policy, Remove, RemoveFileset,
-    Service,
+    Code, CreateMode, FileKind, GroupId, Location, MoveFileset, MoveReplica, Policy, Remove,
+    RemoveFileset, Service,
 };
 use flashweave_reactor::{Handle, Task};
 
@@ -36,9 +36,12 @@ pub struct Outcome {
 /// Runs one seed, with so many faults. It panics if anything is lost, wrong, stuck or leaked.
 ///
 /// With every third seed, each client works in a fileset, which is moved about while shards are added.
+/// Where there are six metadata nodes, the shards' replicas are moved about too.
 pub fn chaos(seed: u64, faults: u32) -> Outcome {
     let ((operations, moves, elapsed), digest) = World::run(seed, async move |world, handle| {
-        let fsds = [1, 3, 3, 3, 5][world.pick(0..5) as usize];
+        let has_filesets = seed.is_multiple_of(3);
+        let fsds = if has_filesets { [1, 3, 3, 5, 6, 6] } else { [1, 3, 3, 3, 3, 5] };
+        let fsds = fsds[world.pick(0..6) as usize];
         let is_tight = world.one_in(5);
         world.max_drift.set([0, 10, 200][world.pick(0..3) as usize]);
         let shape = Shape {
@@ -59,7 +62,7 @@ pub fn chaos(seed: u64, faults: u32) -> Outcome {
             ledgers: Vec::new(),
             working: Vec::new(),
             stop: Rc::default(),
-            has_filesets: seed.is_multiple_of(3),
+            has_filesets,
             mover: None,
             moves: Rc::default(),
         };
@@ -133,6 +136,16 @@ impl Run {
                 let (shards, filesets) =
                     (map.cluster.shards(), Vec::from_iter(map.cluster.nested()));
                 let to = GroupId::shard(world.pick(1..u64::from(shards) + 1) as u32);
+                if let Some(placement) = map.cluster.subsets().filter(|it| it.nodes.len() > 1) {
+                    let any = |names: Vec<String>| {
+                        names[world.pick(0..names.len() as u64) as usize].clone()
+                    };
+                    let all = placement.nodes.iter().map(|it| it.name.clone()).collect();
+                    let request =
+                        MoveReplica { shard: to, from: any(placement.names_of(to)), to: any(all) };
+                    // It is refused if that node has the shard already.
+                    drop(engine.call(GroupId::REGISTRY, request).await);
+                }
                 if shards == 1 || shards == 2 && world.one_in(3) {
                     drop(engine.add_shards(shards + 1).await);
                 } else if let Some(fileset) = filesets

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use flashweave_client::engine::Engine;
 use flashweave_daemon::Supervisor;
-use flashweave_fsd::{Config, Files, Ports};
+use flashweave_fsd::{Config, Files, Folder, Ports};
 use flashweave_keys::{Key, Role, Secret};
 use flashweave_proto::{
     ClusterStatus, CreateTenant, DEFAULT_POOL, DriveInfo, GetStatus, GroupId, KeyRecord, KeyRole,
@@ -28,7 +28,9 @@ use crate::{Machine, SimDisk, SimVolume, World};
 pub const CLUSTER: &str = "sim";
 const FIRST_FSD: Machine = 1;
 const FIRST_TARGET: Machine = 10;
-const MAX_SHARDS: usize = 3;
+const MAX_SHARDS: usize = 4;
+/// Each metadata node has one of these numbers of threads, so that every way to run one is tried.
+const THREADS: [usize; 3] = [1, 6, 2];
 const NVME_PORT: u16 = 4420;
 const RPC_PORT: u16 = 7420;
 /// Small, so that logs are compacted, and snapshots sent, all the time.
@@ -292,6 +294,19 @@ impl Cluster {
             .for_each(|file| file.die_at_next_sync(true));
     }
 
+    /// Whether a metadata node has any files of a shard.
+    pub fn has_shard(&self, fsd: Machine, shard: u32) -> bool {
+        let files = &self.files.borrow()[usize::from(fsd - FIRST_FSD)][shard as usize];
+        files.iter().any(|file| file.allocated() > 0)
+    }
+
+    /// Copies a shard's files from one metadata node to another, both of which are dead.
+    pub fn copy_shard(&self, shard: u32, from: Machine, to: Machine) {
+        let files = self.files.borrow();
+        let [from, to] = [from, to].map(|fsd| &files[usize::from(fsd - FIRST_FSD)][shard as usize]);
+        to.iter().zip(from).for_each(|(to, from)| to.overwrite_with(from));
+    }
+
     /// Checks the shards' invariants, in what a metadata node would recover if it crashed now.
     pub fn check_invariants(&self, fsd: Machine) {
         (1..=MAX_SHARDS).for_each(|shard| self.check_shard(fsd, shard));
@@ -346,13 +361,13 @@ impl Cluster {
         };
         let members: String = self.fsds().iter().map(member).collect();
         let (copies, join) = (self.shape.targets.min(2), node >= FIRST_FSD + self.shape.fsds);
+        let threads = THREADS[usize::from(node) % THREADS.len()];
         let config = format!(
-            "cluster = '{CLUSTER}'\nname = 'fsd{node}'\ndata_dir = ''\ndefault_copies = {copies}\nlog_size = {LOG_BYTES}\njoin = {join}\n{members}"
+            "cluster = '{CLUSTER}'\nname = 'fsd{node}'\ndata_dir = ''\ndefault_copies = {copies}\nlog_size = {LOG_BYTES}\njoin = {join}\nthreads = {threads}\n{members}"
         );
         let (volume, own) =
             (self.volume(node), &self.files.borrow()[usize::from(node - FIRST_FSD)]);
-        let groups = own.each_ref().map(|files| group_files(files, &volume));
-        let files = Files::new(volume, move |group| Ok(groups[group.number() as usize].clone()));
+        let files = Files::new(volume.clone(), SimFolder { files: own.clone(), volume });
         (toml::from_str(&config).expect("valid"), files)
     }
 
@@ -441,6 +456,27 @@ impl Cluster {
                 own.detach(serve_tcp(lane.clone(), socket));
             }
         });
+    }
+}
+
+/// A metadata node's folder.
+struct SimFolder {
+    files: [[SimFile; 3]; 1 + MAX_SHARDS],
+    volume: Arc<SimVolume>,
+}
+
+impl Folder for SimFolder {
+    fn open(&self, group: GroupId) -> Result<GroupFiles, flashweave_fsd::Error> {
+        Ok(group_files(&self.files[group.number() as usize], &self.volume))
+    }
+
+    fn has(&self, group: GroupId) -> bool {
+        let files = self.files.get(group.number() as usize);
+        files.is_some_and(|files| files.iter().any(|file| file.allocated() > 0))
+    }
+
+    fn remove(&self, group: GroupId) {
+        self.files[group.number() as usize].iter().for_each(SimFile::erase);
     }
 }
 

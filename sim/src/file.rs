@@ -50,6 +50,11 @@ impl SimFile {
         Self(Arc::new(Mutex::new(self.state().clone())))
     }
 
+    pub(crate) fn overwrite_with(&self, other: &Self) {
+        let (copy, mut state) = (other.state().clone(), self.state());
+        *state = State { owner: state.owner + 1, ..copy };
+    }
+
     pub(crate) fn disown(&self) {
         let mut state = self.state();
         state.owner += 1;

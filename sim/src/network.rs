@@ -8,7 +8,7 @@ use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use flashweave_reactor::{Listener, Socket};
+use flashweave_reactor::{Listener, Parcel, Socket};
 
 use crate::{Machine, World};
 
@@ -166,7 +166,40 @@ impl End {
     }
 }
 
+thread_local! {
+    /// The connections that are between two of a process's reactors. A [`Parcel`] must be able to
+    /// cross threads, which they cannot, so it holds only a [`Ticket`].
+    static IN_TRANSIT: RefCell<Vec<Option<Box<End>>>> = RefCell::default();
+}
+
+/// A place in [`IN_TRANSIT`], which is emptied when this is dropped.
+struct Ticket(usize);
+
+impl Ticket {
+    fn of(end: Box<End>) -> Self {
+        IN_TRANSIT.with_borrow_mut(|all| {
+            all.push(Some(end));
+            Self(all.len() - 1)
+        })
+    }
+
+    fn redeem(&self) -> Option<Box<End>> {
+        IN_TRANSIT.with_borrow_mut(|all| all[self.0].take())
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        drop(self.redeem());
+    }
+}
+
 impl Socket for End {
+    fn into_parcel(self: Box<Self>) -> Parcel {
+        let ticket = Ticket::of(self);
+        Box::new(move |_| Ok(ticket.redeem().expect("a parcel is opened once")))
+    }
+
     fn poll_recv(
         &self,
         cx: &mut Context<'_>,

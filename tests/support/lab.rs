@@ -32,7 +32,7 @@ impl Lab {
 
     pub(crate) fn start(options: &str) -> Self {
         let lab = Self::empty();
-        lab.run(&format!("up {options}"));
+        lab.up(options);
         lab
     }
 
@@ -42,8 +42,14 @@ impl Lab {
         let lab = Self {
             folder: tempfile::Builder::new().permissions(mode).tempdir_in("/var/tmp").unwrap(),
         };
-        lab.run(&format!("up {options}"));
+        lab.up(options);
         lab
+    }
+
+    /// The lab has one shard unless it asks for more, however many cores this machine has.
+    fn up(&self, options: &str) {
+        let shards = if options.contains("--shards") { "" } else { "--shards 1" };
+        self.run(&format!("up {options} {shards}"));
     }
 
     pub(crate) fn small() -> Self {
@@ -130,7 +136,9 @@ impl Lab {
     pub(crate) async fn map(&self, handle: &Handle, credentials: &Rc<Credentials>) -> ClusterMap {
         let fsd =
             Peer::new(handle, self.node(&self.leader()).address.parse().unwrap(), credentials);
-        fsd.call(GroupId::REGISTRY, GetClusterMap {}, Duration::from_secs(60)).await.unwrap()
+        fsd.call(GroupId::REGISTRY, GetClusterMap::default(), Duration::from_secs(60))
+            .await
+            .unwrap()
     }
 
     pub(crate) fn status(&self) -> Status {

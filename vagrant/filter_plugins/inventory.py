@@ -206,9 +206,9 @@ def flashweave_inventory(hostvars: Mapping[str, Any], groups: Mapping[str, list[
         for group in groups
         if group not in known and difflib.get_close_matches(group, known, cutoff=0.9)
     ]
-    if (count := len(members["fsd"])) not in (1, 3, 5, 7):
-        why = f": {count} bear no more failures than {count - 1}" if count in (2, 4, 6) else ""
-        problems.append(f"flashweave_fsd has {count} hosts, and needs 1, 3, 5 or 7{why}")
+    if (count := len(members["fsd"])) not in (1, 3, *range(5, 17)):
+        why = f": {count} bear no more failures than {count - 1}" if count in (2, 4) else ""
+        problems.append(f"flashweave_fsd has {count} hosts, and needs 1, 3, or 5 to 16{why}")
 
     hosts, faults = {}, defaultdict(list)
     for host in names:

@@ -94,8 +94,6 @@ def check_founding(plan: Values, probes: Values) -> Iterable[str]:
     # Nodes that run, and have no metadata, are still waiting for each other since a first run.
     if plan["is_founded"] or all("flashweave-fsd" in probes[it]["running"] for it in plan["fsd"]):
         return
-    if len(plan["fsd"]) == 7:
-        yield "a cluster is founded by 1, 3 or 5 fsd nodes: add the others afterwards"
     if used := [name for name, probe in probes.items() if probe["has_labels"]]:
         yield (
             f"the drives of {', '.join(used)} belong to a cluster, but no fsd node has its "

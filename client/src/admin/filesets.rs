@@ -1,11 +1,12 @@
 //! Filesets, and the shards that hold them.
 
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use flashweave_proto::{
-    Cluster, Code, CreateFileset, Failure, FilesetWork, GetFilesets, GroupId, InodeId, MoveFileset,
-    RemoveFileset, ShardReport, fileset_work::Task,
+    Cluster, Code, CreateFileset, Failure, FilesetWork, GetFilesets, GetMembers, GroupId, InodeId,
+    MoveFileset, MoveReplica, RemoveFileset, SetReplicas, ShardReport, fileset_work::Task,
 };
 use futures_util::future::try_join_all;
 use serde::Serialize;
@@ -41,6 +42,10 @@ pub struct Shard {
     pub number: u32,
     /// The metadata node that leads it.
     pub leader: String,
+    /// The metadata nodes that have a replica of it, with a vote.
+    pub nodes: Vec<String>,
+    /// The nodes that are to have it, while its replicas are moving.
+    pub moving_to: Option<Vec<String>>,
     /// How many filesets it holds, not counting the tenants' roots.
     pub filesets: usize,
     /// Its files and directories.
@@ -53,11 +58,13 @@ impl Client {
         self.runtime().run(async |inside| {
             let map = inside.engine.fresh_map().await?;
             let (cluster, reports) = (&map.cluster, reports(&inside.engine, &map.cluster).await?);
-            let filesets = cluster.nested().map(|it| {
-                let report = reports.get(it.shard.number() as usize - 1);
-                let account = report.and_then(|report| {
-                    report.filesets.iter().find(|of| of.fileset.root() == it.root)
-                });
+            let accounts = reports.iter().zip(cluster.shard_ids()).flat_map(|(report, shard)| {
+                report.filesets.iter().map(move |it| ((shard, it.fileset.root()), it))
+            });
+            let accounts = BTreeMap::from_iter(accounts);
+            let all = inside.engine.meta().maps().all_filesets(&map).await?;
+            let filesets = all.iter().map(|it| {
+                let account = accounts.get(&(it.shard, it.root));
                 let moving_to =
                     match cluster.pending_work().filter(|work| work.fileset.root == it.root) {
                         Some(FilesetWork { task: Some(Task::MoveTo(to)), .. }) => {
@@ -131,15 +138,56 @@ impl Client {
     pub fn shards(&self) -> Result<Vec<Shard>> {
         self.runtime().run(async |inside| {
             super::tenant::check_is_administrator(&inside.engine)?;
-            let reports =
-                reports(&inside.engine, &inside.engine.fresh_map().await?.cluster).await?;
-            let shard = |(it, number): (ShardReport, _)| Shard {
-                number,
-                leader: it.leader,
-                filesets: it.filesets.len(),
-                inodes: it.inodes,
-            };
-            Ok(reports.into_iter().zip(1..).map(shard).collect())
+            let cluster = &inside.engine.fresh_map().await?.cluster;
+            let members = cluster.shard_ids().map(|it| inside.engine.call(it, GetMembers {}));
+            let (reports, members) =
+                (reports(&inside.engine, cluster).await?, try_join_all(members).await?);
+            let shards =
+                reports.into_iter().zip(members).zip(1..).map(|((report, mut all), number)| {
+                    all.members.sort_by_key(|it| it.node);
+                    let nodes = Vec::from_iter(
+                        all.members.into_iter().filter(|it| it.votes).map(|it| it.name),
+                    );
+                    let placed = cluster.subsets().map(|it| it.names_of(GroupId::shard(number)));
+                    Shard {
+                        number,
+                        leader: report.leader,
+                        moving_to: placed.filter(|it| *it != nodes),
+                        nodes,
+                        filesets: report.filesets.len(),
+                        inodes: report.inodes,
+                    }
+                });
+            Ok(shards.collect())
+        })
+    }
+
+    /// Moves a shard's replica from one metadata node to another, while the shard serves. The move
+    /// goes on if the caller stops waiting.
+    pub fn move_replica(&self, shard: u32, from: &str, to: &str) -> Result<()> {
+        let request =
+            MoveReplica { shard: GroupId::shard(shard), from: from.into(), to: to.into() };
+        self.runtime().run(async |inside| inside.engine.move_replica(request).await)
+    }
+
+    /// Has each shard live on 3 or 5 of the metadata nodes, and returns when all do.
+    pub fn set_replicas(&self, replicas: u32) -> Result<()> {
+        self.runtime().run(async |inside| {
+            inside.engine.call(GroupId::REGISTRY, SetReplicas { replicas }).await?;
+            inside.engine.await_placement().await
+        })
+    }
+
+    /// Returns when a new cluster has all the shards that it is founded with.
+    pub fn await_first_shards(&self) -> Result<()> {
+        self.runtime().run(async |inside| {
+            let cluster = &inside.engine.fresh_map().await?.cluster;
+            match cluster.placement.as_ref().map_or(0, |it| it.first_shards()) {
+                shards if shards > cluster.shards() => {
+                    inside.engine.add_shards(shards).await.map(drop)
+                }
+                _ => Ok(()),
+            }
         })
     }
 
@@ -169,7 +217,8 @@ async fn find(
         Some(name) => map.living_tenants().find(|it| it.name == name).map(|it| it.id),
         None => Some(engine.meta().tenant()),
     };
-    let (root, mut own) = (Path::new("/"), map.cluster.nested().filter(|it| it.tenant == tenant));
+    let all = engine.meta().maps().all_filesets(&map).await?;
+    let (root, mut own) = (Path::new("/"), all.iter().filter(|it| it.tenant == tenant));
     let found = own.find(|it| root.join(std::ffi::OsStr::from_bytes(it.path())) == root.join(path));
     found.map(|it| it.root).ok_or_else(|| {
         Failure::new(

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use flashweave_proto as wire;
-use flashweave_proto::limits::{MAX_SHARDS, SHARD_ID_BITS};
 use flashweave_proto::{CheckSegments, GroupId, SetRebalancing};
 use serde::Serialize;
 
@@ -117,7 +116,7 @@ pub struct LostFile {
 #[non_exhaustive]
 pub struct CheckStep {
     /// Where the next step starts, if there is one.
-    pub next: Option<u64>,
+    pub next: Option<u128>,
     /// How many segments it has looked at.
     pub segments: u64,
     /// Copies on drives that did not answer.
@@ -172,10 +171,10 @@ impl Client {
     }
 
     /// Checks some of the segments against the drives. The first step starts at zero.
-    pub fn check_segments(&self, from: u64) -> Result<CheckStep> {
+    pub fn check_segments(&self, from: u128) -> Result<CheckStep> {
         /// Above a segment's number, a step says how many shards are done.
-        const SEGMENT_BITS: u32 = SHARD_ID_BITS + MAX_SHARDS.ilog2();
-        let (done, after) = (from >> SEGMENT_BITS, (from % (1 << SEGMENT_BITS)).into());
+        const SEGMENT_BITS: u32 = u64::BITS;
+        let (done, after) = (from >> SEGMENT_BITS, (from as u64).into());
         let (checked, shards) = self.runtime().run(async |inside| {
             let checked = inside
                 .engine
@@ -186,7 +185,9 @@ impl Client {
         let wire::Checked { next_after, segments, problems, skipped_copies } = checked;
         let next_shard = || (done + 1 < shards.into()).then(|| (done + 1) << SEGMENT_BITS);
         Ok(CheckStep {
-            next: next_after.map(|id| done << SEGMENT_BITS | id.value).or_else(next_shard),
+            next: next_after
+                .map(|id| done << SEGMENT_BITS | u128::from(id.value))
+                .or_else(next_shard),
             segments,
             skipped_copies,
             problems,

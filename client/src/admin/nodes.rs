@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use flashweave_proto::limits::ALLOCATION_UNIT_BYTES;
 use flashweave_proto::{
     BackupPart, Cluster, ClusterMap, ClusterStatus, Code, Drive, DriveStatus, Export, Failure,
-    GetMembers, GetStatus, GroupId, InodeId, RemoveMember, Service, SetService,
+    GetMembers, GetStatus, GroupId, InodeId, MoveReplica, RemoveMember, Service, SetService,
 };
 
 use crate::engine::Engine;
@@ -112,10 +112,11 @@ impl Client {
     }
 
     /// Removes a metadata node, dead or alive, unless the others would have no quorum. If it has been
-    /// removed already, that changes nothing.
+    /// removed already, that changes nothing. Its shards first move to nodes that lack them, if any do.
     pub fn remove_metadata_node(&self, name: &str) -> Result<()> {
         self.runtime().run(async |inside| {
             is_member(&inside.engine, name).await?;
+            move_replicas_off(&inside.engine, name).await?;
             for group in groups(&inside.engine.fresh_map().await?.cluster) {
                 inside.engine.call(group, RemoveMember { name: name.to_owned() }).await?;
             }
@@ -143,10 +144,11 @@ impl Client {
                 next = part.records.last().map(|last| last.key.clone());
             }
         }
-        if self
+        let after = self
             .runtime()
-            .run(async |inside| Ok(inside.engine.fresh_map().await?.cluster != before))?
-        {
+            .run(async |inside| Ok(inside.engine.fresh_map().await?.cluster.clone()))?;
+        // A restore places the shards anew, so their replicas may have moved.
+        if (Cluster { placement: None, ..after }) != (Cluster { placement: None, ..before }) {
             return Err(Error::from(Failure::new(
                 Code::Busy,
                 "a fileset or a shard was changed meanwhile; try again",
@@ -155,6 +157,34 @@ impl Client {
         }
         Ok(())
     }
+}
+
+/// Moves each of a node's replicas to the running node that has the fewest, so that no shard is ever
+/// short of one.
+async fn move_replicas_off(engine: &Engine, name: &str) -> std::result::Result<(), Failure> {
+    let mut map = engine.fresh_map().await?;
+    if map.cluster.subsets().is_none() {
+        return Ok(());
+    }
+    let running = engine.query(GetStatus {}).await?.nodes;
+    for shard in map.cluster.shard_ids() {
+        let Some(placement) = map.cluster.subsets() else { break };
+        let holders = placement.names_of(shard);
+        let spare = placement.nodes.iter().filter(|node| {
+            !holders.contains(&node.name)
+                && running.iter().any(|it| it.name == node.name && it.pid.is_some())
+        });
+        let load = |id| placement.shards.iter().filter(|it| it.nodes.contains(&id)).count();
+        if holders.iter().any(|it| it == name)
+            && let Some(to) = spare.min_by_key(|it| load(it.id))
+        {
+            engine
+                .move_replica(MoveReplica { shard, from: name.into(), to: to.name.clone() })
+                .await?;
+            map = engine.fresh_map().await?;
+        }
+    }
+    Ok(())
 }
 
 /// Whether a metadata node is a member of any group. Fails for a name that no node has ever had.

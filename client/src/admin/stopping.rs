@@ -31,7 +31,24 @@ impl Client {
         let mut check = StopCheck::default();
         for node in named(&status, name)? {
             match node.role {
-                Role::Fsd => check_quorum(&status, name, &mut check),
+                Role::Fsd => {
+                    let fsds = || status.nodes.iter().filter(|it| it.role == Role::Fsd);
+                    check_quorum(&Vec::from_iter(fsds()), "", name, &mut check);
+                    for shard in map.cluster.shard_ids() {
+                        let holders =
+                            map.cluster.subsets().map_or(Vec::new(), |it| it.names_of(shard));
+                        if holders.iter().any(|it| it == name) {
+                            let members =
+                                Vec::from_iter(fsds().filter(|it| holders.contains(&it.name)));
+                            check_quorum(
+                                &members,
+                                &format!(" with shard {}", shard.number()),
+                                name,
+                                &mut check,
+                            );
+                        }
+                    }
+                }
                 Role::Target => {
                     check_data(self.exposure(&map, name)?, &mut check);
                     check_namespaces(&map, name, &mut check);
@@ -96,14 +113,14 @@ fn named<'a>(status: &'a Status, name: &str) -> Result<Vec<&'a NodeStatus>> {
     if nodes.is_empty() { Err(Error::from(Failure::new(Code::NotFound, why()))) } else { Ok(nodes) }
 }
 
-fn check_quorum(status: &Status, name: &str, check: &mut StopCheck) {
-    let members = Vec::from_iter(status.nodes.iter().filter(|it| it.role == Role::Fsd));
+/// Checks one group, whose members are the metadata nodes that `which` describes.
+fn check_quorum(members: &[&NodeStatus], which: &str, name: &str, check: &mut StopCheck) {
     let is_ready = |it: &NodeStatus| it.state == NodeState::Up && !it.lagging && !it.maintenance;
     let left = members.iter().filter(|it| it.name != name && is_ready(it)).count();
     if 2 * left <= members.len() {
         let list = if left + 1 == members.len() { &mut check.outages } else { &mut check.hazards };
         list.push(format!(
-            "only {left} of {} metadata nodes would serve, which is no quorum",
+            "only {left} of {} metadata nodes{which} would serve, which is no quorum",
             members.len()
         ));
         return;
@@ -114,7 +131,7 @@ fn check_quorum(status: &Status, name: &str, check: &mut StopCheck) {
     let [before, after] = [roomy().count(), roomy().filter(|it| it.name != name).count()];
     if 2 * after <= members.len() && 2 * before > members.len() {
         check.hazards.push(format!(
-            "only {after} of {} metadata nodes would have room on their disks",
+            "only {after} of {} metadata nodes{which} would have room on their disks",
             members.len()
         ));
     }

@@ -149,6 +149,17 @@ impl Engine {
         registry::files_in_use(&self.meta).await
     }
 
+    /// Moves one of a shard's replicas to another node, and returns when it has moved.
+    pub async fn move_replica(&self, request: flashweave_proto::MoveReplica) -> Result<()> {
+        registry::move_replica(&self.meta, request).await
+    }
+
+    /// Returns when every shard is on just the nodes that it is placed on.
+    pub async fn await_placement(&self) -> Result<()> {
+        let shards = Vec::from_iter(self.fresh_map().await?.cluster.shard_ids());
+        registry::await_placement(&self.meta, &shards).await
+    }
+
     /// Adds shards until there are so many, and returns how many there are.
     pub async fn add_shards(&self, shards: u32) -> Result<u32> {
         registry::add_shards(&self.meta, shards).await

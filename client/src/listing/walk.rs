@@ -113,6 +113,12 @@ impl Walk {
             below.for_each(|(entry, link)| self.enter(at, entry, link));
             pages.push(page);
         }
+        // The map may have lacked the filesets. A feed knows of one that has come to its shard since.
+        if self.unfinished.is_empty() {
+            for (fileset, shard) in meta.maps().known_shards() {
+                self.feeds.shards.entry(fileset).or_insert(shard);
+            }
+        }
         Ok(pages)
     }
 

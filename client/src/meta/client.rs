@@ -288,7 +288,7 @@ impl MetaClient {
             return Err(Failure::new(Code::SymlinkLoop, "Too many levels of symbolic links"));
         }
         if !self.maps.routes().knows(at.base.fileset()) && at.base != InodeId::ROOT {
-            self.maps.fresh().await?;
+            self.maps.locate(&[at.base.fileset()]).await?;
         }
         Ok(())
     }
@@ -301,7 +301,7 @@ impl MetaClient {
         journey: &mut Journey,
     ) -> Result<()> {
         let asked = self.shard_of(fileset);
-        let map = self.maps.fresh().await?;
+        let map = self.maps.locate(&[fileset]).await?;
         if !self.maps.routes().knows(fileset) {
             return Err(Code::NotFound.into());
         }

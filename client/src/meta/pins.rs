@@ -188,12 +188,13 @@ impl Pins {
         let (client, read, written) = (table.client.get(), of(Purpose::Read), of(Purpose::Write));
         let message = flashweave_proto::Pins { client, round, read, written };
         let is_empty = named.is_empty();
+        let filesets = BTreeSet::from_iter(named.iter().map(|it| it.0.fileset()));
         table.told.borrow_mut().insert(shard, Told { round, named, again_at: None });
         async move {
             let outcome =
                 self.meta.call(shard, Renew { pins: Some(message), ..Renew::default() }).await;
             if outcome.as_ref().is_err_and(|it| it.code() == Code::Moved) {
-                drop(self.meta.maps().fresh().await);
+                drop(self.meta.maps().locate(&Vec::from_iter(filesets)).await);
             }
             let told = &mut *table.told.borrow_mut();
             match told.get_mut(&shard).filter(|it| it.round == round) {

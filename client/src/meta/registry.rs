@@ -6,7 +6,7 @@ use std::time::Duration;
 use flashweave_proto::fileset_work::Task;
 use flashweave_proto::{
     AddShard, BlockNamespace, Cluster, Code, Enforce, Failure, FilesInUse, FilesetWork,
-    GetFilesInUse, GroupId, Rpc, Scrub, StartScrub,
+    GetFilesInUse, GetMembers, GroupId, MoveReplica, Rpc, Scrub, StartScrub,
 };
 use futures_util::future::try_join_all;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use super::Result;
 use super::client::MetaClient;
 use super::retries::Retries;
 
-/// How often the registry is asked whether a change to the filesets has ended.
+/// How often, at the least, the registry is asked whether a change to the filesets has ended.
 const POLL: Duration = Duration::from_millis(20);
 
 /// The report that a change holds at every target that answers.
@@ -65,6 +65,46 @@ pub(crate) async fn add_shards(meta: &MetaClient, shards: u32) -> Result<u32> {
     }
 }
 
+/// Returns once each shard's voting members are just the nodes that it is placed on. A copy may take
+/// any time, so it gives up only on a node that does not begin to join.
+pub(crate) async fn await_placement(meta: &MetaClient, shards: &[GroupId]) -> Result<()> {
+    for &shard in shards {
+        let mut retries = Retries::default();
+        loop {
+            let (map, members) =
+                (meta.maps().fresh().await?, meta.call(shard, GetMembers {}).await?.members);
+            let Some(placement) = map.cluster.subsets() else { break };
+            let names = placement.names_of(shard);
+            let is_member = |name: &&String| members.iter().any(|it| it.name == **name);
+            let why = match names.iter().find(|name| !is_member(name)) {
+                Some(name) => format!("{name} has yet to join it; is that node running?"),
+                None if members.iter().any(|it| !it.votes && names.contains(&it.name)) => {
+                    retries = Retries::default();
+                    meta.handle().sleep(5 * POLL).await;
+                    continue;
+                }
+                None if members.len() == names.len() => break,
+                None => "its old replicas are yet to be dismissed".to_owned(),
+            };
+            let why = format!("shard {} goes on moving by itself, but {why}", shard.number());
+            retries.after(meta.quorum(), Failure::new(Code::Pending, why)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Moves one of a shard's replicas to another node, and returns when it has moved.
+pub(crate) async fn move_replica(meta: &MetaClient, request: MoveReplica) -> Result<()> {
+    let (shard, mut retries) = (request.shard, Retries::default());
+    while let Err(failure) = meta.call(GroupId::REGISTRY, request.clone()).await {
+        if failure.code() != Code::Stale {
+            return Err(failure);
+        }
+        retries.after(meta.quorum(), failure).await?;
+    }
+    await_placement(meta, &[shard]).await
+}
+
 /// Begins a change to the filesets, and waits for its end. It tries again while a file is in the way.
 pub(crate) async fn carry_out(
     meta: &MetaClient,
@@ -87,13 +127,18 @@ pub(crate) async fn carry_out(
 }
 
 async fn outcome_of(meta: &MetaClient, work: &FilesetWork) -> Result<()> {
+    let (id, mut pause) = (work.fileset.root.fileset(), POLL / 10);
     loop {
         let map = meta.maps().fresh().await?;
         if map.cluster.pending_work().is_some_and(|it| it.serial == work.serial) {
-            meta.handle().sleep(POLL).await;
+            meta.handle().sleep(pause).await;
+            pause = POLL.min(pause * 3 / 2);
             continue;
         }
-        let shard = map.cluster.fileset(work.fileset.root.fileset()).map(|it| it.shard);
+        let shard = match map.lacks_filesets() {
+            true => meta.maps().find(&[id]).await?.pop().map(|it| it.shard),
+            false => map.cluster.fileset(id).map(|it| it.shard),
+        };
         let is_done = match work.task {
             Some(Task::Remove(_)) => shard.is_none(),
             Some(Task::MoveTo(to)) => shard == Some(to),

@@ -139,6 +139,13 @@ calls! {
     MoveFileset -> FilesetWork,
     FilesetStep -> Inode,
     GetFilesets -> ShardReport,
+    FindFilesets -> FoundFilesets,
+    MoveReplica -> Done,
+    SetReplicas -> Done,
+    GetSummary -> SummaryReply,
+    GetDeparture -> Departure,
+    ReadFrozen -> FrozenPart,
+    CheckRoom -> Done,
     ReserveInodes -> InodeId,
     Delegate -> Terms,
     Batch -> Batched,
@@ -166,6 +173,7 @@ variants!(Reply: Reserved(InodeId));
 variants!(Reply: Terms, Batched);
 variants!(Command: Delegate, Batch);
 variants!(Reply: Confined, StoredAccess);
+variants!(Reply: SummaryReply, Departure, FrozenPart, FoundFilesets);
 variants!(Reply:
     Failure, Done, Inode, FileMap, Listing, Committed, Segment, Claim, Shares, ClusterMap,
     ClusterStatus, NodeReport, TargetReport, BlockNamespace, Xattrs, Stepped, Usage, Invalidations, Locks,
@@ -174,6 +182,7 @@ variants!(Reply:
     FilesetWork, ShardReport, Snapshot, Snapshots, Changes, FilesInUse, Exposure,
 );
 
+variants!(Command: Placement);
 variants!(Command: RegisterTarget(TargetInfo), GrantedShares(Shares), LearnAccess(LearnAccess));
 variants!(Command:
     OpenSession, CloseSession, ExpireSession, InitRegistry, CreateNamespace, DeleteNamespace,

@@ -1,11 +1,13 @@
 //! The shard map, and the places in the tree that a call names.
 
+use std::collections::BTreeSet;
+
 use crate::file_change::Subject;
 use crate::fileset_step::Action;
 use crate::fileset_work::Task;
 use crate::{
-    Call, Cluster, Code, Failure, FileChange, FileKind, Fileset, FilesetId, FilesetWork, GroupId,
-    Inode, InodeId, Location, Segment, Step, TenantId, WorkStage,
+    Call, Cluster, ClusterMap, Code, Failure, FileChange, FileKind, Fileset, FilesetCounts,
+    FilesetId, FilesetWork, GroupId, Inode, InodeId, Location, Segment, Step, TenantId, WorkStage,
 };
 
 impl GroupId {
@@ -96,6 +98,24 @@ impl Cluster {
         earlier.pending_work().is_some_and(is_move)
             || self.work.iter().filter(is_new).any(is_move)
             || self.nested().any(has_moved)
+            || self.moves != earlier.moves
+    }
+}
+
+impl ClusterMap {
+    /// The shards in which a tenant has filesets below its root.
+    pub fn shards_of(&self, tenant: TenantId) -> BTreeSet<GroupId> {
+        let counts = self.fileset_counts.iter().filter(|it| it.tenant == tenant);
+        let counted = counts.flat_map(|it| it.by_shard.iter().zip(1..)).filter(|it| *it.0 > 0);
+        let listed = self.cluster.nested().filter(|it| it.tenant == Some(tenant));
+        counted.map(|(_, number)| GroupId::shard(number)).chain(listed.map(|it| it.shard)).collect()
+    }
+}
+
+impl FilesetCounts {
+    /// Over all shards.
+    pub fn total(&self) -> usize {
+        self.by_shard.iter().map(|&count| count as usize).sum()
     }
 }
 

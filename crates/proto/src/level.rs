@@ -15,6 +15,7 @@ impl Command {
             Delegate(_) | Batch(_) => PIN_LEVEL,
             Rename(rename) if rename.replaces.is_some() => PIN_LEVEL,
             LearnAccess(_) => PIN_LEVEL,
+            Placement(_) => crate::limits::PLACEMENT_LEVEL,
             OpenSession(_) | CloseSession(_) | ExpireSession(_) | Members(_) | InitRegistry(_)
             | RegisterTarget(_) | CreateNamespace(_) | DeleteNamespace(_) | ForgetNamespaces(_)
             | RequestShares(_) | UpdateNamespace(_) | SetService(_) | Settings(_)

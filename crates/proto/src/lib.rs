@@ -18,6 +18,7 @@ mod level;
 pub mod limits;
 mod lock;
 mod members;
+mod placement;
 mod policy;
 mod pool;
 mod qos;

@@ -66,13 +66,18 @@ pub const MAX_CHANGE_BYTES: usize = 4 << 20;
 pub const MAX_NSID: u32 = 1024;
 
 /// The most metadata nodes.
-pub const MAX_MEMBERS: usize = 7;
+pub const MAX_MEMBERS: usize = 16;
+/// The numbers of metadata nodes that a shard may be set to live on.
+pub const REPLICA_COUNTS: [u32; 2] = [3, 5];
 /// The most shards.
-pub const MAX_SHARDS: u32 = 16;
-/// The most filesets, beside the tenants' roots. With their paths, they must fit one message.
-pub const MAX_FILESETS: usize = 2048;
-/// The most of those that one tenant has.
-pub const MAX_TENANT_FILESETS: usize = 512;
+pub const MAX_SHARDS: u32 = 64;
+/// The most filesets, beside the tenants' roots.
+pub const MAX_FILESETS: usize = 100_000;
+/// The most filesets that one call names, or one answer lists. With their paths, they fit a message.
+pub const FILESETS_PER_MESSAGE: usize = 8192;
+/// From this level on, a shard may live on only some of the nodes, each fileset has a record of its
+/// own, and the limits on shards and filesets are as above.
+pub const PLACEMENT_LEVEL: u32 = 6;
 /// The longest path of a fileset.
 pub const MAX_FILESET_PATH_BYTES: usize = 512;
 /// The most snapshots of one fileset.

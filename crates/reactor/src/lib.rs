@@ -13,6 +13,7 @@ mod fork;
 mod handle;
 mod heirs;
 mod lobby;
+mod mailbox;
 mod memory;
 mod net;
 mod os;
@@ -28,8 +29,9 @@ pub use fork::{PerProcess, Process, Withheld};
 pub use handle::{BusyTime, Handle, Platform, Scheduler};
 pub use heirs::{Bequest, Heirs};
 pub use lobby::{Lobby, Seat};
+pub use mailbox::Mailbox;
 pub use memory::MemoryDisk;
-pub use net::{Listener, Socket};
+pub use net::{Listener, Parcel, Socket};
 pub use os::{
     Kernel, Poller, Reactor, Spin, Watched, identify_nvme_controller, is_nvme_write_cache_on,
     outwait_predecessor, read_nvme_log, spawn_tied,

@@ -5,6 +5,12 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::task::{Context, Poll};
 
+use crate::Handle;
+
+/// A connection on its way to another reactor, which calls this to have it back. Dropping it closes
+/// the connection.
+pub type Parcel = Box<dyn FnOnce(&Handle) -> io::Result<Box<dyn Socket>> + Send>;
+
 /// A TCP connection, closed when dropped. One task may receive while another sends.
 ///
 /// Except for [`Socket::poll_send_zero_copy`], the socket touches a buffer only during the call
@@ -42,6 +48,11 @@ pub trait Socket {
     /// The other end's machine, if it is known.
     fn peer_ip(&self) -> Option<IpAddr> {
         None
+    }
+
+    /// Takes it off this reactor, so that another can go on with it.
+    fn into_parcel(self: Box<Self>) -> Parcel {
+        Box::new(|_| Err(io::ErrorKind::Unsupported.into()))
     }
 }
 

@@ -9,7 +9,7 @@ use std::task::{Poll, ready};
 
 use flashweave_keys::PublicKey;
 use flashweave_proto::{Code, Failure};
-use flashweave_reactor::Socket;
+use flashweave_reactor::{Handle, Socket};
 use rustls::pki_types::ServerName;
 use rustls::{
     CertificateError, ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection,
@@ -44,6 +44,12 @@ impl Channel {
     ) -> Result<Self, Error> {
         let tls = config.map(ServerConnection::new).transpose()?;
         Ok(Self { socket, tls: tls.map(|it| RefCell::new(it.into())) })
+    }
+
+    /// Takes it off this reactor. Another one calls the result to go on with it.
+    pub(crate) fn into_parcel(self) -> impl FnOnce(&Handle) -> io::Result<Self> + Send {
+        let (socket, tls) = (self.socket.into_parcel(), self.tls);
+        move |handle| Ok(Self { socket: socket(handle)?, tls })
     }
 
     /// Returns the key that the peer has proven, unless there is no TLS. What it has sent on top of

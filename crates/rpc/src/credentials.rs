@@ -57,6 +57,15 @@ impl Credentials {
         })
     }
 
+    /// A function that makes credentials with the present key, on any thread.
+    pub fn for_threads(&self) -> impl Fn() -> Rc<Self> + Clone + Send + use<> {
+        let (cluster, key, claim, tls) = (self.cluster.clone(), self.key(), self.claim, self.tls());
+        move || {
+            let (cluster, key, tls) = (cluster.clone(), key.clone().into(), tls.clone().into());
+            Rc::new(Self { cluster, key, claim, tls, source: None })
+        }
+    }
+
     /// The key in use.
     pub fn key(&self) -> Key {
         self.key.borrow().clone()

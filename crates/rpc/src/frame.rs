@@ -1,8 +1,9 @@
 //! Messages on a byte stream. Each is a magic number, a length, a CRC32C, and then protobuf.
 
-use std::cell::RefCell;
-use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
+use std::{io, mem};
 
 use crc_fast::crc32_iscsi;
 use event_listener::Event;
@@ -66,7 +67,7 @@ impl Reader {
             if let Some(message) = self.parse(limit)? {
                 return Ok(Some(message));
             }
-            self.buffer.drain(..std::mem::take(&mut self.start));
+            self.buffer.drain(..mem::take(&mut self.start));
             self.buffer.shrink_to(KEPT_BYTES.max(4 * self.buffer.len()));
             if channel.receive(&mut self.buffer, limit).await? == 0 {
                 return Ok(None);
@@ -98,10 +99,11 @@ impl Reader {
 ///
 /// Once it [is full](Outbox::is_full), a server reads no more requests and a client drops
 /// notifications. A client's other requests are bounded by its calls in progress, whose time-out
-/// closes a connection that has gone silent.
+/// closes a connection that has gone silent. Any thread may add to it.
 #[derive(Default)]
 pub(crate) struct Outbox {
-    bytes: RefCell<Vec<u8>>,
+    bytes: Mutex<Vec<u8>>,
+    is_sending: AtomicBool,
     filled: Event,
     emptied: Event,
 }
@@ -112,14 +114,15 @@ impl Outbox {
         if len > MAX_MESSAGE_BYTES {
             return Err(Error::TooLarge(len));
         }
-        let bytes = &mut *self.bytes.borrow_mut();
+        let mut bytes = self.bytes();
         let start = bytes.len();
         bytes.resize(start + HEADER_BYTES, 0);
-        message.encode(bytes).expect("a vector grows");
+        message.encode(&mut *bytes).expect("a vector grows");
         let (header, body) = bytes[start..].split_at_mut(HEADER_BYTES);
         header.copy_from_slice(
             [MAGIC, (len as u32).to_le_bytes(), crc32_iscsi(body).to_le_bytes()].as_flattened(),
         );
+        drop(bytes);
         self.filled.notify(1);
         Ok(())
     }
@@ -130,13 +133,13 @@ impl Outbox {
         channel: &Channel,
         message: &impl Message,
     ) -> Result<(), Error> {
-        self.bytes.take();
+        self.take();
         self.push(message)?;
-        Ok(channel.send(&self.bytes.take()).await?)
+        Ok(channel.send(&self.take()).await?)
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.bytes.borrow().len() > MAX_BACKLOG_BYTES
+        self.bytes().len() > MAX_BACKLOG_BYTES
     }
 
     pub(crate) async fn room(&self) {
@@ -145,16 +148,38 @@ impl Outbox {
         }
     }
 
+    /// Whether [`Outbox::pump`] is in the middle of a send. At any other time it may be dropped, and
+    /// started again.
+    pub(crate) fn is_sending(&self) -> bool {
+        self.is_sending.load(Relaxed)
+    }
+
     /// Sends until the socket fails.
     pub(crate) async fn pump(&self, channel: &Channel) -> Error {
         loop {
-            let bytes = self.bytes.take();
-            self.emptied.notify(usize::MAX);
+            let bytes = self.take();
             if bytes.is_empty() {
-                self.filled.listen().await;
-            } else if let Err(error) = channel.send(&bytes).await {
+                // Another thread may add a message before the listener is there.
+                event_listener::listener!(self.filled => filled);
+                if self.bytes().is_empty() {
+                    filled.await;
+                }
+                continue;
+            }
+            self.emptied.notify(usize::MAX);
+            self.is_sending.store(true, Relaxed);
+            if let Err(error) = channel.send(&bytes).await {
                 return error.into();
             }
+            self.is_sending.store(false, Relaxed);
         }
+    }
+
+    fn take(&self) -> Vec<u8> {
+        mem::take(&mut self.bytes())
+    }
+
+    fn bytes(&self) -> MutexGuard<'_, Vec<u8>> {
+        self.bytes.lock().expect("encoding does not panic")
     }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_config::Endpoint;
-use flashweave_proto::limits::MAX_CHANGE_BYTES;
+use flashweave_proto::limits::{MAX_CHANGE_BYTES, MAX_MEMBERS};
 use flashweave_proto::{Call, Code, Failure, GroupId, Origin, Reply, Rpc, expect_reply};
 use flashweave_reactor::Handle;
 
@@ -18,7 +18,8 @@ use crate::{Contact, Credentials, Error};
 const FIRST_ATTEMPT: Duration = Duration::from_millis(1500);
 const LONGEST_ATTEMPT: Duration = Duration::from_secs(8);
 const PAUSE: Duration = Duration::from_millis(25);
-const MAX_NODES: usize = 16;
+/// Some addresses may be those of nodes that have left.
+const MAX_NODES: usize = 2 * MAX_MEMBERS;
 
 /// The metadata nodes of one cluster.
 pub struct Quorum {
@@ -146,7 +147,7 @@ impl Quorum {
                 self.handle.sleep(self.pause()).await;
             }
         }
-        Err(self.no_quorum(&findings))
+        Err(self.no_quorum(group, &findings))
     }
 
     /// The pause between attempts. It is short while a call is only waiting for a first address.
@@ -172,7 +173,7 @@ impl Quorum {
         }
     }
 
-    fn no_quorum(&self, findings: &BTreeMap<Endpoint, Failure>) -> Failure {
+    fn no_quorum(&self, group: GroupId, findings: &BTreeMap<Endpoint, Failure>) -> Failure {
         let nodes: Vec<_> =
             findings.iter().map(|(address, finding)| format!("{address}: {finding}")).collect();
         let nodes = nodes.join("; ");
@@ -190,10 +191,14 @@ impl Quorum {
                 format!("timed out after {timeout:?}: {refusal}"),
             );
         }
+        let which = match group {
+            GroupId::REGISTRY => String::new(),
+            shard => format!(", and of those that have shard {}", shard.number()),
+        };
         Failure::new(
             Code::Unavailable,
             format!(
-                "no metadata quorum: timed out after {timeout:?} with no leader ({nodes}). A majority of the fsd nodes must be running"
+                "no metadata quorum: timed out after {timeout:?} with no leader ({nodes}). A majority of the fsd nodes must be running{which}"
             ),
         )
     }

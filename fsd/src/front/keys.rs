@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use flashweave_keys::PublicKey;
 use flashweave_proto::{ClusterMap, Code, Failure, KeyId, Restoration};
@@ -14,7 +14,7 @@ use crate::process::registry_reader::RegistryReader;
 #[derive(Default)]
 pub(crate) struct Keys {
     /// The map that `callers` was made from.
-    map: RefCell<Option<Rc<ClusterMap>>>,
+    map: RefCell<Option<Arc<ClusterMap>>>,
     callers: RefCell<BTreeMap<PublicKey, Caller>>,
 }
 
@@ -22,7 +22,7 @@ impl Keys {
     /// Whose a key is, as far as this node's replica of the registry knows.
     pub(crate) fn caller(&self, registry: &RegistryReader, key: PublicKey) -> Option<Caller> {
         let map = registry.map().ok()?;
-        if !self.map.borrow().as_ref().is_some_and(|known| Rc::ptr_eq(known, &map)) {
+        if !self.map.borrow().as_ref().is_some_and(|known| Arc::ptr_eq(known, &map)) {
             let keys = map
                 .tenants
                 .iter()
@@ -35,15 +35,16 @@ impl Keys {
         self.callers.borrow().get(&key).copied()
     }
 
-    /// Refuses a key that may not connect. Only the registry's leader can say that a key is
-    /// nobody's, since it may be too new for a follower.
+    /// Refuses a key that may not connect. A key may be too new for a follower, so one that is
+    /// unknown is judged only after `catch_up`, which only the registry's leader can do.
     pub(crate) async fn check(
         &self,
         registry: &RegistryReader,
         key: PublicKey,
+        catch_up: impl Future<Output = Result<(), Failure>>,
     ) -> Result<(), Failure> {
         if self.caller(registry, key).is_none() {
-            registry.latest_map().await?;
+            catch_up.await?;
         }
         if registry.map()?.tenancy.restoration.as_ref().is_some_and(Restoration::is_waiting) {
             let why = "the metadata was restored, and no key is served until the targets have said which were revoked since. Start them";

@@ -1,60 +1,64 @@
 //! The front: it takes TLS connections, finds out who calls, and routes each call to its group.
 //!
-//! [`Front`] is the service behind the port. [`keys::Keys`] tells whose a key is, and
-//! [`connections::Connections`] bounds each tenant's connections.
+//! Each thread has a [`Front`], which is the service behind the port. [`keys::Keys`] tells whose a
+//! key is, and [`connections::Connections`] bounds each tenant's connections.
 
-mod connections;
+pub(crate) mod connections;
 mod keys;
 
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use flashweave_keys::PublicKey;
 use flashweave_metrics::Page;
-use flashweave_proto::{Call, Code, Failure, GroupId, Origin, Reply, Request};
-use flashweave_raft_meta::Group;
+use flashweave_proto::limits::MAX_SHARDS;
+use flashweave_proto::{Call, Code, Failure, GroupId, NodeReport, Origin, Reply, Request};
 use flashweave_rpc::Service;
 use futures_lite::future;
 
 use crate::caller::Caller;
-use crate::failures::unknown_call;
+use crate::failures::{starting, unknown_call};
 use crate::front::connections::Connections;
 use crate::front::keys::Keys;
-use crate::hosting::Hosting;
+use crate::hosting::groups::Groups;
+use crate::hosting::threads::Mailboxes;
 use crate::process::Process;
-use crate::process::registry_reader::RegistryReader;
-use crate::registry::Registry;
 use crate::shard::reports::metrics::FULLNESS;
+use crate::sizing::MAIN_THREAD;
 
-/// The service behind a node's port.
+/// The service behind a node's port, on one thread.
 pub(crate) struct Front {
     process: Process,
-    hosting: Rc<Hosting>,
+    /// Those of this thread, and the ways to those of all.
+    groups: Rc<Groups>,
+    threads: Mailboxes,
     keys: Keys,
-    connections: Connections,
+    connections: Arc<Connections>,
     /// The key that the cluster's nodes call with.
     own_key: PublicKey,
 }
 
 impl Front {
-    pub(crate) fn new(process: &Process, hosting: &Rc<Hosting>) -> Self {
+    pub(crate) fn new(
+        process: &Process,
+        groups: &Rc<Groups>,
+        threads: Mailboxes,
+        connections: Arc<Connections>,
+    ) -> Self {
         Self {
             process: process.clone(),
-            hosting: hosting.clone(),
+            groups: groups.clone(),
+            threads,
             keys: Keys::default(),
-            connections: Connections::new(process),
+            connections,
             own_key: process.quorum.credentials().cluster_key(),
         }
     }
 
-    /// Fills the page for Prometheus. A node that is starting, or has just lost the lead, adds what
-    /// it has.
-    pub(crate) async fn add_metrics(&self, page: &mut Page) {
-        add_raft(page, "registry", self.hosting.registry().replica().group());
-        for (id, shard) in self.hosting.shards() {
-            add_raft(page, &id.name(), shard.replica().group());
-        }
-        let Ok(map) = self.registry().and_then(RegistryReader::map) else { return };
+    /// Adds the node's connections, requests and disk to the page for Prometheus.
+    pub(crate) fn add_metrics(&self, page: &mut Page) {
+        let Ok(map) = self.process.registry.map() else { return };
         self.connections.add_metrics(page, &map);
         self.process.requests.add_metrics(page, &map);
         if let Some(disk) = self.process.disk.report(self.process.handle.now()) {
@@ -66,43 +70,85 @@ impl Front {
             );
             page.gauge("metadata_disk_fullness", FULLNESS, &[], disk.fullness.into());
         }
-        if let Ok(first) = self.hosting.shard(GroupId::ROOT_SHARD)
-            && let Ok(first) = first.service()
-        {
-            drop(first.add_metrics(page, &map).await);
-        }
-    }
-
-    fn registry(&self) -> Result<&RegistryReader, Failure> {
-        self.hosting.registry().service().map(Registry::reader)
     }
 
     /// Whose a client's key is. A call that races its key's revocation is sent to another node, and
     /// hears of the revocation there.
     fn caller(&self, key: PublicKey) -> Result<Caller, Failure> {
-        Ok(self.keys.caller(self.registry()?, key).ok_or(Code::NotLeader)?)
+        Ok(self.keys.caller(&self.process.registry, key).ok_or(Code::NotLeader)?)
+    }
+
+    /// How this node is. It says whether it leads the shard that is asked, or else the first.
+    fn node_report(&self, group: GroupId) -> Result<NodeReport, Failure> {
+        let Process { handle, supervisor, disk, registry, replicas, shards, .. } = &self.process;
+        let own = registry.own().ok_or_else(starting)?;
+        let state = match self.groups.shard(group) {
+            Some(shard) => shard.replica().report(),
+            None if group == GroupId::REGISTRY => replicas.state(GroupId::ROOT_SHARD),
+            None => replicas.state(group),
+        };
+        Ok(NodeReport {
+            name: own.name,
+            address: own.address,
+            pid: Some(supervisor.pid),
+            leader: state.is_leading,
+            joining: shards.is_any_joining().then_some(true),
+            version: Some(supervisor.version.into()),
+            lagging: shards.is_any_lagging().then_some(true),
+            disk: disk.report(handle.now()),
+        })
+    }
+
+    /// Sends a caller on from a shard that does not run here, so that a client needs to know nothing
+    /// of where shards are placed. While no leader is known, any node may be it: one that founds the
+    /// shard, or that it is moving from, is not in its replica set.
+    fn redirect(&self, shard: GroupId) -> Failure {
+        let Process { handle, config, registry, shards, .. } = &self.process;
+        if !(1..=MAX_SHARDS.into()).contains(&shard.number()) {
+            return Failure::new(Code::NotFound, format!("there is no group {shard}"));
+        }
+        // This node may not have heard of the shard yet.
+        if !registry.map().is_ok_and(|map| !map.cluster.places_on(shard, config.own().id)) {
+            return starting();
+        }
+        let mut nodes = registry.members().members;
+        if let Some(leading) = shards.leading_node(shard) {
+            nodes.retain(|it| it.node == leading);
+        }
+        let leader = nodes.get(handle.random() as usize % nodes.len().max(1)).cloned();
+        let why = format!("it has no replica of shard {}", shard.number());
+        Failure { leader: leader.map(|it| it.address), ..Failure::new(Code::NotLeader, why) }
     }
 }
 
 impl Service for Front {
     async fn admit(&self, key: PublicKey) -> Result<(), Failure> {
-        if key == self.own_key { Ok(()) } else { self.keys.check(self.registry()?, key).await }
+        if key == self.own_key {
+            return Ok(());
+        }
+        let catch_up = self.threads[MAIN_THREAD]
+            .run(async |groups: Rc<Groups>| groups.registry().service()?.catch_up().await);
+        let catch_up = async { catch_up.await.ok_or_else(starting)? };
+        self.keys.check(&self.process.registry, key, catch_up).await
     }
 
     async fn doubt(&self, key: PublicKey) {
-        match self.registry().ok().filter(|_| key != self.own_key) {
-            Some(registry) => {
-                registry.wait_until(|| self.keys.caller(registry, key).is_none()).await
-            }
-            None => future::pending().await,
+        if key == self.own_key {
+            return future::pending().await;
         }
+        let registry = &self.process.registry;
+        registry.wait_until(|| self.keys.caller(registry, key).is_none()).await
     }
 
-    fn count_connection(&self, key: PublicKey) -> Result<impl Sized, Failure> {
+    fn count_connection(&self, key: PublicKey) -> Result<Box<dyn Send>, Failure> {
         if key == self.own_key {
-            return Ok(None);
+            return Ok(Box::new(()));
         }
-        self.connections.open(self.registry()?, self.caller(key)?.owner).map(Some)
+        Ok(Box::new(self.connections.open(&self.process.registry, self.caller(key)?.owner)?))
+    }
+
+    fn thread_of(&self, group: GroupId) -> Option<usize> {
+        self.process.replicas.thread_of(group)
     }
 
     async fn answer(
@@ -113,36 +159,22 @@ impl Service for Front {
     ) -> Result<Reply, Failure> {
         let mut call = request.call.ok_or_else(unknown_call)?;
         let caller = if key == self.own_key { Caller::NODE } else { self.caller(key)?.on(machine) };
-        caller.confine(&mut call, || self.registry()?.map())?;
+        caller.confine(&mut call, &self.process.registry)?;
         let origin = request.origin.map(|origin| Origin { owner: Some(caller.owner), ..origin });
-        let group = match (request.group, &call) {
-            // A node's report says whether it leads the first shard, also when the registry is
-            // asked.
-            (GroupId::REGISTRY, Call::GetNodeReport(_)) => GroupId::ROOT_SHARD,
-            (group, _) => group,
-        };
-        if group == GroupId::REGISTRY {
-            let registry = self.hosting.registry();
+        if let Call::GetNodeReport(_) = call {
+            return self.node_report(request.group).map(Reply::from);
+        }
+        if request.group == GroupId::REGISTRY {
+            let registry = self.groups.registry();
             return match registry.replica().answer(call).await {
                 Ok(reply) => reply,
                 Err(call) => registry.service()?.answer(caller, origin, call).await,
             };
         }
-        let shard = self.hosting.shard(group)?;
+        let shard = self.groups.shard(request.group).ok_or_else(|| self.redirect(request.group))?;
         match shard.replica().answer(call).await {
             Ok(reply) => reply,
             Err(call) => shard.service()?.answer(caller, origin, call).await,
         }
     }
-}
-
-/// `group` is absent while the replica is being read, or waits to be founded.
-fn add_raft(page: &mut Page, name: &str, group: Option<&Group>) {
-    let labels = [("group", name)];
-    page.flag("raft_leader", "It leads", &labels, group.is_some_and(Group::is_leading));
-    let Some(it) = group.map(Group::standing) else { return };
-    page.flag("raft_has_leader", "It knows of a leader", &labels, it.has_leader);
-    page.gauge("raft_term", "Rises with each election", &labels, it.term as f64);
-    page.gauge("raft_committed_index", "As far as it knows", &labels, it.committed as f64);
-    page.gauge("raft_applied_index", "The last entry in its store", &labels, it.applied as f64);
 }

@@ -16,6 +16,12 @@ pub(crate) struct GroupHandles {
     pub(crate) group: Rc<Group>,
 }
 
+impl GroupHandles {
+    pub(crate) fn new(process: Process, group: &Rc<Group>) -> Self {
+        Self { registry: process.registry.clone(), process, group: group.clone() }
+    }
+}
+
 /// Whether a shard is the first, whose leader speaks for the cluster.
 pub(crate) fn is_first(shard: &Group) -> bool {
     shard.id() == GroupId::ROOT_SHARD

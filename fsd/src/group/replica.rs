@@ -2,7 +2,9 @@
 //!
 //! A node whose files are blank or damaged may have promised things that it no longer knows of. So
 //! it never again runs under the same number in Raft, and it gives up what is left of its files
-//! only when the others have shown that they have a quorum without it.
+//! only when the others have shown that they have a quorum without it. For the same reason, a
+//! shard's replica that has moved to another node is dropped only once its leader says that it is no
+//! member.
 
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
@@ -10,7 +12,7 @@ use std::time::Duration;
 
 use flashweave_proto::limits::FEATURE_LEVEL;
 use flashweave_proto::{
-    Call, ClusterMap, Code, Done, Failure, GetClusterMap, GetMembers, GetNodeReport, GetReplica,
+    Call, Cluster, Code, Done, Failure, GetClusterMap, GetMembers, GetNodeReport, GetReplica,
     GroupId, Join, Member, Members, Reply,
 };
 use flashweave_raft_meta::{Error, Group, GroupFiles, Membership, Start, Stored};
@@ -21,9 +23,17 @@ use futures_util::stream::FuturesUnordered;
 
 use crate::failures::starting;
 use crate::process::Process;
+use crate::process::replicas::ReplicaState;
 
 /// The shortest and the longest pause between two attempts to join.
 const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(1)];
+/// How often the other threads are told how a replica stands: while it runs steadily, and otherwise.
+const REPORT_EVERY: [Duration; 2] = [Duration::from_millis(500), Duration::from_millis(50)];
+/// How often a replica that may have been dismissed asks whether it has.
+const DISMISSAL_POLL: Duration = Duration::from_secs(1);
+/// A node is removed from its shards just before it is from the registry. So a replica that is
+/// dismissed, and yet placed here, waits for so many polls before it joins again.
+const POLLS_BEFORE_RETURN: u32 = 5;
 const REMOVED: &str =
     "this node was removed from the cluster. Stop it; to add it again, empty its data folder";
 
@@ -46,17 +56,17 @@ impl Replica {
         }
     }
 
-    /// Returns when there is a replica to run. Until it has a vote, [`Replica::join`] must run too.
-    ///
-    /// A further shard is founded by the node whose replica of the `registry` was chosen for that.
+    /// Returns when there is a replica to run, or with none once its files are known to be of no
+    /// use and the shard is not placed here. [`Replica::stay`] must run beside the replica.
     pub(crate) async fn open(
         &self,
         files: GroupFiles,
-        registry: Option<&Group>,
-    ) -> Result<Rc<Group>, Error> {
-        let stored = match self.read(&files, Start::Resume).await {
+        cache_bytes: usize,
+    ) -> Result<Option<Rc<Group>>, Error> {
+        let stored = match self.read(&files, Start::Resume, cache_bytes).await {
             Err(error) if error.is_damage() || matches!(error, Error::Blank) => {
-                self.read(&files, self.choose_start(error, registry).await?).await?
+                let Some(start) = self.choose_start(error).await? else { return Ok(None) };
+                self.read(&files, start, cache_bytes).await?
             }
             stored => stored?,
         };
@@ -73,7 +83,41 @@ impl Replica {
                 "add {name} to this node's [[node]] tables: it must know where to rejoin from"
             );
         }
-        Ok(self.group.get_or_init(|| group).clone())
+        let group = self.group.get_or_init(|| group).clone();
+        self.report();
+        Ok(Some(group))
+    }
+
+    /// Tells the other threads how the replica stands.
+    pub(crate) fn report(&self) -> ReplicaState {
+        let state = match self.group() {
+            Some(group) => ReplicaState {
+                is_read: true,
+                standing: Some(group.standing()),
+                is_leading: group.is_leading(),
+                leading_node: group.leading_node(),
+                was_current: group.was_current(),
+                has_vote: group.has_vote(),
+            },
+            None => ReplicaState { is_read: self.is_read(), ..ReplicaState::default() },
+        };
+        self.process.replicas.update(self.membership.group, state);
+        state
+    }
+
+    /// Reports now and then, and at once when the replica has caught up or come to lead.
+    pub(crate) async fn keep_reporting(&self, group: &Group) {
+        loop {
+            let last = self.report();
+            let has_news =
+                || (group.was_current(), group.is_leading()) != (last.was_current, last.is_leading);
+            // A group that runs steadily is spared a wake-up for each entry.
+            if last.was_current && last.has_vote && last.leading_node.is_some() {
+                self.process.handle.sleep(REPORT_EVERY[0]).await;
+            } else {
+                self.process.handle.timeout(REPORT_EVERY[1], group.wait_until(has_news)).await;
+            }
+        }
     }
 
     /// The replica's group, once that runs.
@@ -109,27 +153,69 @@ impl Replica {
 
     /// Opens the files on another thread, since that may read all of the store, and the other
     /// groups must not wait.
-    async fn read(&self, files: &GroupFiles, start: Start) -> Result<Stored, Error> {
+    async fn read(
+        &self,
+        files: &GroupFiles,
+        start: Start,
+        cache_bytes: usize,
+    ) -> Result<Stored, Error> {
         let (membership, files, salt) =
             (self.membership.clone(), files.clone(), self.process.handle.random());
-        self.process.handle.blocking(move || Stored::open(membership, files, start, salt)).await
+        let open = move || Stored::open_with_cache(membership, files, start, salt, cache_bytes);
+        self.process.handle.blocking(open).await
     }
 
-    async fn is_founder(&self, registry: &Group) -> bool {
-        let map = self.process.quorum.call(GroupId::REGISTRY, GetClusterMap {}).await;
-        map.is_ok_and(|ClusterMap { cluster, .. }| {
-            cluster.founder == Some(registry.own().raft_id)
+    /// The cluster's record, from the registry's leader.
+    async fn latest_cluster(&self) -> Result<Cluster, Failure> {
+        let get = GetClusterMap { finds_filesets: Some(true) };
+        Ok(self.process.quorum.call(GroupId::REGISTRY, get).await?.cluster)
+    }
+
+    /// A further shard is founded by the node whose replica of the registry was chosen for that.
+    async fn is_founder(&self) -> bool {
+        let own = self.process.registry.own().map(|it| it.raft_id);
+        self.latest_cluster().await.is_ok_and(|cluster| {
+            own.is_some_and(|own| cluster.founder == Some(own))
                 && GroupId::shard(cluster.shards() + 1) == self.membership.group
         })
     }
 
-    /// Waits until it is safe to found the group or to join it, with files that are blank or
-    /// damaged.
-    async fn choose_start(&self, problem: Error, registry: Option<&Group>) -> Result<Start, Error> {
+    /// Decides what becomes of files that are blank or damaged, in a group that has a quorum
+    /// without them. The inner error is an obstacle to wait out.
+    async fn join_or_leave(
+        &self,
+        is_blank: bool,
+    ) -> Result<Result<Option<Start>, String>, Failure> {
+        let Membership { group, own, .. } = &self.membership;
+        let members = self.process.quorum.call(*group, GetMembers {}).await?;
+        let is_in = |members: &[Member]| members.iter().any(|it| it.node == own.node);
+        let was_removed = |it: &Members| !is_blank && !is_in(&it.members) && is_in(&it.retired);
+        let cluster = match *group {
+            GroupId::REGISTRY => Cluster::default(),
+            _ => self.latest_cluster().await?,
+        };
+        // Once shards move between the nodes, only the registry shows who has left the cluster.
+        let is_removed = was_removed(&members)
+            && (cluster.subsets().is_none()
+                || was_removed(&self.process.quorum.call(GroupId::REGISTRY, GetMembers {}).await?));
+        Ok(if is_removed {
+            Err(REMOVED.to_owned())
+        } else if cluster.places_on(*group, own.node) {
+            Ok(Some(Start::Join(new_raft_id(self.process.handle.random()))))
+        } else {
+            Ok(None)
+        })
+    }
+
+    /// Waits until it is safe to found the group, to join it or to leave it, with files that are
+    /// blank or damaged.
+    async fn choose_start(&self, problem: Error) -> Result<Option<Start>, Error> {
         let Membership { group, own, listed, .. } = &self.membership;
         let others: Vec<_> = listed.iter().filter(|node| node.node != own.node).collect();
         let is_blank = matches!(problem, Error::Blank);
+        let is_further = ![GroupId::REGISTRY, GroupId::ROOT_SHARD].contains(group);
         self.is_blank.set(Some(is_blank));
+        self.report();
         if !is_blank {
             if others.is_empty() {
                 return Err(problem);
@@ -142,36 +228,24 @@ impl Replica {
                 others.iter().map(|it| self.process.peers.ask(&it.address, *group, GetReplica {}));
             let answers = join_all(asks).await;
             let has_history = answers.iter().flatten().any(|replica| replica.has_history);
-            if let Some(registry) = registry
-                && !has_history
-                && self.is_founder(registry).await
-            {
-                return Ok(Start::FoundAlone);
+            if is_further && !has_history && self.is_founder().await {
+                return Ok(Some(Start::FoundAlone));
             }
-            let obstacle = if has_history
-                || self.process.config.join
-                || !is_blank
-                || registry.is_some()
-            {
-                match self.process.quorum.call(*group, GetMembers {}).await {
-                    Ok(Members { members, retired })
-                        if !is_blank
-                            && members.iter().all(|it| it.node != own.node)
-                            && retired.iter().any(|it| it.node == own.node) =>
-                    {
-                        REMOVED.to_owned()
-                    }
-                    Ok(_) => return Ok(Start::Join(new_raft_id(self.process.handle.random()))),
+            let obstacle = if has_history || self.process.config.join || !is_blank || is_further {
+                match self.join_or_leave(is_blank).await {
+                    Ok(Ok(start)) => return Ok(start),
+                    Ok(Err(obstacle)) => obstacle,
                     Err(failure) => format!(
                         "group {group} can be joined only while the other nodes have a quorum: {failure}. If they have lost theirs for good, see `flashweave meta recover --help`"
                     ),
                 }
             } else {
-                // A node that does not answer may be the only one that still has its data.
+                // A node that does not answer may be the only one that still has its data. One that
+                // knows the first shard to be on other nodes refuses to answer too.
                 match answers.into_iter().find_map(Result::err) {
-                    None if [1, 3, 5].contains(&listed.len()) => return Ok(Start::Found),
+                    None if ![2, 4].contains(&listed.len()) => return Ok(Some(Start::Found)),
                     None => format!(
-                        "a cluster is founded by 1, 3 or 5 metadata nodes, not by {}",
+                        "a cluster is founded by 1, 3 or 5 metadata nodes or by more, not by {}",
                         listed.len()
                     ),
                     Some(failure) => format!(
@@ -183,15 +257,51 @@ impl Replica {
         }
     }
 
+    /// Gets the replica its vote, and returns once it has been dismissed, so that its files can go.
+    /// A node that was removed from the cluster keeps its files.
+    pub(crate) async fn stay(&self, group: &Group) {
+        self.join(group).await;
+        let (registry, node) = (&self.process.registry, self.membership.own.node);
+        registry.wait_until(|| self.may_move()).await;
+        let mut polls = 0;
+        loop {
+            self.process.handle.sleep(DISMISSAL_POLL).await;
+            let is_placed = registry.map().is_ok_and(|it| it.cluster.places_on(group.id(), node));
+            let is_in_doubt = !is_placed || !group.has_vote() || !group.standing().has_leader;
+            polls = if is_in_doubt && self.is_dismissed(group).await { polls + 1 } else { 0 };
+            if polls > if is_placed { POLLS_BEFORE_RETURN } else { 0 } {
+                return;
+            }
+        }
+    }
+
+    /// Whether this is a shard of a cluster whose shards move between the nodes.
+    fn may_move(&self) -> bool {
+        self.membership.group != GroupId::REGISTRY
+            && self.process.registry.map().is_ok_and(|map| map.cluster.subsets().is_some())
+    }
+
+    /// Whether the leaders say that this replica has left its group, and its node has not left the
+    /// cluster.
+    async fn is_dismissed(&self, group: &Group) -> bool {
+        let members_of = |group| self.process.quorum.call(group, GetMembers {});
+        let Some(node) = self.process.registry.own() else { return false };
+        members_of(group.id()).await.is_ok_and(|it| it.is_retired(group.own().raft_id))
+            && members_of(GroupId::REGISTRY).await.is_ok_and(|it| it.get(node.raft_id).is_some())
+    }
+
     /// Asks to be admitted, until this replica has had its vote.
-    pub(crate) async fn join(&self) {
-        let Some(group) = self.group.get() else { return };
+    async fn join(&self, group: &Group) {
         let (member, mut patience) = (group.own(), Patience::default());
         let has_vote = |members: &Members| members.get(member.raft_id).is_some_and(|it| it.votes);
         while !has_vote(&group.members()) {
             match self.process.quorum.call(group.id(), Join { member: member.clone() }).await {
                 Ok(members) if members.is_retired(member.raft_id) => {
-                    return tracing::error!("{REMOVED}");
+                    // The registry's replica says so if the node has left the cluster.
+                    if group.id() == GroupId::REGISTRY {
+                        tracing::error!("{REMOVED}");
+                    }
+                    return;
                 }
                 Ok(members) if has_vote(&members) => {
                     return tracing::info!("has joined group {}", group.id());

@@ -1,8 +1,7 @@
 //! Counting and timing each tenant's metadata requests, and holding them to its cap.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use flashweave_metrics::{Histogram, Page};
@@ -13,7 +12,7 @@ use flashweave_qos::Bucket;
 use flashweave_reactor::Handle;
 
 use crate::process::registry_reader::RegistryReader;
-use crate::process::shards::LocalShards;
+use crate::process::replicas::Replicas;
 
 /// The longest that a call is kept. Beyond it, the client would take this node for dead.
 const LONGEST_WAIT_NS: u64 = 400_000_000;
@@ -38,35 +37,45 @@ pub(crate) struct Timing<'a> {
 
 impl Drop for Timing<'_> {
     fn drop(&mut self) {
-        let mut tenants = self.requests.tenants.borrow_mut();
+        let mut tenants = self.requests.tenants();
         let meter = tenants.entry(self.tenant).or_default();
         meter.in_progress -= 1;
         meter.latencies.record(self.requests.handle.now() - self.since, 1);
     }
 }
 
+/// Each tenant's meter, for all threads.
+pub(crate) struct Meters {
+    origin: Instant,
+    tenants: Mutex<BTreeMap<TenantId, Meter>>,
+}
+
+impl Meters {
+    pub(crate) fn new(origin: Instant) -> Self {
+        Self { origin, tenants: Mutex::default() }
+    }
+}
+
 /// The requests of all groups that this node leads.
 pub(crate) struct Requests {
     handle: Handle,
-    shards: Rc<LocalShards>,
-    origin: Instant,
-    tenants: RefCell<BTreeMap<TenantId, Meter>>,
+    replicas: Arc<Replicas>,
+    meters: Arc<Meters>,
 }
 
 impl Requests {
-    pub(crate) fn new(handle: &Handle, shards: &Rc<LocalShards>) -> Self {
-        Self {
-            handle: handle.clone(),
-            shards: shards.clone(),
-            origin: handle.now(),
-            tenants: RefCell::default(),
-        }
+    pub(crate) fn new(handle: &Handle, replicas: &Arc<Replicas>, meters: Arc<Meters>) -> Self {
+        Self { handle: handle.clone(), replicas: replicas.clone(), meters }
+    }
+
+    fn tenants(&self) -> MutexGuard<'_, BTreeMap<TenantId, Meter>> {
+        self.meters.tenants.lock().expect("no thread panics while it holds this")
     }
 
     /// Starts to time a call, unless it counts for nothing, or waits for a lock.
     pub(crate) fn time(&self, tenant: TenantId, call: &Call) -> Option<Timing<'_>> {
         (call.operations() > 0 && !matches!(call, Call::TestLock(_))).then(|| {
-            self.tenants.borrow_mut().entry(tenant).or_default().in_progress += 1;
+            self.tenants().entry(tenant).or_default().in_progress += 1;
             Timing { requests: self, tenant, since: self.handle.now() }
         })
     }
@@ -84,7 +93,7 @@ impl Requests {
             .ok()
             .and_then(|map| self.own_policy(&map, owner.tenant))
             .unwrap_or_default();
-        let (wait, has_turn) = self.book(self.handle.now(), owner.tenant, policy, operations);
+        let (wait, has_turn) = self.book(owner.tenant, policy, operations);
         if !wait.is_zero() {
             self.handle.sleep(wait).await;
         }
@@ -93,7 +102,7 @@ impl Requests {
 
     pub(crate) fn add_metrics(&self, page: &mut Page, map: &ClusterMap) {
         for tenant in map.living_tenants().filter(|it| it.has_files()) {
-            let (mut tenants, labels) = (self.tenants.borrow_mut(), [("tenant", &*tenant.name)]);
+            let (mut tenants, labels) = (self.tenants(), [("tenant", &*tenant.name)]);
             let it = tenants.entry(tenant.id).or_default();
             let help = "As its policy counts them: each file of a batch is one";
             page.counter("metadata_operations", help, &labels, it.operations as f64);
@@ -117,7 +126,7 @@ impl Requests {
 
     /// A tenant's operations so far, and for how long some have waited.
     pub(crate) fn totals(&self, tenant: TenantId) -> (u64, u64) {
-        self.tenants.borrow().get(&tenant).map_or((0, 0), |it| (it.operations, it.held_ns))
+        self.tenants().get(&tenant).map_or((0, 0), |it| (it.operations, it.held_ns))
     }
 
     /// The requests that this node has taken since it started.
@@ -129,8 +138,8 @@ impl Requests {
         };
         NodeActivity {
             name,
-            uptime_ns: (self.handle.now() - self.origin).as_nanos() as u64,
-            tenants: self.tenants.borrow().iter().map(load).collect(),
+            uptime_ns: (self.handle.now() - self.meters.origin).as_nanos() as u64,
+            tenants: self.tenants().iter().map(load).collect(),
         }
     }
 
@@ -139,23 +148,19 @@ impl Requests {
     fn own_policy(&self, map: &ClusterMap, tenant: TenantId) -> Option<Policy> {
         let mut policy = map.tenant(tenant)?.policy;
         if let Some(cap) = &mut policy.max_metadata_ops {
-            let own = map.cluster.nested().filter(|it| it.tenant == Some(tenant));
-            let used = BTreeSet::from_iter(own.map(|it| it.shard).chain([GroupId::ROOT_SHARD]));
-            let led = used.iter().filter(|it| self.shards.leads(**it));
+            let mut used = map.shards_of(tenant);
+            used.insert(GroupId::ROOT_SHARD);
+            let led = used.iter().filter(|it| self.replicas.state(**it).is_leading);
             *cap = (*cap * led.count().max(1) as u64 / used.len() as u64).max(1);
         }
         Some(policy)
     }
 
     /// How long a call must wait, and whether it is then its turn.
-    fn book(
-        &self,
-        now: Instant,
-        tenant: TenantId,
-        policy: Policy,
-        operations: u64,
-    ) -> (Duration, bool) {
-        let (now, mut tenants) = ((now - self.origin).as_nanos() as u64, self.tenants.borrow_mut());
+    fn book(&self, tenant: TenantId, policy: Policy, operations: u64) -> (Duration, bool) {
+        // The clock is read under the lock, so that no thread sets a bucket's time back.
+        let mut tenants = self.tenants();
+        let now = (self.handle.now() - self.meters.origin).as_nanos() as u64;
         let meter = tenants.entry(tenant).or_default();
         if std::mem::replace(&mut meter.policy, policy) != policy {
             meter.bucket.set(now, policy.max_metadata_ops(), policy.burst_ms() * 1_000_000);

@@ -3,7 +3,7 @@
 //! Any stage can be run again from its start. A move goes:
 //!
 //! 1. The source freezes the fileset, and its writers are fenced. Up to here, it can be called off.
-//! 2. The records are copied from this node's replica of the source. Then the source stops answering
+//! 2. The records are copied from one of the source's replicas. Then the source stops answering
 //!    for the fileset, and recalls its leases.
 //! 3. The shard map names the destination, which starts to answer. The source drops its records.
 
@@ -13,8 +13,9 @@ use std::time::Duration;
 use flashweave_proto::fileset_step::Action;
 use flashweave_proto::fileset_work::Task;
 use flashweave_proto::{
-    Adopt, AdvanceWork, Cluster, Code, CreateFileset, Done, DriveSite, Failure, FilesetStep,
-    FilesetWork, GroupId, Inode, Junction, KeyValue, LastStep, MakeRoot, Release, WorkStage,
+    Adopt, AdvanceWork, Arrive, CheckRoom, Cluster, Code, CreateFileset, Done, DriveSite, Failure,
+    FilesetStep, FilesetWork, GetDeparture, GroupId, Inode, Junction, KeyValue, LastStep, MakeRoot,
+    ReadFrozen, Release, WorkStage,
 };
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
@@ -25,12 +26,9 @@ use crate::failures::still_starting;
 use crate::group::duty::{ROUND, report};
 use crate::group::handles::GroupHandles;
 use crate::group::log::propose;
-use crate::group::metadata_room::MetadataRoom;
 use crate::process::registry_reader::RegistryReader;
-use crate::process::shards::{FrozenFileset, LocalShards};
+use crate::process::shards::LocalShards;
 
-/// About how much of the records one entry carries.
-const PART_BYTES: usize = if cfg!(debug_assertions) { 4 << 10 } else { 128 << 10 };
 /// A target that has not confirmed a fence by then is taken to be down, and the move is called off.
 const FENCING: Duration = Duration::from_secs(10);
 
@@ -81,18 +79,16 @@ pub(crate) struct FilesetWorker {
     shards: Rc<LocalShards>,
     registry: Rc<RegistryReader>,
     group: Rc<Group>,
-    room: Rc<MetadataRoom>,
 }
 
 impl FilesetWorker {
-    pub(crate) fn new(handles: &GroupHandles, room: &Rc<MetadataRoom>) -> Self {
+    pub(crate) fn new(handles: &GroupHandles) -> Self {
         Self {
             handle: handles.process.handle.clone(),
             quorum: handles.process.quorum.clone(),
             shards: handles.process.shards.clone(),
             registry: handles.registry.clone(),
             group: handles.group.clone(),
-            room: room.clone(),
         }
     }
 
@@ -137,10 +133,15 @@ impl FilesetWorker {
                 Ok(_) => other.take(Action::Prune(junction)).await.map(|_| None)?,
                 Err(refusal) => Some(refusal),
             },
-            (Task::MoveTo(_), WorkStage::Begun) => {
-                if let Err(refusal) = self.room.check_for_files(self.shards.files_in(work)?) {
-                    return Ok((WorkStage::Aborted, Some(refusal)));
-                }
+            (Task::MoveTo(to), WorkStage::Begun) => {
+                let get = GetDeparture { fileset: work.fileset.root.fileset(), serial: None };
+                let files = self.shards.ask(work.fileset.shard, get).await?.files;
+                match self.shards.ask(*to, CheckRoom { files }).await {
+                    Err(refusal) if refusal.code() == Code::NoSpace => {
+                        return Ok((WorkStage::Aborted, Some(refusal)));
+                    }
+                    outcome => outcome?,
+                };
                 match own.attempt(Action::Freeze(Done {})).await? {
                     Ok(_) => return self.await_fences(work).await,
                     Err(refusal) => Some(refusal),
@@ -168,8 +169,8 @@ impl FilesetWorker {
         &self,
         work: &FilesetWork,
     ) -> Result<(WorkStage, Option<Failure>), Failure> {
-        let (source, deadline) = (self.frozen(work).await?, self.handle.now() + FENCING);
-        while !source.is_fenced()? {
+        let deadline = self.handle.now() + FENCING;
+        while self.departure(work).await?.is_none() {
             if self.handle.now() > deadline {
                 let message = "a target that its files were being written to does not answer; bring that back, or remove it";
                 return Ok((WorkStage::Aborted, Some(Failure::new(Code::Unreachable, message))));
@@ -180,7 +181,7 @@ impl FilesetWorker {
     }
 
     async fn copy(&self, source: &Steps<'_>, destination: &Steps<'_>) -> Result<(), Failure> {
-        let arrive = self.frozen(source.work).await?.departure()?;
+        let arrive = self.departure(source.work).await?.ok_or_else(still_starting)?;
         destination.take(Action::Arrive(arrive)).await?;
         let drives: Vec<_> = self
             .registry
@@ -201,12 +202,24 @@ impl FilesetWorker {
         leaving: bool,
         action: impl Fn(Vec<KeyValue>) -> Action,
     ) -> Result<(), Failure> {
-        let send = async |part| to.take(action(part)).await.map(drop);
-        self.frozen(to.work).await?.send_records(leaving, PART_BYTES, send).await
+        let (FilesetWork { serial, fileset, .. }, transfer) = (to.work, self.handle.random());
+        for sequence in 0.. {
+            let (serial, id) = (*serial, fileset.root.fileset());
+            let read = ReadFrozen { fileset: id, serial, leaving, transfer, sequence };
+            let part = self.shards.ask(fileset.shard, read).await?;
+            to.take(action(part.records)).await?;
+            if part.is_last {
+                break;
+            }
+        }
+        Ok(())
     }
 
-    async fn frozen(&self, work: &FilesetWork) -> Result<FrozenFileset, Failure> {
-        self.handle.timeout(FENCING, self.shards.frozen(work)).await.ok_or_else(still_starting)?
+    /// What the destination must know first, once the targets have shut out the frozen fileset's
+    /// writers.
+    async fn departure(&self, work: &FilesetWork) -> Result<Option<Arrive>, Failure> {
+        let get = GetDeparture { fileset: work.fileset.root.fileset(), serial: Some(work.serial) };
+        Ok(self.shards.ask(work.fileset.shard, get).await?.arrive)
     }
 }
 

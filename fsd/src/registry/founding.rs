@@ -4,16 +4,18 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use flashweave_keys::Key;
-use flashweave_proto::limits::FEATURE_LEVEL;
+use flashweave_proto::limits::{FEATURE_LEVEL, PLACEMENT_LEVEL};
 use flashweave_proto::{Done, Failure, GroupId, InitRegistry, InitTenants};
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
 use futures_util::future::join_all;
 
+use crate::config::Config;
 use crate::group::duty::ROUND;
 use crate::group::handles::GroupHandles;
 use crate::group::log::{propose, raise_level};
 use crate::peers::Peers;
+use crate::registry::placement::first_placement;
 
 /// How long a new cluster waits for all of its founders to start.
 const FOUNDING: Duration = Duration::from_secs(5);
@@ -21,6 +23,7 @@ const FOUNDING: Duration = Duration::from_secs(5);
 /// What the registry's leader does when the cluster is new, or has been upgraded.
 pub(crate) struct Founder {
     handle: Handle,
+    config: Rc<Config>,
     peers: Rc<Peers>,
     group: Rc<Group>,
     key: Key,
@@ -30,6 +33,7 @@ impl Founder {
     pub(crate) fn new(handles: &GroupHandles) -> Self {
         Self {
             handle: handles.process.handle.clone(),
+            config: handles.process.config.clone(),
             peers: handles.process.peers.clone(),
             group: handles.group.clone(),
             key: handles.process.quorum.credentials().key(),
@@ -43,10 +47,16 @@ impl Founder {
             propose::<Done>(&self.group, InitRegistry { cluster_id: self.handle.random() }).await?;
         }
         let node_key = self.key.cluster.0.to_vec();
+        let is_new = map
+            .as_ref()
+            .is_none_or(|it| it.tenancy.node_key.is_empty() && it.cluster.placement.is_none());
         if map.is_none_or(|map| map.tenancy.node_key != node_key) {
             // The level rises before any client is let in, so that none meets a new cluster at a
             // lower one.
             self.handle.timeout(FOUNDING, self.reach_highest_level()).await.transpose()?;
+            if is_new && self.group.level() >= PLACEMENT_LEVEL {
+                propose::<Done>(&self.group, first_placement(&self.config)).await?;
+            }
             let administrator_key = self.key.first_administrator().public().0.to_vec();
             propose::<Done>(&self.group, InitTenants { node_key, administrator_key }).await?;
         }

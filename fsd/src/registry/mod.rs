@@ -7,15 +7,17 @@ mod configurator;
 pub(crate) mod filesets;
 mod founding;
 mod namespaces;
+mod placement;
 mod restoration;
+mod routes;
 
 use std::rc::Rc;
 
 use flashweave_keys::Key;
-use flashweave_proto::{AddShard, Call, Failure, Origin, Pass, Reply};
+use flashweave_proto::{AddShard, Call, ClusterMap, Failure, Origin, Pass, Reply};
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
-use futures_util::future::join4;
+use futures_util::future::{join, join4};
 
 use crate::caller::Caller;
 use crate::group::duty::{repeat, report};
@@ -29,6 +31,7 @@ use crate::registry::configurator::Configurator;
 use crate::registry::filesets::FilesetWorker;
 use crate::registry::founding::Founder;
 use crate::registry::namespaces::Namespaces;
+use crate::registry::placement::Placer;
 use crate::targets::inventory::{Inventory, for_each_target};
 
 /// The registry on this node.
@@ -44,15 +47,14 @@ pub(crate) struct Registry {
     configurator: Rc<Configurator>,
     founder: Founder,
     fileset_work: FilesetWorker,
+    placer: Placer,
     key: Key,
 }
 
 impl Registry {
-    pub(crate) fn new(
-        handles: &GroupHandles,
-        inventory: &Rc<Inventory>,
-        room: &Rc<MetadataRoom>,
-    ) -> Self {
+    pub(crate) fn new(handles: &GroupHandles) -> Self {
+        let inventory = &Rc::new(Inventory::new(handles));
+        let room = Rc::new(MetadataRoom::new(handles));
         let leases = Rc::new(LeaseClocks::new(handles));
         let reception = Reception::new(handles, &leases);
         let configurator = Rc::new(Configurator::new(handles, inventory));
@@ -61,19 +63,21 @@ impl Registry {
             registry: handles.registry.clone(),
             group: handles.group.clone(),
             inventory: inventory.clone(),
-            room: room.clone(),
+            room,
             leases,
             reception,
             namespaces: Namespaces::new(handles, &configurator),
             configurator,
             founder: Founder::new(handles),
-            fileset_work: FilesetWorker::new(handles, room),
+            fileset_work: FilesetWorker::new(handles),
+            placer: Placer::new(handles),
             key: handles.process.quorum.credentials().key(),
         }
     }
 
-    pub(crate) fn reader(&self) -> &RegistryReader {
-        &self.registry
+    /// Publishes every change that was committed before the call. Only the leader can.
+    pub(crate) async fn catch_up(&self) -> Result<(), Failure> {
+        self.registry.latest_map(&self.group).await.map(drop)
     }
 
     pub(crate) async fn answer(
@@ -89,12 +93,18 @@ impl Registry {
         }
         let (group, map) = (&self.group, self.registry.map()?);
         match call {
-            Call::GetClusterMap(_) => {
-                let mut map = Rc::unwrap_or_clone(self.registry.latest_map().await?);
+            Call::GetClusterMap(get) => {
+                let mut map = ClusterMap::clone(&*self.registry.latest_map(group).await?);
                 map.pass = Pass::new(caller.owner, self.key.secret());
                 caller.censor_map(&mut map);
+                routes::list_filesets(&mut map, &group.view()?, caller, get)?;
                 Ok(map.into())
             }
+            Call::FindFilesets(find) => {
+                routes::find(&group.read().await?, caller, find).map(Reply::from)
+            }
+            Call::MoveReplica(request) => self.placer.move_replica(request).await.map(Reply::from),
+            Call::SetReplicas(set) => self.placer.set_replicas(set).await.map(Reply::from),
             Call::CreateTenant(create) => change(group, origin, create).await,
             Call::DeleteTenant(delete) => change(group, origin, delete).await,
             Call::AddKey(add) => change(group, origin, add).await,
@@ -102,7 +112,9 @@ impl Registry {
             Call::Policies(policies) => change(group, origin, policies).await,
             Call::AddShard(add) => {
                 if map.cluster.shards() < add.shards {
+                    self.room.watch_disks().await?;
                     self.room.check_for_files(0)?;
+                    self.placer.place_next_shard().await?;
                 }
                 let founder = Some(group.own().raft_id);
                 change(group, origin, AddShard { founder, ..add }).await
@@ -144,7 +156,10 @@ impl Registry {
             repeat(handle, "raising the feature level", async || {
                 self.founder.raise_cluster_level().await
             }),
-            self.fileset_work.keep_working(),
+            join(
+                self.fileset_work.keep_working(),
+                repeat(handle, "placing the shards", async || self.placer.keep_placed().await),
+            ),
             for_each_target(
                 handle,
                 registry,

@@ -8,17 +8,20 @@ use flashweave_proto::{
     HostSecret, Origin, Reply, expect_reply,
 };
 use flashweave_raft_meta::Group;
+use flashweave_reactor::Handle;
 
 use crate::caller::Caller;
 use crate::failures::unknown_call;
 use crate::group::handles::GroupHandles;
 use crate::group::log::change;
+use crate::peers::ANSWER_TIMEOUT;
 use crate::process::registry_reader::RegistryReader;
 use crate::process::shards::LocalShards;
 use crate::registry::configurator::Configurator;
 
 /// Creates, changes and deletes block namespaces, and hands out their hosts' secrets.
 pub(crate) struct Namespaces {
+    handle: Handle,
     shards: Rc<LocalShards>,
     registry: Rc<RegistryReader>,
     group: Rc<Group>,
@@ -29,6 +32,7 @@ pub(crate) struct Namespaces {
 impl Namespaces {
     pub(crate) fn new(handles: &GroupHandles, configurator: &Rc<Configurator>) -> Self {
         Self {
+            handle: handles.process.handle.clone(),
             shards: handles.process.shards.clone(),
             registry: handles.registry.clone(),
             group: handles.group.clone(),
@@ -51,13 +55,13 @@ impl Namespaces {
             }
             Call::CreateNamespace(mut create) => {
                 caller.check_namespace(map, &create.name)?;
-                create.file_bytes = self.file_bytes(map, &create.name)?;
+                create.file_bytes = self.file_bytes(map, &create.name).await?;
                 create.uuid = namespace_uuid(self.key.secret(), &create);
                 self.change_namespace(origin, create.into()).await
             }
             Call::UpdateNamespace(mut update) => {
                 caller.check_namespace(map, &update.name)?;
-                update.file_bytes = self.file_bytes(map, &update.name)?;
+                update.file_bytes = self.file_bytes(map, &update.name).await?;
                 self.change_namespace(origin, update.into()).await
             }
             Call::DeleteNamespace(delete) => {
@@ -69,7 +73,9 @@ impl Namespaces {
     }
 
     /// The bytes in the files of a namespace's tenant, which count against the same capacity.
-    fn file_bytes(&self, map: &ClusterMap, namespace: &str) -> Result<Option<u64>, Failure> {
+    async fn file_bytes(&self, map: &ClusterMap, namespace: &str) -> Result<Option<u64>, Failure> {
+        // A shard that does not answer in time counts as it last did.
+        self.handle.timeout(ANSWER_TIMEOUT, self.shards.refresh()).await;
         let owners = map.living_tenants().filter(|it| namespace.starts_with(&it.prefix()));
         owners.max_by_key(|it| it.id).map(|it| self.shards.file_bytes(it.id)).transpose()
     }
@@ -78,7 +84,7 @@ impl Namespaces {
         &self,
         GetHostSecret { namespace, host }: &GetHostSecret,
     ) -> Result<HostSecret, Failure> {
-        let map = self.registry.latest_map().await?;
+        let map = self.registry.latest_map(&self.group).await?;
         let why = match map.namespaces.iter().find(|it| it.name == *namespace).map(|it| &it.access)
         {
             Some(access) if access.hosts.contains(host) => {

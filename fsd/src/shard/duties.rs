@@ -97,15 +97,13 @@ impl Duties {
         self.leadership.found().await;
         report("ending the last leader's workers", self.leases.end_workers().await);
         self.inventory.start_term();
-        // The first shard's leader divides the tenants' rates. The others' leaders follow it round
-        // the nodes.
-        let special = async {
+        // The first shard's leader divides the tenants' rates.
+        let rates = async {
             if is_first(&self.shard) {
                 self.qos.keep_allocating().await
-            } else {
-                self.leadership.keep_spread().await
             }
         };
+        let special = join(rates, self.leadership.keep_in_place());
         join5(
             self.leases.keep_expiring(|id| self.cache_clients.condemn(id)),
             self.look_after_targets(),

@@ -84,16 +84,21 @@ impl Logs {
         }
     }
 
-    /// Takes from the busiest fileset, so that it cannot push a quiet one's changes out.
+    /// Takes from the busiest filesets, so that they cannot push a quiet one's changes out. It frees
+    /// much at once, since it looks at every fileset.
     fn trim(&mut self) {
-        let Some(log) = self.filesets.values_mut().max_by_key(|it| it.changes.len()) else {
-            return;
-        };
-        let count = log.changes.len().div_ceil(8);
-        let dropped = log.changes.drain(..count).next_back();
-        log.floor = log.floor.max(dropped.map_or(0, |(index, _)| index));
-        log.changes.shrink_to(2 * log.changes.len());
-        self.changes -= count;
+        while self.changes > MAX_CHANGES - MAX_CHANGES / 64 {
+            let busiest = self.filesets.values().map(|it| it.changes.len()).max();
+            let Some(busiest @ 1..) = busiest else { return };
+            let kept = busiest - busiest.div_ceil(8);
+            for log in self.filesets.values_mut().filter(|it| it.changes.len() > kept) {
+                let count = log.changes.len() - kept;
+                let dropped = log.changes.drain(..count).next_back();
+                log.floor = log.floor.max(dropped.map_or(0, |(index, _)| index));
+                log.changes.shrink_to(2 * kept);
+                self.changes -= count;
+            }
+        }
     }
 }
 

@@ -1,15 +1,21 @@
-//! Founding a shard, and having it led by the right node.
+//! Founding a shard, and keeping its replicas and its lead on the right nodes.
+//!
+//! A node that a shard is placed on joins it by itself. The leader only dismisses the others, once
+//! all of those have their votes, so a move never leaves the shard with fewer replicas.
 
 use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_proto::{Done, GetNodeReport, GroupId, InitShard, Layout, ShardFounded};
+use flashweave_proto::{
+    Done, Failure, GetNodeReport, GroupId, InitShard, Layout, Member, RemoveMember, ShardFounded,
+};
 use flashweave_raft_meta::Group;
 use flashweave_reactor::Handle;
 use flashweave_rpc::Quorum;
 
+use crate::balance::choose_leaders;
 use crate::config::Config;
-use crate::group::duty::{ROUND, report};
+use crate::group::duty::{ROUND, repeat, report};
 use crate::group::handles::{GroupHandles, is_first};
 use crate::group::log::propose;
 use crate::peers::Peers;
@@ -67,10 +73,16 @@ impl Leadership {
                 .map()
                 .is_ok_and(|map| map.cluster.shard_ids().any(|it| it == self.shard.id()))
         {
-            let (all, joined) = (self.registry.voters(), self.shard.members().ids(true).len());
+            let (all, joined) = match self.replica_set() {
+                Some(nodes) => (
+                    nodes.len(),
+                    self.voters().iter().filter(|it| nodes.contains(&it.node)).count(),
+                ),
+                None => (self.registry.members().ids(true).len(), self.voters().len()),
+            };
             let are_enough =
                 joined >= all || 2 * joined > all && self.handle.now() - since > GATHERING;
-            if are_enough && self.registry.was_current() {
+            if are_enough && self.registry.map().is_ok() {
                 let founded = ShardFounded { shard: self.shard.id() };
                 report("founding a shard", self.quorum.call(GroupId::REGISTRY, founded).await);
             }
@@ -78,10 +90,38 @@ impl Leadership {
         }
     }
 
-    /// Hands the lead to the node whose turn it is: shards go round the nodes, from the first one's
-    /// leader.
-    pub(crate) async fn keep_spread(&self) {
-        loop {
+    /// Runs for as long as this node leads.
+    pub(crate) async fn keep_in_place(&self) {
+        let dismissing =
+            repeat(&self.handle, "moving a replica", async || self.dismiss_one().await);
+        futures_lite::future::zip(dismissing, self.keep_spread()).await;
+    }
+
+    /// Removes a member that the shard is no longer placed on, once those that it is placed on all
+    /// vote. If that member is this one, it hands the lead over, and its successor removes it.
+    async fn dismiss_one(&self) -> Result<(), Failure> {
+        let Some(nodes) = self.replica_set() else { return Ok(()) };
+        let (placed, surplus): (Vec<_>, Vec<_>) =
+            self.shard.members().members.into_iter().partition(|it| nodes.contains(&it.node));
+        if surplus.is_empty() || placed.iter().filter(|it| it.votes).count() < nodes.len() {
+            return Ok(());
+        }
+        match surplus.into_iter().find(|it| it.raft_id != self.shard.own().raft_id) {
+            Some(Member { name, .. }) => {
+                self.quorum.call(self.shard.id(), RemoveMember { name }).await?;
+            }
+            None => {
+                for member in placed {
+                    self.hand_over_to(member.raft_id, &member.address).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands the lead to the node whose turn it is. The first shard's stays where it was elected.
+    async fn keep_spread(&self) {
+        while !is_first(&self.shard) {
             let wished = self.rightful_leader();
             self.handle.sleep(STEADY).await;
             let Some((raft_id, address)) =
@@ -89,10 +129,16 @@ impl Leadership {
             else {
                 continue;
             };
-            if raft_id == self.shard.own().raft_id || !self.shard.has_caught_up(raft_id) {
-                continue;
+            if raft_id != self.shard.own().raft_id {
+                self.hand_over_to(raft_id, &address).await;
             }
-            let report = self.peers.ask(&address, self.shard.id(), GetNodeReport {}).await;
+        }
+    }
+
+    /// Hands the lead over, if that replica and its node are ready for it.
+    async fn hand_over_to(&self, raft_id: u64, address: &str) {
+        if self.shard.has_caught_up(raft_id) {
+            let report = self.peers.ask(address, self.shard.id(), GetNodeReport {}).await;
             if report.is_ok_and(|it| !it.lagging() && !it.joining()) {
                 self.handle.timeout(ROUND, self.shard.hand_over(&[raft_id])).await;
             }
@@ -101,13 +147,22 @@ impl Leadership {
 
     /// The Raft id and the address of the node whose turn it is to lead this shard.
     fn rightful_leader(&self) -> Option<(u64, String)> {
-        let first = self.shards.leading_node(GroupId::ROOT_SHARD)?;
-        let mut voters = self.shard.members().members;
-        voters.retain(|it| it.votes);
-        voters.sort_by_key(|it| it.node);
-        let place =
-            voters.iter().position(|it| it.node == first)? + self.shard.id().number() as usize - 1;
-        let member = voters.swap_remove(place % voters.len());
-        Some((member.raft_id, member.address))
+        let (first, map) =
+            (self.shards.leading_node(GroupId::ROOT_SHARD)?, self.registry.map().ok()?);
+        let voters = self.voters();
+        let all = Vec::from_iter(voters.iter().map(|it| it.node));
+        let sets = map.cluster.shard_ids().map(|it| map.cluster.replica_set(it).unwrap_or(&all));
+        let leaders = choose_leaders(&Vec::from_iter(sets), first);
+        let node = *leaders.get(self.shard.id().number() as usize - 1)?;
+        voters.into_iter().find(|it| it.node == node).map(|it| (it.raft_id, it.address))
+    }
+
+    /// The ids of the nodes that the shard is placed on, unless it is on all.
+    fn replica_set(&self) -> Option<Vec<u64>> {
+        self.registry.map().ok()?.cluster.replica_set(self.shard.id()).map(<[_]>::to_vec)
+    }
+
+    fn voters(&self) -> Vec<Member> {
+        self.shard.members().members.into_iter().filter(|it| it.votes).collect()
     }
 }

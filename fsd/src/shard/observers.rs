@@ -12,8 +12,7 @@ use crate::shard::locks::waiters::Waiters;
 use crate::shard::pins::Pins;
 use crate::targets::writers::WriterLedger;
 
-/// These exist before the shard's other parts, since the replica may apply entries before the
-/// registry is open. None of them may hold the replica, which holds them.
+/// None of these may hold the replica, which holds them.
 #[derive(Clone, Default)]
 pub(crate) struct Observers {
     pub(super) cache_clients: Rc<CacheClients>,

@@ -85,9 +85,6 @@ impl ShardService {
         origin: Option<Origin>,
         call: Call,
     ) -> Result<Reply, Failure> {
-        if let Call::GetNodeReport(_) = call {
-            return Ok(self.status.node_report().into());
-        }
         self.inventory.check_not_superseded()?;
         let _timing = self.reception.admit(caller.owner, origin, &call).await?;
         match call {

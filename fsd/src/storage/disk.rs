@@ -9,6 +9,7 @@ use std::fs::File;
 use std::io;
 use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -74,18 +75,19 @@ impl Space {
     }
 }
 
-/// How full a node's disk is.
+/// How full a node's disk is. Each thread has a clone, which takes its own readings.
+#[derive(Clone)]
 pub(crate) struct Disk {
     volume: Arc<dyn Volume>,
     last: Cell<Option<(Instant, Space)>>,
     /// What the stores' files take, and how much of that deletions have emptied. They do not
     /// shrink.
-    stores: Cell<(u64, u64)>,
+    stores: Arc<[AtomicU64; 2]>,
 }
 
 impl Disk {
     pub(crate) fn new(volume: Arc<dyn Volume>) -> Self {
-        Self { volume, last: Cell::default(), stores: Cell::default() }
+        Self { volume, last: Cell::default(), stores: Arc::default() }
     }
 
     /// None for a file system that does not tell its size.
@@ -97,13 +99,14 @@ impl Disk {
     }
 
     pub(crate) fn report(&self, now: Instant) -> Option<MetadataDisk> {
-        let (space, (taken, emptied)) = (self.space(now)?, self.stores.get());
+        let (space, [taken, emptied]) = (self.space(now)?, self.stores());
         // A store cannot use all of its holes.
         let free_bytes = (space.beside_reserve() + emptied as i64 / 2).max(0) as u64;
         let margin = space.part(MARGIN);
         let fullness = if free_bytes < margin || self.is_critical(now) {
             Fullness::Full
-        } else if free_bytes < (2 * margin).max((taken - emptied) / 5) || space.beside_reserve() < 0
+        } else if free_bytes < (2 * margin).max(taken.saturating_sub(emptied) / 5)
+            || space.beside_reserve() < 0
         {
             Fullness::NearlyFull
         } else {
@@ -116,7 +119,7 @@ impl Disk {
     pub(crate) fn is_critical(&self, now: Instant) -> bool {
         self.space(now).is_some_and(|it| {
             let (left, reserve) = (it.free + it.reserve, it.part(RESERVE));
-            left + (self.stores.get().1 / 2).min(reserve / 4) < reserve / 2
+            left + (self.stores()[1] / 2).min(reserve / 4) < reserve / 2
         })
     }
 
@@ -128,7 +131,12 @@ impl Disk {
     }
 
     pub(crate) fn note_stores(&self, taken: u64, occupied: u64) {
-        self.stores.set((taken, taken.saturating_sub(occupied)));
+        self.stores[0].store(taken, Relaxed);
+        self.stores[1].store(taken.saturating_sub(occupied), Relaxed);
+    }
+
+    fn stores(&self) -> [u64; 2] {
+        self.stores.each_ref().map(|it| it.load(Relaxed))
     }
 
     /// Brings the reserve to its size, as far as the disk has room. Without one, a node still runs.

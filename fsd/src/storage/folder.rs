@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::{fs, io};
@@ -15,32 +15,58 @@ use flashweave_reactor::outwait_predecessor;
 use crate::error::Error;
 use crate::storage::disk::{Cushioned, Volume};
 
+/// Where a node's replicas are kept.
+pub trait Folder {
+    /// Opens or creates a replica's files.
+    fn open(&self, group: GroupId) -> Result<GroupFiles, Error>;
+    /// Whether there is anything of a replica.
+    fn has(&self, group: GroupId) -> bool;
+    /// Deletes a replica's files. Whoever still has them open cannot write to any later ones.
+    fn remove(&self, group: GroupId);
+}
+
+impl Folder for PathBuf {
+    fn open(&self, group: GroupId) -> Result<GroupFiles, Error> {
+        GroupFiles::open(self, &group.name())
+            .map_err(|reason| Error::Folder { path: self.clone(), reason })
+    }
+
+    fn has(&self, group: GroupId) -> bool {
+        GroupFiles::are_left(self, &group.name())
+    }
+
+    fn remove(&self, group: GroupId) {
+        GroupFiles::remove(self, &group.name());
+    }
+}
+
 /// What a node stores.
 #[derive(Clone)]
 pub struct Files {
-    open: Rc<dyn Fn(GroupId) -> Result<GroupFiles, Error>>,
+    folder: Rc<dyn Folder>,
     opened: Rc<RefCell<BTreeMap<GroupId, GroupFiles>>>,
     pub(crate) volume: Arc<dyn Volume>,
 }
 
 impl Files {
-    /// The files that `open` opens or creates for each group. When `volume` is full, their writes
-    /// draw on its reserve.
-    pub fn new(
-        volume: Arc<dyn Volume>,
-        open: impl Fn(GroupId) -> Result<GroupFiles, Error> + 'static,
-    ) -> Self {
-        let own = volume.clone();
-        let open = move |group| {
-            let cushion = |file| Arc::new(Cushioned(file, own.clone())) as Arc<dyn DurableFile>;
-            let GroupFiles { store, logs, sums } = open(group)?;
-            Ok(GroupFiles {
-                store: cushion(store),
-                logs: logs.map(cushion),
-                sums: sums.map(cushion),
-            })
-        };
-        Self { open: Rc::new(open), opened: Rc::default(), volume }
+    /// The files in `folder`. When `volume` is full, their writes draw on its reserve.
+    pub fn new(volume: Arc<dyn Volume>, folder: impl Folder + 'static) -> Self {
+        Self { folder: Rc::new(folder), opened: Rc::default(), volume }
+    }
+
+    fn open(&self, group: GroupId) -> Result<GroupFiles, Error> {
+        let cushion = |file| Arc::new(Cushioned(file, self.volume.clone())) as Arc<dyn DurableFile>;
+        let GroupFiles { store, logs, sums } = self.folder.open(group)?;
+        Ok(GroupFiles { store: cushion(store), logs: logs.map(cushion), sums: sums.map(cushion) })
+    }
+
+    pub(crate) fn has(&self, group: GroupId) -> bool {
+        self.folder.has(group)
+    }
+
+    pub(crate) fn remove(&self, group: GroupId) {
+        self.opened.borrow_mut().remove(&group);
+        self.folder.remove(group);
     }
 
     /// What the shards' stores take of the disk.
@@ -52,7 +78,7 @@ impl Files {
 
     pub(crate) fn of(&self, group: GroupId) -> Result<GroupFiles, Error> {
         let mut opened = self.opened.borrow_mut();
-        let files = opened.remove(&group).map_or_else(|| (self.open)(group), Ok)?;
+        let files = opened.remove(&group).map_or_else(|| self.open(group), Ok)?;
         Ok(opened.entry(group).or_insert(files).clone())
     }
 
@@ -68,7 +94,7 @@ impl Files {
     }
 }
 
-/// Whether a node has stored its replicas in this folder.
+/// Whether a node has stored its replicas of the registry and of the first shard in this folder.
 pub fn has_state(data_dir: &Path) -> bool {
     [GroupId::REGISTRY, GroupId::ROOT_SHARD]
         .iter()
@@ -83,8 +109,7 @@ pub(crate) fn open_folder(folder: &Path) -> Result<(File, Files), Error> {
     let reserve =
         File::options().write(true).create(true).truncate(false).open(folder.join("reserve"));
     let volume = Arc::new(reserve.map_err(&unusable)?);
-    let open = move |group: GroupId| GroupFiles::open(&folder, &group.name()).map_err(&unusable);
-    Ok((lock, Files::new(volume, open)))
+    Ok((lock, Files::new(volume, folder)))
 }
 
 fn lock(folder: &Path) -> io::Result<File> {

@@ -26,7 +26,7 @@ const REPORT_AGE: Duration = Duration::from_secs(5);
 /// No replica lags this far behind a target's version. A recovery makes that leap further.
 const RECOVERY_GAP: u64 = 1 << 20;
 
-/// What one shard knows of the targets. The registry uses the first shard's.
+/// What one group knows of the targets.
 pub(crate) struct Inventory {
     handle: Handle,
     quorum: Rc<Quorum>,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use flashweave_proto::{Allowance, ClusterMap, Drive, DriveId, DriveSpace, Service, Target};
@@ -84,7 +84,7 @@ impl Surveyed {
 
 /// All drives, with the map that they were read by.
 pub(crate) struct Survey {
-    pub(crate) map: Rc<ClusterMap>,
+    pub(crate) map: Arc<ClusterMap>,
     pub(crate) drives: BTreeMap<DriveId, Surveyed>,
 }
 

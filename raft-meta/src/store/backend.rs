@@ -152,7 +152,8 @@ mod tests {
 
     /// Makes a large store, and leaves it as a kill would, with changes after its checkpoint.
     fn killed(files: &GroupFiles) {
-        let store = Store::open(files.store.clone(), files.sums.clone()).unwrap();
+        let store =
+            Store::open(files.store.clone(), files.sums.clone(), crate::CACHE_BYTES).unwrap();
         store.claim(&StoreIdentity::default()).unwrap();
         for (round, fill) in [(0, &b"first"[..]), (1, b"later")] {
             let write = store.apply(Default::default(), |change| {
@@ -175,7 +176,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let files = GroupFiles::open(folder.path(), "shard").unwrap();
         killed(&files);
-        let open = || Store::open(files.store.clone(), files.sums.clone());
+        let open = || Store::open(files.store.clone(), files.sums.clone(), crate::CACHE_BYTES);
         let store = open().unwrap();
         assert!(store.is_unchecked());
         store.view().unwrap().read_through().unwrap();
@@ -198,7 +199,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let files = GroupFiles::open(folder.path(), "shard").unwrap();
         let is_unchecked = |sums| {
-            let store = Store::open(files.store.clone(), sums).unwrap();
+            let store = Store::open(files.store.clone(), sums, crate::CACHE_BYTES).unwrap();
             store.checkpoint().unwrap();
             std::mem::ManuallyDrop::new(store).is_unchecked()
         };

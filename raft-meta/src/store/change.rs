@@ -197,8 +197,12 @@ mod tests {
     #[test]
     fn reads_and_scans_show_each_write_until_it_is_taken_back_in_whatever_layer_it_lies() {
         let folder = tempfile::tempdir().unwrap();
-        let store =
-            Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store, None).unwrap();
+        let store = Store::open(
+            GroupFiles::open(folder.path(), "shard").unwrap().store,
+            None,
+            crate::CACHE_BYTES,
+        )
+        .unwrap();
         let (mut random, mut model) = (fastrand::Rng::with_seed(1), BTreeMap::new());
         let key = |number: u64| keys::allow_list_version(number.into());
         let all = || keys::allow_list_versions().all();

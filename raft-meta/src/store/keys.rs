@@ -192,6 +192,10 @@ kinds! {
     0x11: targets(), target(id: TargetId) -> Target;
     0x12: drives(), drive(id: DriveId) -> Drive;
 
+    /// The shard map: the filesets that are not tenants' roots.
+    0x17: routes(), route(id: FilesetId) -> flashweave_proto::Fileset;
+    0x19: all_fileset_counts(), fileset_counts(tenant: TenantId) -> flashweave_proto::FilesetCounts;
+
     0x15: tenants(), tenant(id: TenantId) -> Tenant;
     0x50: revoked_keys(), revoked_key(id: u64) -> Done;
     /// Files that have no name yet.
@@ -312,6 +316,11 @@ pub(crate) fn all_torn_files_below() -> Key<Done> {
 
 pub(crate) fn cluster() -> Key<Cluster> {
     Key::new(0x10)
+}
+
+/// A tenant's fileset by its path, or the start of the keys of those whose paths start so.
+pub(crate) fn route_at(tenant: TenantId, path: &[u8]) -> Key<FilesetId> {
+    Key::new(0x18).and(tenant.value).and_bytes(path)
 }
 
 pub(crate) fn block_namespaces() -> Key<BlockNamespace> {

@@ -34,7 +34,8 @@ use self::layers::{Bytes, Layers};
 pub(crate) use self::records::{Record, Records};
 use crate::{DurableFile, Error};
 
-const CACHE_BYTES: usize = 24 << 20;
+/// The size of a store's cache, unless a node gives it more.
+pub const CACHE_BYTES: usize = 24 << 20;
 const RECORDS: TableDefinition<Bytes, Bytes> = TableDefinition::new("records");
 /// A snapshot, while it arrives.
 const INCOMING: TableDefinition<Bytes, Bytes> = TableDefinition::new("incoming");
@@ -70,12 +71,13 @@ impl Store {
     pub(crate) fn open(
         file: Arc<dyn DurableFile>,
         sums: Option<Arc<dyn DurableFile>>,
+        cache_bytes: usize,
     ) -> Result<Self, Error> {
         let guard = Arc::new(Guard::new(file, sums));
         let is_unchecked = guard.load().map_err(io_failed)?;
         guard::guarded(move || {
             let mut database = Database::builder()
-                .set_cache_size(CACHE_BYTES)
+                .set_cache_size(cache_bytes)
                 .create_with_backend(Backend(guard.clone()))?;
             if !is_unchecked {
                 // The check may go back to an earlier checkpoint. The log then either makes that

@@ -368,3 +368,43 @@ fn every_shard_repairs_its_data_and_comes_back_from_a_backup_or_one_survivor() {
         check_all(sim).await;
     });
 }
+
+#[test]
+fn a_client_finds_filesets_that_are_too_many_for_its_map_and_follows_their_moves() {
+    simulate(1, Shape { fsds: 1, ..ROOMY }, async |sim| {
+        sim.engine.add_shards(2).await.unwrap();
+        let theirs = sim.tenant("theirs", 2).await;
+        let mut roots = Vec::new();
+        for number in 0..515 {
+            roots.push(create(&sim.engine, &format!("/{number}"), 2).await.unwrap());
+        }
+        let map = sim.engine.fresh_map().await.unwrap();
+        assert!(map.lacks_filesets() && map.cluster.nested().count() == 0);
+        // A released client is still sent them all.
+        let whole = sim.engine.call(GroupId::REGISTRY, GetClusterMap::default()).await.unwrap();
+        assert!(roots.iter().all(|root| whole.cluster.fileset(root.fileset()).is_some()));
+        let find = FindFilesets { ids: vec![roots[0].fileset()], after: None };
+        assert_eq!(theirs.call(GroupId::REGISTRY, find).await.unwrap().filesets, []);
+
+        let (client, data) = (sim.cluster.client(&sim.handle), sim.world.bytes(9000));
+        let inner = create(&sim.engine, "/7/inner", 1).await.unwrap();
+        put(&client, "/7/inner/x", &data).await.unwrap();
+        let vfs = Vfs::new(&sim.cluster.client(&sim.handle), MIB);
+        assert!(vfs.lookup(roots[7].value, "inner".as_ref()).await.unwrap().is_some());
+        assert!(vfs.lookup(inner.value, "x".as_ref()).await.unwrap().is_some());
+
+        // The file's pin must follow the move, though its client asks nothing about the file.
+        let open = OpenFile::open(&client, at("/7/inner/x"), false).await.unwrap();
+        move_to(sim, inner, 2).await.unwrap();
+        remove(&sim.engine, "/7/inner/x").await.unwrap();
+        sim.sleep(45.0).await;
+        assert!(open.read_all().await.unwrap() == data);
+
+        put(&client, "/9/x", b"x").await.unwrap();
+        remove(&client, "/9/x").await.unwrap();
+        sim.engine.carry_out(RemoveFileset { root: roots[9] }).await.unwrap();
+        make(sim, "/9", None).await;
+        put(&client, "/9/again", b"again").await.unwrap();
+        assert_eq!(sim.get("/9/again").await.unwrap(), b"again");
+    });
+}

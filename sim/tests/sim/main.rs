@@ -18,6 +18,7 @@ mod lock_queues;
 mod members;
 mod metadata;
 mod open_files;
+mod placement;
 mod prefix;
 mod qos;
 mod revocation;

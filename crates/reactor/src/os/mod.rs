@@ -18,8 +18,9 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Waker};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 pub use self::child::spawn_tied;
@@ -91,6 +92,29 @@ impl Reactor {
         move |stream| Registered::stream(&driver, stream.into())
     }
 
+    /// Runs `work` on a reactor with a thread of its own, which ends when `work` does. In a
+    /// simulated world, which has one thread, `work` becomes a task beside those of `handle`.
+    pub fn start_beside(
+        handle: &Handle,
+        name: &str,
+        spin: Spin,
+        work: impl AsyncFnOnce(Handle) + Send + 'static,
+    ) -> io::Result<()> {
+        if handle.kernel().is_none() {
+            handle.detach(work(handle.clone()));
+            return Ok(());
+        }
+        let (report, started) = mpsc::sync_channel(1);
+        thread::Builder::new().name(name.to_owned()).spawn(move || match Self::new(spin) {
+            Ok(reactor) => {
+                drop(report.send(Ok(())));
+                reactor.block_on(work(reactor.handle().clone()));
+            }
+            Err(error) => drop(report.send(Err(error))),
+        })?;
+        started.recv().map_err(|_| io::Error::other("the reactor's thread died"))?
+    }
+
     /// Runs tasks until `future` ends.
     pub fn block_on<T: 'static>(&self, future: impl Future<Output = T> + 'static) -> T {
         let main = self.handle().spawn(future);
@@ -113,7 +137,7 @@ impl Reactor {
                     std::thread::yield_now()
                 }
                 Spin::Always => std::hint::spin_loop(),
-                Spin::For(limit) if now - last_work < limit => std::thread::yield_now(),
+                Spin::For(limit) if now - last_work < limit => thread::yield_now(),
                 Spin::For(_) => [last_work, last_turn] = [self.sleep(now); 2],
             }
         }

@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use socket2::{Domain, TcpKeepalive, Type};
 
 use super::driver::{Driver, Readiness, Source};
 use super::token::Token;
-use crate::{Listener, Socket};
+use crate::{Listener, Parcel, Socket};
 
 const BACKLOG: i32 = 4096;
 /// A peer that lost power sends nothing more, so the kernel must find that it has gone.
@@ -22,7 +23,8 @@ const KEEPALIVE: TcpKeepalive =
 const UNACKNOWLEDGED_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Registered {
-    socket: socket2::Socket,
+    /// Shared only with its [`Parcel`], while this is being dropped.
+    socket: Arc<socket2::Socket>,
     driver: Rc<Driver>,
     token: Token,
 }
@@ -30,6 +32,10 @@ pub(super) struct Registered {
 impl Registered {
     fn new(driver: &Rc<Driver>, socket: socket2::Socket) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
+        Self::register(driver, Arc::new(socket))
+    }
+
+    fn register(driver: &Rc<Driver>, socket: Arc<socket2::Socket>) -> io::Result<Self> {
         Ok(Self { token: driver.register(socket.as_fd())?, socket, driver: driver.clone() })
     }
 
@@ -142,6 +148,14 @@ impl Socket for Registered {
 
     fn peer_ip(&self) -> Option<std::net::IpAddr> {
         Some(self.socket.peer_addr().ok()?.as_socket()?.ip())
+    }
+
+    fn into_parcel(self: Box<Self>) -> Parcel {
+        let socket = self.socket.clone();
+        Box::new(move |handle| {
+            let kernel = handle.kernel().ok_or(io::ErrorKind::Unsupported)?;
+            Ok(Box::new(Self::register(&kernel.0, socket)?))
+        })
     }
 }
 

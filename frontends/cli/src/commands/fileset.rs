@@ -95,12 +95,9 @@ impl FilesetCommand {
             Self::Move { path, shard, tenant, json } => {
                 // Another tenant's files cannot be listed, so its path is never a pattern.
                 let path = if tenant.is_some() { path } else { expand_one(client, &path)? };
-                let bar = output::progress(None);
-                bar.set_style(indicatif::ProgressStyle::with_template(
-                    "{spinner} moving, for {elapsed}",
-                )?);
-                bar.enable_steady_tick(std::time::Duration::from_millis(200));
-                client.move_fileset(tenant.as_deref(), &path, shard)?;
+                super::shard::while_moving(|| {
+                    Ok(client.move_fileset(tenant.as_deref(), &path, shard)?)
+                })?;
                 (path, Some(shard), json)
             }
         };

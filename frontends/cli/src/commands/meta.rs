@@ -53,13 +53,15 @@ pub(crate) enum MetaCommand {
     ///
     /// This keeps every change that the node has received, which is all of them unless it was down
     /// or behind when the others were lost. Any other change is lost, and its data is erased from
-    /// the drives when the node starts.
+    /// the drives when the node starts. If the node lacks some shards, the command says which files
+    /// to copy from other nodes first.
     #[command(after_help = format!("{AFTERWARDS}\n\nExample:\n  flashweave meta recover --config /etc/flashweave/fsd.toml"))]
     Recover {
         #[command(flatten)]
         node: StoppedNode,
     },
-    /// Remove a metadata node, dead or alive, while the cluster runs
+    /// Remove a metadata node, dead or alive, while the cluster runs. Its shards first move to
+    /// other nodes
     #[command(after_help = "Example:\n  flashweave meta remove fsd3")]
     Remove {
         /// The node, as `flashweave status` lists it

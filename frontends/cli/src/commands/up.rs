@@ -29,9 +29,15 @@ pub(crate) struct Up {
     /// The number of targets. Each has one drive, and is a failure domain of its own [default: 4]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=64))]
     targets: Option<u16>,
-    /// The number of metadata nodes: 1, 3 or 5 [default: 3]
+    /// The number of metadata nodes: 1, 3 or 5, or up to 16, of which 3 then have each shard [default: 3]
     #[arg(long)]
     meta: Option<u16>,
+    /// The number of shards [default: as many as suit this machine]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=64))]
+    shards: Option<u16>,
+    /// The most threads that each metadata node serves on [default: by this machine's cores]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    meta_threads: Option<u16>,
     /// Add this many targets to an existing lab
     #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
     add_targets: u16,
@@ -96,6 +102,8 @@ impl Up {
             metrics: self.metrics,
             targets: self.targets,
             meta: self.meta,
+            shards: self.shards,
+            meta_threads: self.meta_threads,
             drive: self.drive.map(Into::into),
             drive_size: self.drive_size,
         };

@@ -46,6 +46,11 @@ pub(super) fn member(id: u16, port: u16) -> String {
     format!("\n[[node]]\nid = {id}\nname = \"fsd{id}\"\naddress = \"{}\"\n", loopback(port))
 }
 
+/// A line for each of these settings.
+pub(super) fn settings(all: impl Iterator<Item = (&'static str, u16)>) -> String {
+    all.map(|(key, value)| format!("{key} = {value}\n")).collect()
+}
+
 /// The rest of the file of an `fsd` that founds the cluster.
 pub(super) fn founding_fsd(default_copies: u16, members: &str) -> String {
     format!("data_dir = \"data\"\ndefault_copies = {default_copies}\n{members}")

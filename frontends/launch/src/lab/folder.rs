@@ -171,6 +171,7 @@ impl Lab {
         let metrics = needs_port.then(|| free_ports(1)).transpose()?.map(loopback);
         let text = config_files::preamble(self.shape.cluster())
             + &config_files::daemon(daemon.name(), metrics)
+            + &config_files::settings(self.shape.fsd_settings().filter(|_| daemon.kind() == Fsd))
             + rest;
         write_if_missing(&daemon.config_file(), &text)
     }

@@ -69,7 +69,7 @@ impl<'a> LabProcesses<'a> {
             }
             refusal?;
             self.children.values_mut().try_for_each(Spawned::check)?;
-            let obstacle = match client.status() {
+            let obstacle = match client.await_first_shards().and_then(|()| client.status()) {
                 Err(error) => error.to_string(),
                 Ok(status) => {
                     let is_up = |node: &&Daemon| {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::process::{DaemonKind, ports};
 
 const MAX_TARGETS: u16 = 64;
-const MAX_META: u16 = 7;
+const MAX_META: u16 = 16;
 const MIN_DRIVE_SIZE: Size = Size(16 << 20);
 
 /// What a lab's drives are made of.
@@ -54,6 +54,8 @@ impl Engine {
 pub struct LabOptions {
     pub targets: Option<u16>,
     pub meta: Option<u16>,
+    pub shards: Option<u16>,
+    pub meta_threads: Option<u16>,
     pub drive: Option<DriveKind>,
     pub drive_size: Option<Size>,
     pub engine: Option<Engine>,
@@ -65,8 +67,8 @@ pub struct LabOptions {
 impl LabOptions {
     pub(super) fn check(&self) -> Result<()> {
         ensure!(
-            self.meta.is_none_or(|meta| [1, 3, 5].contains(&meta)),
-            "--meta must be 1, 3 or 5: an even number survives no more failures"
+            self.meta.is_none_or(|meta| matches!(meta, 1 | 3 | 5..=MAX_META)),
+            "--meta must be 1, 3 or 5, or up to {MAX_META}: 2 or 4 survive no more failures than one less"
         );
         ensure!(
             self.drive_size.is_none_or(|size| size >= MIN_DRIVE_SIZE),
@@ -99,6 +101,8 @@ pub(super) struct Shape {
     first_port: u16,
     targets: u16,
     meta: u16,
+    shards: Option<u16>,
+    meta_threads: Option<u16>,
     drive: DriveKind,
     drive_size: Size,
     #[serde(default)]
@@ -120,6 +124,8 @@ impl Shape {
             first_port: free_ports(meta + 2 * targets)?,
             targets,
             meta,
+            shards: options.shards,
+            meta_threads: options.meta_threads,
             drive: options.drive.unwrap_or(DriveKind::File),
             drive_size: options.drive_size.unwrap_or(Size(4 << 30)),
             engine: options.engine.unwrap_or_default(),
@@ -159,6 +165,12 @@ impl Shape {
         self.targets.min(2)
     }
 
+    /// The settings that the lab was asked to give every `fsd`, by their keys.
+    pub(super) fn fsd_settings(&self) -> impl Iterator<Item = (&'static str, u16)> {
+        let all = [("shards", self.shards), ("threads", self.meta_threads)];
+        all.into_iter().filter_map(|(key, value)| Some((key, value?)))
+    }
+
     /// The port of each `fsd` that the lab was founded with.
     pub(super) fn founding_fsd_ports(&self) -> impl Iterator<Item = u16> {
         self.first_port..self.first_port + self.meta
@@ -196,7 +208,13 @@ impl Shape {
 
     /// Refuses options that contradict what the lab was made with.
     pub(super) fn check_matches(&self, options: &LabOptions) -> Result<()> {
+        let differs = |option: &str, asked: Option<u16>, own: Option<u16>| {
+            (asked.is_some() && asked != own)
+                .then(|| own.map_or(format!("no {option}"), |own| format!("{option} {own}")))
+        };
         let differences = [
+            differs("--shards", options.shards, self.shards),
+            differs("--meta-threads", options.meta_threads, self.meta_threads),
             options
                 .targets
                 .is_some_and(|it| it != self.targets)

@@ -115,9 +115,9 @@ impl HealthReports {
         let found = losses.ask(&self.handle, dead, search_age, search).await;
         (health.lost_files, health.more_lost) = found.unwrap_or((Vec::new(), true));
         for file in &mut health.lost_files {
-            let nested = survey.map.cluster.fileset(file.inode.fileset());
+            let nested = self.registry.fileset(file.inode.fileset())?;
             file.tenant =
-                nested.and_then(|it| it.tenant).or(Some(file.inode.fileset().as_tenant()));
+                nested.as_ref().and_then(|it| it.tenant).or(Some(file.inode.fileset().as_tenant()));
             if let Some((path, nested)) = file.path.as_mut().zip(nested) {
                 path.splice(..0, [b"/", nested.path()].concat());
             }

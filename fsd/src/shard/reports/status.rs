@@ -3,33 +3,25 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use flashweave_daemon::Supervisor;
 use flashweave_proto::{
     ClusterStatus, DriveStatus, Failure, GetNodeReport, GetStatus, Member, NodeReport, TargetStatus,
 };
 use flashweave_raft_meta::Group;
-use flashweave_reactor::Handle;
 use flashweave_rpc::Quorum;
 use futures_util::future::{join, join_all, try_join, try_join_all};
 
 use crate::group::handles::{GroupHandles, is_first};
 use crate::peers::Peers;
 use crate::process::registry_reader::RegistryReader;
-use crate::process::shards::LocalShards;
 use crate::shard::healing::Healing;
 use crate::shard::space::allocator::Allocator;
-use crate::storage::disk::Disk;
 use crate::targets::inventory::Inventory;
 use crate::targets::survey::Condition;
 
-/// Answers the calls for a node's report and the cluster's status.
+/// Answers the calls for the cluster's status.
 pub(crate) struct Status {
-    handle: Handle,
-    supervisor: Supervisor,
     peers: Rc<Peers>,
     quorum: Rc<Quorum>,
-    disk: Rc<Disk>,
-    shards: Rc<LocalShards>,
     registry: Rc<RegistryReader>,
     shard: Rc<Group>,
     inventory: Rc<Inventory>,
@@ -45,30 +37,13 @@ impl Status {
         healing: &Rc<Healing>,
     ) -> Self {
         Self {
-            handle: handles.process.handle.clone(),
-            supervisor: handles.process.supervisor.clone(),
             peers: handles.process.peers.clone(),
             quorum: handles.process.quorum.clone(),
-            disk: handles.process.disk.clone(),
-            shards: handles.process.shards.clone(),
             registry: handles.registry.clone(),
             shard: handles.group.clone(),
             inventory: inventory.clone(),
             allocator: allocator.clone(),
             healing: healing.clone(),
-        }
-    }
-
-    /// How this node is. Followers answer this too.
-    pub(crate) fn node_report(&self) -> NodeReport {
-        NodeReport {
-            pid: Some(self.supervisor.pid),
-            version: Some(self.supervisor.version.into()),
-            lagging: self.shards.is_any_lagging(&self.registry).then_some(true),
-            leader: self.shard.is_leading(),
-            joining: self.shards.is_any_joining(&self.registry).then_some(true),
-            disk: self.disk.report(self.handle.now()),
-            ..silent(&self.shard.own())
         }
     }
 
@@ -84,14 +59,22 @@ impl Status {
     }
 
     async fn own_status(&self, search_age: Duration) -> Result<ClusterStatus, Failure> {
-        let (map, members) = (self.registry.map()?, self.shard.members());
+        let (map, members, all) =
+            (self.registry.map()?, self.shard.members(), self.registry.members());
         let mut listed = Vec::from_iter(&members.members);
+        // The first shard reports on every node, including those that it is not placed on.
+        if is_first(&self.shard) && map.cluster.subsets().is_some() {
+            let is_other = |it: &&Member| members.members.iter().all(|own| own.node != it.node);
+            listed.extend(all.members.iter().filter(is_other));
+        }
         listed.sort_by_key(|member| member.node);
         let nodes = listed.iter().map(async |member| {
             let report = self.peers.ask(&member.address, self.shard.id(), GetNodeReport {}).await;
             // A deposed leader may not know it yet. The read below proves that this node leads.
-            let leader = member.raft_id == self.shard.own().raft_id;
-            let is_behind = (!self.shard.has_caught_up(member.raft_id)).then_some(true);
+            let leader = member.node == self.shard.own().node;
+            let is_member = members.members.iter().any(|it| it.node == member.node);
+            let is_behind =
+                (is_member && !self.shard.has_caught_up(member.raft_id)).then_some(true);
             report.map_or_else(
                 |_| silent(member),
                 |it| NodeReport { leader, lagging: it.lagging.or(is_behind), ..it },
@@ -129,8 +112,8 @@ impl Status {
             });
         }
         let is_back = |name: &String| listed.iter().any(|member| member.name == *name);
-        let removed =
-            members.retired.iter().map(|it| it.name.clone()).filter(|name| !is_back(name));
+        let retired = if map.cluster.subsets().is_some() { &all.retired } else { &members.retired };
+        let removed = retired.iter().map(|it| it.name.clone()).filter(|name| !is_back(name));
         let removed_nodes = Vec::from_iter(std::collections::BTreeSet::from_iter(removed));
         Ok(ClusterStatus { nodes, targets, health, removed_nodes })
     }

@@ -66,11 +66,10 @@ impl Accounts {
             if account.is_some_and(|it| it.files + it.units == 0) {
                 propose::<Done>(&self.shard, CloseFileset { tenant: tenant.id }).await?;
             }
-            // Only a replica that has caught up can show that an account is closed, and not merely
-            // yet to come.
-            let is_lagging = self.shards.is_any_lagging(&self.registry);
-            let is_gone = self.shards.have_no_account(tenant.id)?;
-            if is_first(&self.shard) && is_gone && !is_lagging {
+            if is_first(&self.shard)
+                && self.shard.view()?.account(tenant.id)?.is_none()
+                && self.shards.have_no_account(tenant.id).await?
+            {
                 let forget = ForgetTenant { tenant: tenant.id, key_serial: tenant.key_serial };
                 self.quorum.call(GroupId::REGISTRY, forget).await?;
             }
@@ -94,6 +93,15 @@ impl Accounts {
             };
             quota.bytes_elsewhere = elsewhere(quota.bytes, |it| it.bytes);
             quota.files_elsewhere = elsewhere(quota.files, |it| it.files);
+            // A shard that has not been heard from has not become empty.
+            if let Some(Account { quota: last, .. }) =
+                own.filter(|_| !self.shards.are_all_counted())
+            {
+                quota.bytes_elsewhere =
+                    quota.bytes.and(quota.bytes_elsewhere.max(last.bytes_elsewhere));
+                quota.files_elsewhere =
+                    quota.files.and(quota.files_elsewhere.max(last.files_elsewhere));
+            }
             if own.is_none_or(|account| account.quota != quota) {
                 let rootless = (!is_first(&self.shard)).then_some(true);
                 changes.push(SetFileset { tenant: tenant.id, root_layout, quota, rootless });

@@ -6,6 +6,7 @@
 mod filesets;
 mod namespaces;
 mod restoration;
+mod routes;
 mod tenants;
 
 use flashweave_proto::limits::MAX_NSID;
@@ -38,6 +39,7 @@ pub(super) fn execute(change: &mut Change<'_>, command: Command) -> Result<Reply
         Command::Policies(policies) => tenants::set_policies(change, &policies).map(Reply::from),
         Command::RequestShares(request) => grant(change, &request).map(Reply::from),
         Command::AddShard(add) => filesets::add_shard(change, add).map(done),
+        Command::Placement(placement) => filesets::place(change, placement).map(done),
         Command::ShardFounded(it) => Ok(done(filesets::shard_founded(change, it.shard)?)),
         Command::CreateFileset(create) => filesets::create(change, create).map(Reply::from),
         Command::RemoveFileset(it) => filesets::remove(change, it.root).map(Reply::from),
@@ -68,7 +70,12 @@ pub(super) fn refound(change: &mut Change<'_>) -> Result<(), Error> {
         change.put(&keys::target(target.id), &Target { version, ..target })?;
     }
     // A shard that was being added holds nothing yet, so it is given up.
-    if let Some(cluster) = change.get(&keys::cluster())? {
+    if let Some(mut cluster) = change.get(&keys::cluster())? {
+        // This node has every shard, and they spread again as other nodes join.
+        if let Some(placement) = &mut cluster.placement {
+            placement.nodes.clear();
+            placement.shards.iter_mut().for_each(|set| set.nodes.clear());
+        }
         change.put(&keys::cluster(), &Cluster { founder: None, ..cluster })?;
     }
     tenants::raise_version(change)
@@ -99,11 +106,11 @@ fn set_service(change: &mut Change<'_>, set: &SetService) -> Result<(), Fault> {
 }
 
 impl View {
-    /// The shard map, which is empty before the cluster is founded.
+    /// The cluster's own record, which is empty before the cluster is founded.
     pub fn cluster(&self) -> Result<Cluster, Error> {
         Ok(self.get(&keys::cluster())?.unwrap_or_default())
     }
-    /// All of the registry, or `None` before the cluster is founded.
+    /// All of the registry but the filesets that have records of their own, or `None` before the cluster is founded.
     pub fn cluster_map(&self) -> Result<Option<ClusterMap>, Error> {
         cluster_map(self)
     }
@@ -121,6 +128,8 @@ fn cluster_map(records: &impl Records) -> Result<Option<ClusterMap>, Error> {
         tenancy: records.get(&keys::tenancy())?.unwrap_or_default(),
         pass: Default::default(),
         feature_level: Some(records.feature_level()?),
+        fileset_counts: records.values(keys::all_fileset_counts().all())?,
+        lacks_filesets: None,
     }))
 }
 

@@ -69,7 +69,7 @@ pub(super) fn create(
     if living.iter().filter(|it| it.has_files()).count() == MAX_TENANTS {
         return refuse(Code::TooLarge, format!("a cluster has at most {MAX_TENANTS} tenants"));
     }
-    let is_a_fileset = change.require(&keys::cluster())?.fileset(id.into()).is_some();
+    let is_a_fileset = super::routes::find(change, id.into())?.is_some();
     if id.value >= InodeId::FILESETS || is_a_fileset || change.get(&keys::tenant(id))?.is_some() {
         return refuse(Code::Busy, "the tenant's number is taken");
     }
@@ -92,9 +92,9 @@ pub(super) fn delete(change: &mut Change<'_>, id: TenantId) -> Result<(), Fault>
             format!("it still has block namespace {}; delete that first", namespace.name),
         );
     }
-    if let Some(fileset) =
-        change.require(&keys::cluster())?.nested().find(|it| it.tenant == Some(id))
-    {
+    let listed =
+        change.require(&keys::cluster())?.nested().find(|it| it.tenant == Some(id)).cloned();
+    if let Some(fileset) = listed.or(super::routes::of_tenant(change, id, 1)?.pop()) {
         let path = String::from_utf8_lossy(fileset.path());
         return refuse(Code::NotEmpty, format!("it still has fileset {path:?}; remove that first"));
     }

@@ -98,6 +98,17 @@ impl View {
         self.values(keys::filesets().all())
     }
 
+    /// One of those.
+    pub fn fileset(&self, id: FilesetId) -> Result<Option<FilesetAccount>, Error> {
+        self.get(&keys::fileset(id))
+    }
+
+    /// The accounts of the tenants in this shard.
+    pub fn accounts(&self) -> Result<Vec<(TenantId, flashweave_proto::Account)>, Error> {
+        let all = self.scan(keys::accounts().all(), usize::MAX)?;
+        Ok(all.into_iter().map(|it| (it.key.number(0).into(), it.value)).collect())
+    }
+
     /// The last step that it has taken in any work on filesets.
     pub fn last_step(&self) -> Result<LastStep, Error> {
         Ok(self.get(&keys::last_step())?.unwrap_or_default())

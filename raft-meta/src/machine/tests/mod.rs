@@ -1,6 +1,7 @@
 //! The state machine alone, on a real store.
 
 mod levels;
+mod routes;
 mod snapshots;
 mod truncating;
 
@@ -13,7 +14,8 @@ use crate::store::{Change, Records, Store, keys};
 use crate::{GroupFiles, machine};
 
 fn open(folder: &tempfile::TempDir) -> Store {
-    Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store, None).unwrap()
+    Store::open(GroupFiles::open(folder.path(), "shard").unwrap().store, None, crate::CACHE_BYTES)
+        .unwrap()
 }
 
 fn run(change: &mut Change<'_>, feature_level: u32, command: impl Into<Command>) -> Reply {

@@ -71,6 +71,7 @@ impl HostProcesses {
             let keys = json!({
                 "cluster": cluster, "name": format!("fsd{number}"), "pid_file": "pid",
                 "data_dir": "data", "default_copies": spec.copies, "prefer_local": true,
+                "shards": 1,
                 "node": Vec::from_iter((1u32..).zip(metadata).map(member)),
             });
             write_node(Fsd, keys)?;

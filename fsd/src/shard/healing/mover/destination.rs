@@ -1,6 +1,7 @@
 //! Who writes the data that is moved, and where to.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use flashweave_proto::{BlobPlace, ClusterMap, Failure, NewBlob, WriterId};
 use flashweave_segment::{Appender, PooledBuffer, Writer};
@@ -14,7 +15,7 @@ pub(crate) struct Worker {
 /// A worker's own segment, which it fills with data that is moved.
 pub(crate) struct Destination<'a> {
     pub(crate) worker: &'a Worker,
-    pub(crate) map: Rc<ClusterMap>,
+    pub(crate) map: Arc<ClusterMap>,
     pub(crate) appender: Appender,
 }
 

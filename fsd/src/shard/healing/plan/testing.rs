@@ -1,6 +1,6 @@
 //! Drives, segments and windows for the planners' tests.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use flashweave_proto::limits::ALLOCATION_UNIT_BYTES;
 use flashweave_proto::segment::Geometry;
@@ -37,7 +37,7 @@ pub(crate) fn survey(drives: &[(&str, u64)]) -> Survey {
         };
         (id.into(), surveyed)
     });
-    Survey { map: Rc::default(), drives: drives.collect() }
+    Survey { map: Arc::default(), drives: drives.collect() }
 }
 
 pub(crate) fn set_condition(survey: &mut Survey, drive: u64, condition: Condition) {

@@ -42,7 +42,12 @@ impl View {
     pub fn check_filesets(&self, shard: GroupId, registry: &Self) -> Result<(), Error> {
         let cluster = registry.cluster_map()?.unwrap_or_default().cluster;
         let changing = cluster.pending_work().map(|it| it.fileset.root.fileset());
-        let given = cluster.nested().filter(|it| it.shard == shard).map(|it| it.root.fileset());
+        let routes = registry.routes(None, usize::MAX)?;
+        let given = cluster
+            .nested()
+            .chain(&routes)
+            .filter(|it| it.shard == shard)
+            .map(|it| it.root.fileset());
         let present = self.filesets()?.into_iter().map(|it| it.fileset);
         let is_settled = |it: &FilesetId| Some(*it) != changing;
         ensure!(
