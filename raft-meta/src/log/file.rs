@@ -43,6 +43,9 @@ pub(crate) struct LogFile {
     generation: u64,
     salt: u64,
     end: u64,
+    /// The sizes of the files. Asking would have Linux give the next write a time of its own, which its
+    /// sync might then have to store.
+    sizes: [u64; 2],
 }
 
 impl LogFile {
@@ -66,8 +69,10 @@ impl LogFile {
             return Err(Error::Damaged("the Raft log's first record is bad".into()));
         }
         let (first, bytes) = newest.unwrap_or_default();
-        let mut log =
-            Self { files, generation: first.generation.get(), salt: first.salt.get(), end: 0 };
+        let size = |at: usize| files[at].size().map_err(Error::Log);
+        let (sizes, generation, salt) =
+            ([size(0)?, size(1)?], first.generation.get(), first.salt.get());
+        let mut log = Self { files, generation, salt, end: 0, sizes };
         let mut batches = Vec::new();
         let mut offset = 0;
         while offset < bytes.len() {
@@ -109,10 +114,12 @@ impl LogFile {
         record.resize(record.len().next_multiple_of(BLOCK_BYTES), 0);
         let file = &self.files[self.generation as usize % 2];
         let end = self.end + record.len() as u64;
-        if end >= file.size()? {
+        let size = &mut self.sizes[self.generation as usize % 2];
+        if end >= *size {
             record.resize(((end + 1).next_multiple_of(GROWTH_BYTES) - self.end) as usize, 0);
         }
         file.write(self.end, &record)?;
+        *size = (*size).max(self.end + record.len() as u64);
         self.end = end;
         file.sync()?;
         // The empty record needs no sync of its own, and the next batch takes its place.
