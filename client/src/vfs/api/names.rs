@@ -1,6 +1,6 @@
 //! Looking names up, listing them, and changing them.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -77,7 +77,7 @@ impl Vfs {
             && self.delegations().take_first_miss(inode)
         {
             // New names need no request once a directory is listed, and most directories fit one page.
-            drop(Box::pin(self.list(directory, "".as_ref(), 1)).await);
+            drop(Box::pin(self.list_names(directory, "".as_ref(), 1)).await);
         }
         let mut found = ask().await?;
         if let Some(map) = &found
@@ -94,20 +94,8 @@ impl Vfs {
     /// From one to `limit` entries whose names come after `after`, or none at the directory's end.
     pub async fn list(&self, directory: u64, after: &OsStr, limit: usize) -> Result<Vec<DirEntry>> {
         let (directory, after) = (self.id(directory), after.as_bytes());
-        let page = || {
-            self.coherence().cached(
-                directory,
-                |cache| cache.list(directory, after, limit.max(1)),
-                || List {
-                    at: directory.into(),
-                    after: after.to_vec(),
-                    with_maps: Some(true),
-                    with_snapshot_dir: Some(true),
-                    segments_once: None,
-                },
-                |cache, answer| answer.map(|listing| cache.put_listing(directory, after, listing)),
-            )
-        };
+        let page =
+            || self.page(directory, after, |cache| cache.list(directory, after, limit.max(1)));
         let mut entries = page().await?;
         let mut has_waited = false;
         for (_, inode) in &entries {
@@ -125,6 +113,43 @@ impl Vfs {
             metadata: self.with_own_writes(inode),
         };
         Ok(entries.into_iter().map(entry).collect())
+    }
+
+    /// As [`Vfs::list`], with only each entry's name, inode and type. That is several times as fast.
+    pub async fn list_names(
+        &self,
+        directory: u64,
+        after: &OsStr,
+        limit: usize,
+    ) -> Result<Vec<(OsString, u64, FileType)>> {
+        let (directory, after) = (self.id(directory), after.as_bytes());
+        let find = |cache: &Cache| {
+            cache.list_with(directory, after, limit.max(1), |id| Some((id, cache.kind(id)?)))
+        };
+        let entries = self.page(directory, after, find).await?.into_iter();
+        Ok(entries
+            .map(|(name, (id, kind))| (os_string(name), self.number(id), kind.into()))
+            .collect())
+    }
+
+    /// What `find` gives, once the cache has a directory's names after `after`.
+    async fn page<T>(
+        &self,
+        directory: InodeId,
+        after: &[u8],
+        find: impl Fn(&Cache) -> Option<T>,
+    ) -> std::result::Result<T, Failure> {
+        let list = || List {
+            at: directory.into(),
+            after: after.to_vec(),
+            with_maps: Some(true),
+            with_snapshot_dir: Some(true),
+            segments_once: None,
+        };
+        let put = |cache: &mut Cache, answer: std::result::Result<_, _>| {
+            answer.map(|listing| cache.put_listing(directory, after, listing))
+        };
+        self.coherence().cached(directory, find, list, put).await
     }
 
     /// A fileset's root, unless that is being removed.

@@ -36,6 +36,7 @@ pub(crate) struct Cache {
 struct CachedInode {
     /// A `FileMap`, which takes a fifth of the room when encoded.
     encoded: Box<[u8]>,
+    kind: FileKind,
     is_named: bool,
     extras: Option<Box<Extras>>,
 }
@@ -165,6 +166,22 @@ impl Cache {
         after: &[u8],
         limit: usize,
     ) -> Option<Vec<(Vec<u8>, Inode)>> {
+        self.list_with(directory, after, limit, |id| Some(self.child(id)?.inode))
+    }
+
+    /// An inode's kind, which takes far less to find than the inode.
+    pub(crate) fn kind(&self, id: InodeId) -> Option<FileKind> {
+        self.inodes.get(&id).map(|it| it.kind).or_else(|| Some(self.child(id)?.inode.kind()))
+    }
+
+    /// As [`Cache::list`], with what `find` knows of each inode.
+    pub(crate) fn list_with<T>(
+        &self,
+        directory: InodeId,
+        after: &[u8],
+        limit: usize,
+        find: impl Fn(InodeId) -> Option<T>,
+    ) -> Option<Vec<(Vec<u8>, T)>> {
         let known = self.directories.get(&directory);
         let through = match self.overlay.created(directory) {
             Some(_) => &Through::End,
@@ -183,9 +200,7 @@ impl Cache {
         if present.peek().is_none() {
             return (*through == Through::End).then(Vec::new);
         }
-        let entries = present
-            .take(limit)
-            .map_while(|(name, id)| Some((name.to_vec(), self.child(id)?.inode)));
+        let entries = present.take(limit).map_while(|(name, id)| Some((name.to_vec(), find(id)?)));
         Some(entries.collect::<Vec<_>>()).filter(|entries| !entries.is_empty())
     }
 
@@ -208,7 +223,10 @@ impl Cache {
         self.bytes += encoded.len() + RECORD_BYTES;
         self.bytes -= old.as_ref().map_or(0, |old| old.encoded.len() + RECORD_BYTES);
         let (is_named, extras) = (map.inode.links > 0, old.and_then(|old| old.extras));
-        self.inodes.insert(map.inode.id, CachedInode { encoded, is_named, extras });
+        self.inodes.insert(
+            map.inode.id,
+            CachedInode { encoded, kind: map.inode.kind(), is_named, extras },
+        );
     }
 
     pub(crate) fn put_name(&mut self, directory: InodeId, name: &[u8], id: Option<InodeId>) {

@@ -12,10 +12,11 @@ pub(crate) struct Overlay {
     directories: HashMap<InodeId, Names>,
     inodes: HashMap<InodeId, Shown>,
     /// What each step has touched: an inode, or a name in it.
-    journal: VecDeque<(u64, InodeId, Option<Box<[u8]>>)>,
+    journal: VecDeque<(u64, InodeId, Option<Name>)>,
 }
 
-type Names = BTreeMap<Box<[u8]>, (u64, Option<InodeId>)>;
+type Name = Box<[u8]>;
+type Names = BTreeMap<Name, (u64, Option<InodeId>)>;
 
 #[derive(Default)]
 struct Shown {

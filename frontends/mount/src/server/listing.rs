@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use flashweave_client::{DirEntry, ErrorKind};
+use flashweave_client::{ErrorKind, FileType, Metadata};
 
 use super::Server;
 use super::positions::Positions;
@@ -22,6 +22,12 @@ const ENTRY_BYTES: usize = 32;
 const SEEK_ENTRIES: u64 = 1024;
 /// Beyond this, for all handles together, the one that has the most forgets its oldest positions.
 const POSITIONS_BYTES: usize = 64 << 20;
+
+/// What the kernel is told of an entry.
+enum Listed {
+    Whole(Box<Metadata>),
+    Bare(u64, FileType),
+}
 
 /// The directories that are open, by their handles.
 #[derive(Default)]
@@ -93,11 +99,14 @@ impl Server {
         let first = position.saturating_sub(DOTS);
         let Some(after) = self.name_at(directory, handle, first).await? else { return Ok(()) };
         let limit = room / ENTRY_BYTES / if plus { 5 } else { 1 };
-        let ask = async || self.vfs.list(directory, OsStr::from_bytes(&after), limit).await;
-        let entries = if plus {
-            self.sizes.ask_prepared(ask, |it| &it.metadata).await?
+        let after = OsStr::from_bytes(&after);
+        let entries: Vec<_> = if plus {
+            let ask = async || self.vfs.list(directory, after, limit).await;
+            let found = self.sizes.ask_prepared(ask, |it| &it.metadata).await?;
+            found.into_iter().map(|it| (it.name, Listed::Whole(Box::new(it.metadata)))).collect()
         } else {
-            ask().await?
+            let found = self.vfs.list_names(directory, after, limit).await?;
+            found.into_iter().map(|(name, inode, kind)| (name, Listed::Bare(inode, kind))).collect()
         };
 
         for (next, name, inode) in [(1, ".", directory), (2, "..", parent)] {
@@ -109,18 +118,23 @@ impl Server {
             *reading_at = first;
             // Names that are read again keep their positions, as far as nothing has changed.
             let known = positions.names_from(first + 1).zip(&entries);
-            let kept = known.take_while(|(name, it)| name == it.name.as_bytes()).count() as u64;
-            for (index, DirEntry { name, metadata, .. }) in (1..).zip(entries) {
+            let kept = known.take_while(|(name, it)| name == it.0.as_bytes()).count() as u64;
+            for (index, (name, listed)) in (1..).zip(entries) {
                 let next = if index <= kept { first + index } else { positions.last().0 + 1 };
-                let shown = self.sizes.limit_size(metadata);
-                let entry = match plus {
-                    true => self.entry((directory, &name), &shown),
-                    false => Entry::uncached(Attributes::from(&shown.metadata)),
+                let (entry, shown) = match listed {
+                    Listed::Whole(metadata) => {
+                        let shown = self.sizes.limit_size(*metadata);
+                        (self.entry((directory, &name), &shown), Some(shown))
+                    }
+                    Listed::Bare(inode, file_type) => (
+                        Entry::uncached(Attributes { file_type, ..Attributes::blank(inode) }),
+                        None,
+                    ),
                 };
                 if add(&name, &entry, DOTS + next) {
                     break;
                 }
-                plus.then(|| self.kernel.count(&shown.metadata));
+                shown.inspect(|it| self.kernel.count(&it.metadata));
                 (index > kept).then(|| positions.push(name.as_bytes()));
             }
         })
@@ -138,13 +152,13 @@ impl Server {
                 break;
             }
             let limit = SEEK_ENTRIES.min(position - count) as usize;
-            let page = self.vfs.list(directory, OsStr::from_bytes(&name), limit).await?;
+            let page = self.vfs.list_names(directory, OsStr::from_bytes(&name), limit).await?;
             if page.is_empty() {
                 return Ok(None);
             }
             self.listings.edit(handle, |listing| {
                 page.iter()
-                    .for_each(|it| listing.reading_at = listing.positions.push(it.name.as_bytes()));
+                    .for_each(|it| listing.reading_at = listing.positions.push(it.0.as_bytes()));
             })?;
         }
         let name = self.listings.edit(handle, |it| it.positions.names_from(position).next())?;
