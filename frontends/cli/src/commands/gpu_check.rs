@@ -16,11 +16,14 @@ use crate::place::cluster_path;
 /// The bytes before and after each read, which must stay as they are. The number is odd, so that
 /// the reads are unaligned.
 const MARGIN: usize = 8191;
+/// What one checksum covers.
+const BLOCK_BYTES: usize = 4096;
 
 /// Check reads into the memory of a real GPU, and tell which path they take
 ///
 /// It writes a temporary file without a name, and reads it into the GPU: first through host memory,
 /// and then by the best path. Each time it copies the GPU's memory back, and compares every byte.
+/// It also compares the checksums that the GPU computes for direct reads with the CPU's.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  flashweave gpu-check --gpu 3 --strict")]
 pub(crate) struct GpuCheck {
@@ -80,10 +83,14 @@ impl GpuCheck {
             rig.check("best, ragged", best, 1234..len - 77)?,
             rig.check("best", best, 0..len)?,
         ];
+        let checksum_rate = rig.check_checksums(len)?;
         if self.json {
-            return output::json(
-                &serde_json::json!({ "gpu": name, "verified": true, "reads": outcomes }),
-            );
+            return output::json(&serde_json::json!({
+                "gpu": name,
+                "verified": true,
+                "reads": outcomes,
+                "checksum_bytes_per_second": checksum_rate,
+            }));
         }
         let rows = outcomes.iter().map(|Outcome { name, bytes_per_second, report }| {
             let speed = format!("{:.0}", bytes_per_second / f64::from(1 << 20));
@@ -96,6 +103,8 @@ impl GpuCheck {
         });
         table(["READ", "DIRECT BYTES", "STAGED BYTES", "MiB/s"], rows)?;
         let [.., Outcome { report, .. }] = &outcomes;
+        let checksum_rate = checksum_rate / f64::from(1 << 20);
+        say(format!("The GPU computes the right checksums, at {checksum_rate:.0} MiB/s."))?;
         say(format!("GPU {}, {name}: every byte is right.", self.gpu))?;
         match (&report.fallback, report.registration) {
             (Some(why), _) => say(format!("Data goes through host memory: {why}")),
@@ -122,6 +131,22 @@ impl Rig<'_> {
             "the {name} read wrote outside its buffer"
         );
         Ok(Outcome { name, bytes_per_second, report })
+    }
+
+    /// Has the GPU compute the checksums of `len` bytes at an odd address, and returns their rate.
+    fn check_checksums(&mut self, len: usize) -> Result<f64> {
+        let all = 0..self.data.len();
+        self.read(GpuPath::Staged, 0, all.clone())?;
+        let buffer = self.memory.part(all);
+        let starts = (MARGIN..MARGIN + len).step_by(BLOCK_BYTES);
+        // The first call compiles the kernel.
+        self.gpu.checksums([(&buffer, 0)].into_iter())?;
+        let started = Instant::now();
+        let found = self.gpu.checksums(starts.clone().map(|at| (&buffer, at)))?;
+        let bytes_per_second = len as f64 / started.elapsed().as_secs_f64();
+        let right = starts.map(|at| crc_fast::crc32_iscsi(&self.data[at..at + BLOCK_BYTES]));
+        ensure!(right.eq(found), "the GPU computed a wrong checksum");
+        Ok(bytes_per_second)
     }
 
     fn read(&mut self, path: GpuPath, offset: usize, to: Range<usize>) -> Result<GpuReport> {
