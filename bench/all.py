@@ -36,14 +36,17 @@ RUNS = {
     "library": "files_vs_moosefs.py",
     "shards": "files_vs_moosefs.py --streams 4 --size 512MiB",
     "python": "python_vs_moosefs.py",
-    "mount": "mount_vs_moosefs.py",
+    "mount": "mount_vs_peers.py",
+    "fuse": "mount_vs_moosefs.py",
+    "spread": "shards.py",
+    "cores": "cores.py",
     **{part: f"scale.py --parts {part}" for part in PARTS},
     "fio": "bench_vs_tools.py --parts fio",
     "dlio": "bench_vs_tools.py --parts dlio",
 }
 SPDK, RAW = "One target core, beside SPDK", "The library, beside raw blocks"
-LIBRARY, MOUNT = "The library, beside MooseFS", "The mount, beside MooseFS"
-BEHIND = "The mount with write_behind, beside MooseFS"
+LIBRARY, MOUNT = "The library, beside MooseFS", "The mount, beside the better of MooseFS and CephFS"
+BEHIND = "The same, with write_behind"
 # The chart: a group, a run, a pattern for cases, the goal, and the bar's name.
 # Several cases under one name give their geometric mean. With no name, each has a bar.
 GOALS = [
@@ -53,10 +56,10 @@ GOALS = [
     (RAW, "raw", r".*(read|checkpoint)", 0.9, None),
     (LIBRARY, "python", r"110 KiB shuffled epoch", 6, None),
     (LIBRARY, "shards", r"stream-read", 4, "shard read, 4 streams"),
-    (MOUNT, "mount", r"shard|checkpoint|.*epoch|random 4 KiB x8|create", 3, None),
-    (MOUNT, "mount", r".*ingest|tar x", 5, None),
-    (BEHIND, "mount", r"create", 3, None),
-    (BEHIND, "mount", r".*ingest|tar x", 5, None),
+    (MOUNT, "mount", r"shard|checkpoint|.*epoch$|random 4 KiB x8$", 3, None),
+    (MOUNT, "mount", r"tar|rsync|git|ls|rm|.*append|write.*rename|.*ingest|unlink", 2, None),
+    (MOUNT, "mount", r"chmod|create|readdir", 1.3, None),
+    (BEHIND, "mount", r"tar|rsync|git|create", 5, None),
 ]
 Results = dict[str, dict[str, Any]]
 

@@ -1,4 +1,4 @@
-"""CephFS with two copies, for the length of a `with` block. It needs a private network namespace."""
+"""CephFS with two copies, for the length of a `with` block. It needs a network namespace."""
 
 import subprocess
 import uuid

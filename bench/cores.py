@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """How the work of one machine's cluster grows with its cores. It prints Markdown.
 
-For each number of cores it starts a cluster with memory drives, and confines that and its clients to
-those cores. docs/reference/performance.md has the results.
+For each number of cores it starts a cluster with memory drives, and confines that and its clients
+to those cores. docs/reference/performance.md has the results.
 """
 
 import argparse

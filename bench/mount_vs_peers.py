@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Our default cluster's mount beside MooseFS's and CephFS's, under everyday work and training's I/O.
+"""Our mount beside MooseFS's and CephFS's, under everyday work and training's I/O.
 
 It needs root, tar, rsync, git, fio, and Debian's moosefs-master, moosefs-chunkserver,
 moosefs-client, ceph-mon, ceph-osd, ceph-mds, ceph-fuse and ceph-common.

@@ -125,16 +125,22 @@ pub fn recover_files(
         }
         stored => Ok(stored),
     };
+    // What is left of a replica that has moved away may be of any age, and a new one may be empty.
+    let has_shard = |cluster: &Cluster, shard| {
+        let is_current = |it: Stored| it.is_copied() || cluster.places_on(shard, config.own().id);
+        files.has(shard) && open(shard).is_ok_and(is_current)
+    };
     let registry = open(GroupId::REGISTRY)?;
     // A node that lacks shards is refused before anything is changed, so that it can still run.
-    check_has_shards(&registry.view()?.cluster()?, &files)?;
-    let mut groups = Groups { registry, shards: vec![open(GroupId::ROOT_SHARD)?] };
+    check_has_shards(&registry.view()?.cluster()?, has_shard)?;
+    drop(open(GroupId::ROOT_SHARD)?);
+    let mut groups = Groups { registry, shards: Vec::new() };
     groups.registry.begin_recovery()?;
     groups.registry.replay()?;
     let cluster = groups.registry.view()?.cluster()?;
-    check_has_shards(&cluster, &files)?;
-    for further in cluster.shard_ids().skip(1) {
-        groups.shards.push(open(further)?);
+    check_has_shards(&cluster, has_shard)?;
+    for shard in cluster.shard_ids() {
+        groups.shards.push(open(shard)?);
     }
     let mut time_ns = None;
     for shard in &groups.shards {
@@ -145,12 +151,15 @@ pub fn recover_files(
 }
 
 /// Refuses a node that was not given every shard, and says where the others are.
-fn check_has_shards(cluster: &Cluster, files: &Files) -> Result<(), Error> {
+fn check_has_shards(
+    cluster: &Cluster,
+    has: impl Fn(&Cluster, GroupId) -> bool,
+) -> Result<(), Error> {
     let Some(placement) = cluster.subsets() else { return Ok(()) };
     let describe = |shard: GroupId| {
         format!("{}.* from {}", shard.name(), placement.names_of(shard).join(" or "))
     };
-    let missing = Vec::from_iter(cluster.shard_ids().filter(|it| !files.has(*it)).map(describe));
+    let missing = Vec::from_iter(cluster.shard_ids().filter(|it| !has(cluster, *it)).map(describe));
     if missing.is_empty() {
         return Ok(());
     }

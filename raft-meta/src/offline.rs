@@ -19,6 +19,11 @@ impl Stored {
         raft::Storage::last_index(&self.entries) == Ok(0)
     }
 
+    /// Whether its files were copied from another node.
+    pub fn is_copied(&self) -> bool {
+        self.identity.node != self.membership.own.node
+    }
+
     /// Starts a recovery. It cannot run in its old group again, since it is about to apply entries
     /// that may never have been committed.
     pub fn begin_recovery(&self) -> Result<(), Error> {

@@ -84,10 +84,12 @@ fn rot_in_one_copy_is_mended_and_in_both_is_listed() {
     let (data, log) = (lab.read("f"), || lab.text("lab/fsd1/log"));
     lab.run("scrub --wait");
     assert!(!log().contains("wrong checksum"));
+    let used = lab.status().used_bytes;
     lab.damage("t1", &data[4096..][..32]);
     assert!(lab.run("scrub --wait").contains("Bad copies found and mended: 1"));
     assert!(log().contains("wrong checksum"));
     is_well_again(&lab);
+    wait_until("the bad copy is erased", || lab.status().used_bytes <= used);
 
     // Row: All copies of some bytes are bad or gone
     ["t1", "t2"].into_iter().for_each(|target| lab.damage(target, &data[8192..][..32]));

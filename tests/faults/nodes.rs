@@ -135,3 +135,25 @@ fn metadata_nodes_go_and_lose_their_data() {
     lab.fails("stat fw:/later", &["No such file"]);
     reads(&lab);
 }
+
+#[test]
+fn a_shard_without_a_quorum_holds_up_its_own_filesets_alone() {
+    // Row: A majority of [one shard's nodes]
+    let lab = Lab::start("--meta 6 --shards 2 --targets 2 --drive-size 64MiB");
+    assert_eq!(lab.json("fileset create fw:/a")["shard"], 2);
+    lab.run("mkdir fw:/a/d");
+    let client = lab.client();
+    wait_until("each shard is on three nodes of its own", || {
+        let shards = client.shards().unwrap();
+        shards.iter().all(|it| it.nodes.len() == 3 && it.moving_to.is_none())
+            && shards[1].nodes.iter().all(|node| !shards[0].nodes.contains(node))
+    });
+    let nodes = client.shards().unwrap().remove(1).nodes;
+    lab.kill(&[&nodes[0], &nodes[1]]);
+    lab.fails("ls fw:/a --timeout 2s", &["timed out"]);
+    lab.fails("status --timeout 2s", &["shard 2"]);
+    lab.run("mkdir fw:/b");
+
+    lab.run("up");
+    assert!(lab.run("ls fw:/a").contains('d'));
+}

@@ -505,7 +505,7 @@ impl OpenFile {
     async fn commit_after_log(&self, draft: Draft, fits_log: bool) -> Result<Inode> {
         let (DataPath { committer, log, .. }, mut drafts) = (&*self.data, [draft]);
         let is_stored = fits_log
-            && !log.is_empty()
+            && log.ends_in(self.fileset())
             && match committer.make_durable(&mut drafts).await {
                 Err(it) if !matches!(it.code(), Code::LeaseLost | Code::Busy | Code::Moved) => {
                     return Err(it);
@@ -513,7 +513,7 @@ impl OpenFile {
                 stored => stored.is_ok(),
             };
         let [mut draft] = drafts;
-        if is_stored && draft.refusal().is_none() && !log.is_empty() {
+        if is_stored && draft.refusal().is_none() && log.ends_in(self.fileset()) {
             let (tell, told) = oneshot::channel();
             log.append(self.fileset(), Step::default(), draft, |fate| drop(tell.send(fate)));
             match told.await.map_err(|_| Code::Internal)? {

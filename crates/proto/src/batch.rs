@@ -29,6 +29,15 @@ impl Step {
         places
     }
 
+    /// The file that it writes, if that has been closed without waiting for the write.
+    pub fn written_behind(&self) -> Option<InodeId> {
+        match self.shown_ns.and(self.action.as_ref())? {
+            Action::File(FileChange { subject: Some(Subject::Inode(id)), .. }) => Some(*id),
+            Action::MarkTorn(it) => Some(it.inode),
+            _ => None,
+        }
+    }
+
     /// An inode of the fileset that it changes.
     pub fn base(&self) -> Option<InodeId> {
         match self.action.as_ref()? {

@@ -157,19 +157,23 @@ impl Quorum {
         if !has_address && nodes.iter().any(|it| it.awaits_address()) { LOOKUP_POLL } else { PAUSE }
     }
 
+    /// Adds a node to those that calls try, if there is room, and returns its place among them.
+    pub fn learn_of(&self, address: &str) -> Option<usize> {
+        let (address, mut nodes): (SocketAddr, _) =
+            (address.parse().ok()?, self.nodes.borrow_mut());
+        if nodes.len() < MAX_NODES && nodes.iter().all(|node| node.address() != Some(address)) {
+            nodes.push(Rc::new(Contact::new(&self.handle, address.into(), &self.credentials)));
+        }
+        nodes.iter().position(|node| node.address() == Some(address))
+    }
+
     /// Moves on from the node at `tried`, unless another call already has.
     fn redirect(&self, group: GroupId, tried: usize, hint: Option<&str>) {
-        let mut nodes = self.nodes.borrow_mut();
-        let hinted = hint.and_then(|hint| hint.parse().ok()).and_then(|address: SocketAddr| {
-            if nodes.len() < MAX_NODES && nodes.iter().all(|node| node.address() != Some(address)) {
-                nodes.push(Rc::new(Contact::new(&self.handle, address.into(), &self.credentials)));
-            }
-            nodes.iter().position(|node| node.address() == Some(address))
-        });
+        let hinted = hint.and_then(|address| self.learn_of(address));
         let mut guesses = self.guesses.borrow_mut();
         let guess = guesses.entry(group).or_default();
         if *guess == tried {
-            *guess = hinted.unwrap_or((tried + 1) % nodes.len());
+            *guess = hinted.unwrap_or((tried + 1) % self.nodes.borrow().len());
         }
     }
 

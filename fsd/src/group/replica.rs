@@ -187,6 +187,12 @@ impl Replica {
         is_blank: bool,
     ) -> Result<Result<Option<Start>, String>, Failure> {
         let Membership { group, own, .. } = &self.membership;
+        // The shard may be only on nodes that this one's configuration does not list.
+        let nodes = self.process.registry.members().members;
+        nodes
+            .iter()
+            .filter(|it| it.node != own.node)
+            .for_each(|it| _ = self.process.quorum.learn_of(&it.address));
         let members = self.process.quorum.call(*group, GetMembers {}).await?;
         let is_in = |members: &[Member]| members.iter().any(|it| it.node == own.node);
         let was_removed = |it: &Members| !is_blank && !is_in(&it.members) && is_in(&it.retired);
@@ -205,6 +211,22 @@ impl Replica {
         } else {
             Ok(None)
         })
+    }
+
+    /// Whether the cluster has grown beyond the nodes that this one lists, or has begun to move shards.
+    /// The first shard exists by then, although none of the listed nodes may have it.
+    async fn has_cluster_grown(&self) -> bool {
+        let Process { registry, replicas, handle, .. } = &self.process;
+        let is_known = || {
+            let state = replicas.state(GroupId::REGISTRY);
+            state.is_read && (state.standing.is_none() || registry.own().is_some())
+        };
+        while !is_known() {
+            handle.sleep(PAUSES[0]).await;
+        }
+        let is_listed =
+            |it: &Member| self.membership.listed.iter().any(|listed| listed.node == it.node);
+        self.may_move() || !registry.members().members.iter().all(is_listed)
     }
 
     /// Waits until it is safe to found the group, to join it or to leave it, with files that are
@@ -231,7 +253,9 @@ impl Replica {
             if is_further && !has_history && self.is_founder().await {
                 return Ok(Some(Start::FoundAlone));
             }
-            let obstacle = if has_history || self.process.config.join || !is_blank || is_further {
+            let exists =
+                has_history || *group == GroupId::ROOT_SHARD && self.has_cluster_grown().await;
+            let obstacle = if exists || self.process.config.join || !is_blank || is_further {
                 match self.join_or_leave(is_blank).await {
                     Ok(Ok(start)) => return Ok(start),
                     Ok(Err(obstacle)) => obstacle,

@@ -52,7 +52,9 @@ impl Departures {
         Self { handle, shard, room: room.clone(), transfer: RefCell::default() }
     }
 
-    pub(crate) fn check_room(&self, check: CheckRoom) -> Result<Done, Failure> {
+    pub(crate) async fn check_room(&self, check: CheckRoom) -> Result<Done, Failure> {
+        // Any replica may be asked, and only a leader watches the others by itself.
+        self.room.watch_disks().await?;
         self.room.check_for_files(check.files).map(|()| Done {})
     }
 

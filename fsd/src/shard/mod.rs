@@ -84,7 +84,7 @@ impl Shard {
             Call::ReadFrozen(read) => {
                 Box::pin(self.departures.next_part(read)).await.map(Reply::from)
             }
-            Call::CheckRoom(check) => self.departures.check_room(check).map(Reply::from),
+            Call::CheckRoom(check) => self.departures.check_room(check).await.map(Reply::from),
             call => self.service.answer(caller, origin, call).await,
         }
     }

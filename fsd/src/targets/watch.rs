@@ -181,6 +181,7 @@ impl Watch {
                 // Of the many writers that find this out at once, only the first need say so.
                 if self.doubts.get() == doubts {
                     self.doubt_leases();
+                    self.listed.take();
                 }
                 self.admit(source).await
             }

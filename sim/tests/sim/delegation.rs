@@ -275,6 +275,8 @@ fn by_default_only_close_and_rename_wait_and_each_for_one_commit() {
 fn rule_4_a_removal_that_comes_after_its_delegation_was_lost_deletes_nothing_and_is_reported() {
     simulate(4, TWO_TARGETS, async |sim| {
         let (vfs, old) = start_in_old(sim).await;
+        let first = vfs.lookup(old, "first".as_ref()).await.unwrap().unwrap();
+        let bystander = vfs.open(first.inode).await.unwrap();
         cut_off(sim);
         vfs.remove(old, "theirs".as_ref(), false).await.unwrap();
         let later = vfs.create(old, "later".as_ref(), node(FileType::File)).await.unwrap();
@@ -282,6 +284,7 @@ fn rule_4_a_removal_that_comes_after_its_delegation_was_lost_deletes_nothing_and
         sim.put("/old/theirs", b"their new checkpoint").await.unwrap();
         sim.world.heal();
         assert!(later.close().await.is_err());
+        assert!(bystander.sync().await.is_err() && bystander.sync().await.is_ok());
         assert!(vfs.sync_early_changes().await.is_err());
         assert_eq!(sim.get("/old/theirs").await.unwrap(), b"their new checkpoint");
         assert!(vfs.lookup(old, "theirs".as_ref()).await.unwrap().is_some());
@@ -348,5 +351,57 @@ fn a_quota_of_files_is_met_exactly_by_a_mount_with_a_reserve_and_a_client_beside
         }
         vfs.sync_early_changes().await.unwrap();
         assert_eq!(count, 60);
+    });
+}
+
+#[test]
+fn new_files_outlast_a_lost_delegation_even_if_another_mount_has_it_by_then() {
+    simulate(2, TWO_TARGETS, async |sim| {
+        let (vfs, old) = start_in_old(sim).await;
+        cut_off(sim);
+        vfs.create(old, "ours".as_ref(), node(FileType::File)).await.unwrap();
+        let other = Vfs::new(&sim.cluster.client(&sim.handle), MIB);
+        // The first mount's idle lease ends after many changes, and the directory is then delegated again.
+        for number in 0u32.. {
+            let began = sim.world.elapsed();
+            other.create(old, number.to_string().as_ref(), node(FileType::File)).await.unwrap();
+            if sim.world.elapsed() == began {
+                break;
+            }
+            sim.sleep(0.05).await;
+        }
+        sim.world.heal();
+        vfs.sync_early_changes().await.unwrap();
+        assert_eq!(sim.get("/old/ours").await.unwrap(), []);
+    });
+}
+
+#[test]
+fn a_mount_that_has_once_lost_a_delegation_is_waited_for_again() {
+    simulate(2, TWO_TARGETS, async |sim| {
+        let (vfs, old) = start_in_old(sim).await;
+        cut_off(sim);
+        sim.get("/old/theirs").await.unwrap();
+        sim.world.heal();
+        sim.sleep(35.0).await;
+        vfs.remove(old, "theirs".as_ref(), false).await.unwrap();
+        assert_eq!(code(sim.get("/old/theirs").await), Some(Code::NotFound));
+        vfs.sync_early_changes().await.unwrap();
+    });
+}
+
+#[test]
+fn a_file_is_not_removed_if_what_was_written_behind_before_that_is_lost() {
+    simulate(2, TWO_TARGETS, async |sim| {
+        let (vfs, old) = start_in_old(sim).await;
+        vfs.write_behind();
+        let inode = write(&vfs, old, "copy", &[1; 9000]).await.unwrap();
+        // No file can reach that far, which only the commit finds out.
+        let file = vfs.open(inode).await.unwrap();
+        file.write(Some(flashweave_proto::limits::MAX_FILE_BYTES), b"x").await.unwrap();
+        file.close().await.unwrap();
+        vfs.remove(old, "theirs".as_ref(), false).await.unwrap();
+        assert!(vfs.sync_early_changes().await.is_err());
+        assert_eq!(sim.get("/old/theirs").await.unwrap(), b"theirs");
     });
 }

@@ -285,3 +285,27 @@ fn one_node_gets_all_shards_from_a_backup_or_from_survivors_and_they_spread_agai
         }
     });
 }
+
+#[test]
+fn a_founder_that_lists_only_itself_joins_the_first_shard_when_that_comes_back() {
+    simulate(2, Shape { fsds: 1, ..SIX_NODES }, async |sim| {
+        sim.put("/kept", b"kept").await.unwrap();
+        let founder = sim.cluster.fsds()[0];
+        for _ in 0..5 {
+            sim.cluster.add_fsd();
+            sim.sleep(3.0).await;
+        }
+        settle(sim).await;
+        for _ in 0..3 {
+            let (members, stranger) = (holders(sim, 1).await, stranger_to(sim, 1).await);
+            let (from, to) = if members.contains(&founder) {
+                (founder, stranger)
+            } else {
+                (members[0], founder)
+            };
+            sim.engine.call(GroupId::REGISTRY, relocation(1, from, to)).await.unwrap();
+            settle(sim).await;
+            assert_eq!(get(&sim.cluster.client(&sim.handle), "/kept").await.unwrap(), b"kept");
+        }
+    });
+}

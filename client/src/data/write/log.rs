@@ -17,7 +17,7 @@ use futures_util::future::LocalBoxFuture;
 
 use super::commit::Committer;
 use super::run::Draft;
-use crate::meta::{MetaClient, Result, UnsentChanges};
+use crate::meta::{MetaClient, RETRY_PAUSE, Result, UnsentChanges};
 
 /// How long steps gather while nobody waits for them. A small file is written and closed in less, so
 /// its creation needs no commit of its own.
@@ -51,6 +51,10 @@ pub(crate) struct ChangeLog {
     awaited: Cell<u64>,
     settled: Cell<u64>,
     limit: Cell<u64>,
+    last_fileset: Cell<Option<FilesetId>>,
+    /// How often steps have been lost, and why they last were.
+    losses: Cell<u64>,
+    last_loss: RefCell<Option<Failure>>,
     is_sending: Cell<bool>,
     urged: Event,
     progressed: Event,
@@ -66,6 +70,9 @@ impl ChangeLog {
             awaited: Cell::new(0),
             settled: Cell::new(0),
             limit: Cell::new(MAX_UNSENT_STEPS),
+            last_fileset: Cell::new(None),
+            losses: Cell::new(0),
+            last_loss: RefCell::default(),
             is_sending: Cell::new(false),
             urged: Event::new(),
             progressed: Event::new(),
@@ -75,6 +82,28 @@ impl ChangeLog {
     /// Whether every step's fate is known.
     pub(crate) fn is_empty(&self) -> bool {
         self.settled.get() == self.appended.get()
+    }
+
+    /// Whether its last step is in this fileset, and is not settled. A step in another fileset could hold
+    /// the log up for as long as that fileset moves, or its shard is down.
+    pub(crate) fn ends_in(&self, fileset: FilesetId) -> bool {
+        !self.is_empty() && self.last_fileset.get() == Some(fileset)
+    }
+
+    /// How often steps have been lost.
+    pub(crate) fn losses(&self) -> u64 {
+        self.losses.get()
+    }
+
+    /// Fails if steps have been lost since [`ChangeLog::losses`] gave this count.
+    pub(crate) fn check_since(&self, losses: u64) -> Result<()> {
+        let cause = self.last_loss.borrow().clone().filter(|_| self.losses.get() > losses);
+        cause.map_or(Ok(()), |cause| {
+            Err(Failure::new(
+                cause.code(),
+                format!("an earlier change of this mount is lost: {cause}"),
+            ))
+        })
     }
 
     /// The number that the next step will have.
@@ -104,6 +133,7 @@ impl ChangeLog {
         done: impl FnOnce(Fate) + 'static,
     ) {
         self.appended.set(self.next_number());
+        self.last_fileset.set(Some(fileset));
         if step.shown_ns.is_none() || self.unsent.borrow().len() + 1 >= BATCH_STEPS {
             self.urge(self.appended.get());
         }
@@ -154,8 +184,22 @@ impl ChangeLog {
         let is_known = !answer.as_ref().is_err_and(may_have_been_applied);
         let Batched { applied, failure, writes } = answer
             .unwrap_or_else(|failure| Batched { failure: Some(failure), ..Batched::default() });
+        let mut entries = Vec::from_iter(steps.into_iter().zip(drafts).zip(dones));
+        // Another mount has got a directory that this one had lost, and the leader is recalling that.
+        let is_held_up = failure.as_ref().is_some_and(|it| it.code() == Code::Delegated);
+        if is_held_up {
+            for ((step, draft), done) in entries.drain(entries.len().min(applied as usize)..).rev()
+            {
+                self.unsent.borrow_mut().push_front(Entry { fileset, step, draft, done });
+            }
+        }
+        let failure = failure.filter(|_| !is_held_up);
+        if failure.is_some() {
+            self.losses.update(|count| count + 1);
+            self.last_loss.replace(failure.clone());
+        }
         let mut writes = writes.into_iter().map(|it| it.outcome);
-        for (at, ((step, draft), done)) in (0..).zip(steps.iter().zip(drafts).zip(dones)) {
+        for (at, ((step, draft), done)) in (0..).zip(entries) {
             let outcome = match (&step.action, draft.refusal()) {
                 _ if at >= applied => Err(failure.clone().unwrap_or(Code::Internal.into())),
                 (Some(_), _) => Ok(None),
@@ -173,6 +217,9 @@ impl ChangeLog {
             for Entry { draft, done, .. } in self.unsent.take() {
                 self.finish(done, Fate { outcome: Err(failure.clone()), unused: Some(draft) });
             }
+        }
+        if is_held_up {
+            self.meta.handle().sleep(RETRY_PAUSE).await;
         }
     }
 

@@ -112,7 +112,7 @@ impl Vfs {
             modified_now: Some(modified == Some(Time::Now)),
             drop_privileges: None,
         };
-        self.engine().data().log().room().await;
+        self.log().room().await;
         if self.early().set_attributes(&set).is_some() {
             return Ok(());
         }

@@ -26,6 +26,8 @@ pub struct Handle {
     file: Rc<OpenFile>,
     reader: Rc<RangeReader>,
     has_reported: Cell<bool>,
+    /// How often the log had lost steps when this was opened, or last synced.
+    losses: Cell<u64>,
     /// Tells the leader that the file is open for writing, so that it is not archived.
     _pin: Option<Pin>,
 }
@@ -73,6 +75,7 @@ impl Vfs {
             vfs: self.clone(),
             reader: RangeReader::new(),
             has_reported: Cell::new(false),
+            losses: Cell::new(self.log().losses()),
             _pin: None,
         })
     }
@@ -149,7 +152,9 @@ impl Handle {
             self.open.file().sync().await?;
             self.vfs.meta().send_unsent().await;
             self.file.check()?;
-            self.vfs.open_inodes().report(self.open.id())
+            let log = self.vfs.log();
+            let earlier = log.check_since(self.losses.replace(log.losses()));
+            self.vfs.open_inodes().report(self.open.id()).and(earlier)
         };
         self.report(synced.await)
     }

@@ -218,9 +218,13 @@ impl Vfs {
     /// Removes the name of an empty directory, or else of anything else.
     pub async fn remove(&self, directory: u64, name: &OsStr, is_directory: bool) -> Result<()> {
         let remove = Remove { at: self.slot(directory, name)?, directory: is_directory };
-        if !self.prepare_name(&remove.at, Amount::default()).await?
-            || self.early().remove(&remove).is_none()
-        {
+        // A program removes a file once it has made another from it, so that must not have been lost.
+        let losses = self.log().losses();
+        let is_ready = self.prepare_name(&remove.at, Amount::default()).await?;
+        self.log().check_since(losses)?;
+        if !is_ready || self.early().remove(&remove).is_none() {
+            self.log().flush().await;
+            self.log().check_since(losses)?;
             self.meta().change(remove).await?;
         }
         Ok(())
@@ -243,6 +247,7 @@ impl Vfs {
             exchange: Some(exchange),
             replaces: None,
         };
+        let losses = self.log().losses();
         if self.rename_early(&rename).await? {
             return Ok(());
         }
@@ -260,6 +265,8 @@ impl Vfs {
                 None => {}
             }
         }
+        self.log().flush().await;
+        self.log().check_since(losses)?;
         self.meta().change(rename).await?;
         Ok(())
     }

@@ -8,6 +8,7 @@ use async_lock::{Semaphore, SemaphoreGuard};
 use flashweave_proto::{FileMap, InodeId};
 
 use crate::data::Budget;
+use crate::data::write::ChangeLog;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::meta::MetaClient;
@@ -127,6 +128,10 @@ impl Vfs {
 
     pub(super) fn delegations(&self) -> &Rc<Delegations> {
         self.coherence.delegations()
+    }
+
+    pub(super) fn log(&self) -> &ChangeLog {
+        self.engine.data().log()
     }
 
     pub(super) fn early(&self) -> &Rc<EarlyChanges> {

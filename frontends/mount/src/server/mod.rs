@@ -39,6 +39,7 @@ pub(crate) use self::shortcuts::{Shortcuts, Write};
 pub(crate) use self::timings::Op;
 pub(crate) use self::waiting::Caller;
 use self::waiting::Waits;
+pub(crate) use self::xattrs::absent_xattr;
 use crate::kernel::Kernel;
 
 pub(crate) struct Server {

@@ -16,15 +16,15 @@ use crate::errno::{Errno, Result};
 /// destination's layout alone.
 const LAYOUT: &[u8] = b"user.flashweave.";
 
+/// The error for reading an attribute that no file can have. The kernel asks for a file's capabilities
+/// before each change of its owner, so its own thread answers that.
+pub(crate) fn absent_xattr(name: &OsStr) -> Option<Errno> {
+    let errno = if name == "security.capability" { Errno::ENODATA } else { Errno::EOPNOTSUPP };
+    is_refused(name).then_some(errno)
+}
+
 impl Server {
     pub(crate) async fn xattr(&self, inode: u64, name: &OsStr) -> Result<Vec<u8>> {
-        if is_refused(name) {
-            return Err(if name == "security.capability" {
-                Errno::ENODATA
-            } else {
-                Errno::EOPNOTSUPP
-            });
-        }
         if name == Mounted::FILESETS_LEFT_OUT {
             let names = self.vfs.filesets_left_out(inode).await?.join(OsStr::new("/"));
             return Some(names.into_vec()).filter(|it| !it.is_empty()).ok_or(Errno::ENODATA);

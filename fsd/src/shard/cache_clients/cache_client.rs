@@ -20,6 +20,9 @@ const NUDGE_BYTES: usize = MAX_QUEUE_BYTES / 8;
 /// fails.
 const DELEGATION_PATIENCE: Duration = Duration::from_secs(30);
 
+/// Stands for a reserve, in a recall that names no directory. No inode has this number.
+pub(super) const RESERVE: InodeId = InodeId { value: 0, snapshot: None };
+
 pub(super) struct CacheClient {
     id: CacheClientId,
     session: SessionId,
@@ -38,8 +41,8 @@ pub(super) struct CacheClient {
     is_ending: bool,
     open: BTreeSet<InodeId>,
     lingering: Vec<InodeId>,
-    /// Since when it has been asked to end its delegations, unless it has done so.
-    recalled_at: Option<Instant>,
+    /// The directories whose delegation it has been asked to end, and since when.
+    recalled: BTreeMap<InodeId, Instant>,
     nudged: Event,
     /// Wakes the changes that wait for this client, when it has acknowledged something or has ended.
     acknowledged: Event,
@@ -84,7 +87,7 @@ impl CacheClient {
             is_ending: false,
             open: BTreeSet::new(),
             lingering: Vec::new(),
-            recalled_at: None,
+            recalled: BTreeMap::new(),
             acknowledged: Event::new(),
             nudged: Event::new(),
         }
@@ -138,11 +141,18 @@ impl CacheClient {
     /// Asks the client to end its delegations, and tells whether that is still worth waiting for.
     pub(super) fn recall_delegations(&mut self, directories: &[InodeId], now: Instant) -> bool {
         directories.iter().for_each(|&it| _ = self.push(false, News::Reclaimed(it)));
-        self.is_leased(now) && now - *self.recalled_at.get_or_insert(now) < DELEGATION_PATIENCE
+        self.recalled.retain(|_, since| now - *since < 2 * DELEGATION_PATIENCE);
+        let oldest = directories.iter().map(|&it| *self.recalled.entry(it).or_insert(now)).min();
+        let is_awaited = self.is_leased(now) && now - oldest.unwrap_or(now) < DELEGATION_PATIENCE;
+        if !is_awaited {
+            directories.iter().for_each(|it| _ = self.recalled.remove(it));
+        }
+        is_awaited
     }
 
-    pub(super) fn note_delegation_ended(&mut self) {
-        self.recalled_at = None;
+    pub(super) fn note_delegation_ended(&mut self, directory: InodeId) {
+        self.recalled.remove(&directory);
+        self.recalled.remove(&RESERVE);
     }
 
     pub(super) fn next_ack(&self) -> EventListener {

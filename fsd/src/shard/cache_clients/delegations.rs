@@ -232,6 +232,7 @@ fn obstacle(reply: &Reply) -> Option<(InodeId, Code)> {
     match reply {
         Reply::Failure(failure) => obstacle_of(failure),
         Reply::Committed(it) => it.files.iter().flat_map(|it| &it.outcome).find_map(in_file),
+        Reply::Batched(it) => obstacle_of(it.failure.as_ref()?),
         Reply::Held(held) => obstacle(held.response.as_ref()?.reply.as_ref()?),
         _ => None,
     }

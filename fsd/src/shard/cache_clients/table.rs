@@ -12,7 +12,7 @@ use flashweave_proto::{
 };
 use flashweave_raft_meta::{Effects, Error, Touched, View};
 
-use crate::shard::cache_clients::cache_client::{CacheClient, PendingAck};
+use crate::shard::cache_clients::cache_client::{CacheClient, PendingAck, RESERVE};
 use crate::shard::cache_clients::grants::Grants;
 
 /// The state of a shard's cache leases. It follows what the leader applies.
@@ -69,7 +69,7 @@ impl CacheClients {
                     Touched::Writer(_) | Touched::Admission(..) | Touched::Locks(_) => {}
                     Touched::Delegation(directory) => match view.delegate(directory)? {
                         Some(delegate) => table.entrust(delegate, directory),
-                        None => table.note_delegation_ended(origin),
+                        None => table.note_delegation_ended(origin, directory),
                     },
                     Touched::Created(id) => table.tell(origin, id, || {
                         Ok(view.described(id)?.map_or(News::Destroyed(id), News::Created))
@@ -192,9 +192,9 @@ impl Table {
         }
     }
 
-    fn note_delegation_ended(&mut self, origin: Option<Origin>) {
+    fn note_delegation_ended(&mut self, origin: Option<Origin>, directory: InodeId) {
         if let Some(id) = origin.and_then(|it| self.of_session(it.session)) {
-            self.cache_clients.entry(id).and_modify(CacheClient::note_delegation_ended);
+            self.cache_clients.entry(id).and_modify(|it| it.note_delegation_ended(directory));
         }
     }
 
@@ -207,9 +207,8 @@ impl Table {
         now: Instant,
     ) -> (Option<SessionId>, bool) {
         let Some(cache_client) = self.cache_clients.get_mut(&id) else { return (None, false) };
-        let root = InodeId::root_of(cache_client.owner().unwrap_or_default().tenant);
         let mut named = Vec::from_iter(directories.iter().copied().take(MAX_ENDED_DELEGATIONS));
-        named.extend(directories.is_empty().then_some(root));
+        named.extend(directories.is_empty().then_some(RESERVE));
         (Some(cache_client.session()), cache_client.recall_delegations(&named, now))
     }
 

@@ -1,7 +1,8 @@
 //! Applying a run of a mount's log, in order and in one entry.
 //!
 //! The mount has shown each step already, with the step's own time. Its later steps may depend on any
-//! earlier one, so the first that fails ends the batch. Only a write fails by itself.
+//! earlier one, so the first that fails ends the batch. Only a write that its caller waits for fails
+//! by itself.
 
 use std::collections::BTreeSet;
 
@@ -32,8 +33,10 @@ pub(super) fn apply(change: &mut Change<'_>, batch: Batch) -> Result<Batched, Fa
     let (entry_ns, mut applied, mut failure) = (change.time_ns, 0, None);
     for step in batch.steps {
         change.time_ns = step.shown_ns.unwrap_or(entry_ns);
+        let behind = step.written_behind();
         failure = change.atomically(|change| run.take(change, step))?.err();
         if failure.is_some() {
+            behind.map(|inode| mark_torn(change, inode)).transpose()?;
             break;
         }
         applied += 1;
@@ -64,6 +67,7 @@ impl Run {
                 }
                 attributes::set(change, &set).map(drop)
             }
+            Action::MarkTorn(_) if shown_ns.is_some() => Err(Code::NoSpace.into()),
             Action::MarkTorn(mark) => mark_torn(change, mark.inode),
         }
     }
@@ -110,8 +114,8 @@ impl Run {
             }
             self.change_file(change, file, behind.map(|directory| (directory, amount)))
         })?;
-        if outcome.is_err() && behind.is_some() {
-            mark_torn(change, id)?;
+        if let (Err(failure), Some(_)) = (&outcome, behind) {
+            return Err(failure.clone().into());
         }
         let outcome = Some(outcome.map_or_else(Outcome::Failure, Outcome::Inode));
         self.writes.push(FileOutcome { outcome });
@@ -127,11 +131,8 @@ impl Run {
     ) -> Result<Inode, Fault> {
         let is_promised = match shown.zip(change.session) {
             Some(((directory, amount), session)) => {
-                match reserves::draw(change, session, amount)? {
-                    Some(was_enough) => was_enough,
-                    // The tenant had no quota when the directory was delegated.
-                    None => delegation::is_own(change, directory)?,
-                }
+                reserves::draw(change, session, amount)?
+                    || delegation::is_own_before_quota(change, directory)?
             }
             None => false,
         };
@@ -148,7 +149,7 @@ fn check_held(change: &Change<'_>, directory: InodeId) -> Result<(), Fault> {
     refuse(Code::Stale, "the mount was out of reach for so long that it lost the directory")
 }
 
-/// Keeps later steps from renaming a file that has lost a write, if the file is still there.
+/// Keeps any client from renaming a file that has lost a write, if the file is still there.
 fn mark_torn(change: &mut Change<'_>, inode: InodeId) -> Result<(), Fault> {
     Ok(change.atomically(|change| torn::mark(change, MarkTorn { inode, torn: true })).map(drop)?)
 }

@@ -50,7 +50,7 @@ pub(super) fn commit(change: &mut Change<'_>, commit: Commit) -> Result<Committe
         // refused now.
         let is_promised = match &file.subject {
             Some(Subject::Create(it)) if it.early.is_some() => {
-                delegation::is_own_without_reserve(change, it.at.base)?
+                delegation::is_own_before_quota(change, it.at.base)?
             }
             _ => false,
         };

@@ -43,8 +43,9 @@ pub(super) fn grant(change: &mut Change<'_>, ask: Delegate) -> Result<Terms, Fau
         return Err(Code::NotDirectory.into());
     }
     check_open(change, directory)?;
-    change.put(&keys::delegation(directory), &delegation)?;
     let tenant = presence::tenant_of(change, directory.fileset())?;
+    let needs_reserve = reserves::has_quota(change, tenant)?.then_some(true);
+    change.put(&keys::delegation(directory), &Delegation { needs_reserve, ..delegation })?;
     Ok(Terms { added: reserves::fill(change, tenant, delegation, with_bytes)?, ..Terms::default() })
 }
 
@@ -78,16 +79,13 @@ fn to_sender(
 ) -> Result<Option<Delegation>, Error> {
     let found = change.get(&keys::cache_client(cache_client))?;
     let session = found.map(|it| it.session).filter(|&it| Some(it) == change.session);
-    Ok(session.map(|session| Delegation { cache_client, session }))
+    Ok(session.map(|session| Delegation { cache_client, session, needs_reserve: None }))
 }
 
 /// Whether the sender holds a directory since before its tenant had a quota.
-pub(super) fn is_own_without_reserve(
-    change: &Change<'_>,
-    directory: InodeId,
-) -> Result<bool, Error> {
-    let reserve = change.session.map(|it| change.get(&keys::reserve(it))).transpose()?.flatten();
-    Ok(reserve.is_none() && is_own(change, directory)?)
+pub(super) fn is_own_before_quota(change: &Change<'_>, directory: InodeId) -> Result<bool, Error> {
+    let found = change.get(&keys::delegation(directory))?;
+    Ok(found.is_some_and(|it| Some(it.session) == change.session && !it.needs_reserve()))
 }
 
 pub(super) fn is_own(change: &Change<'_>, directory: InodeId) -> Result<bool, Error> {
@@ -179,7 +177,8 @@ impl View {
                 for Record { key, value } in
                     self.scan(keys::delegations().within(fileset.inodes()), usize::MAX)?
                 {
-                    let is_covered = has_room && self.has_reserve(value.session)?;
+                    let is_covered =
+                        has_room && value.needs_reserve() && self.has_reserve(value.session)?;
                     found.extend(
                         (!is_covered).then_some((value.cache_client, key.number(0).into())),
                     );

@@ -11,14 +11,14 @@ use crate::{Error, View};
 
 /// What a delegate's reserve is filled up to.
 const FULL: Amount = Amount { files: 1024, bytes: 64 << 20 };
-/// All reserves together are given no more than this fraction of what the quota has left.
+/// All reserves of a shard together are given no more than this fraction of what the quota has left.
 const ROOM_DIVISOR: u64 = 4;
 
 /// Fills a delegate's reserve up, and returns what that has added; or `None` if there is no quota.
 pub(super) fn fill(
     change: &mut Change<'_>,
     tenant: TenantId,
-    Delegation { cache_client, session }: Delegation,
+    Delegation { cache_client, session, .. }: Delegation,
     with_bytes: bool,
 ) -> Result<Option<Amount>, Error> {
     let Some(account) = limited_account(change, tenant)? else {
@@ -39,14 +39,13 @@ pub(super) fn fill(
     Ok(Some(added))
 }
 
-/// Takes an amount from a session's reserve, and tells whether that had enough; or `None` if the
-/// session has no reserve.
+/// Takes an amount from a session's reserve, and tells whether that had enough.
 pub(super) fn draw(
     change: &mut Change<'_>,
     session: SessionId,
     amount: Amount,
-) -> Result<Option<bool>, Error> {
-    let Some(reserve) = change.get(&keys::reserve(session))? else { return Ok(None) };
+) -> Result<bool, Error> {
+    let Some(reserve) = change.get(&keys::reserve(session))? else { return Ok(false) };
     if reserve.left.covers(amount) {
         change.put(
             &keys::reserve(session),
@@ -54,7 +53,7 @@ pub(super) fn draw(
         )?;
         lower_total(change, reserve.tenant, amount)?;
     }
-    Ok(Some(reserve.left.covers(amount)))
+    Ok(reserve.left.covers(amount))
 }
 
 pub(super) fn release(change: &mut Change<'_>, session: SessionId) -> Result<(), Error> {

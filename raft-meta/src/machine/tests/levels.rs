@@ -59,6 +59,7 @@ fn a_store_keeps_the_released_version_until_its_level_rises() {
         store
             .apply(LogPosition::default(), |it| Ok(run(it, PIN_LEVEL, RaiseLevel { level })))
             .unwrap();
+        store.write_back().unwrap();
         assert_eq!((store.identity().unwrap(), store.level()), (labelled(PIN_LEVEL), PIN_LEVEL));
     }
 

@@ -17,7 +17,7 @@ use fuser::{
 use super::{Dispatcher, caller};
 use crate::fuse::convert;
 use crate::fuse::reply::{GENERATION, attributes, created, done, entry, opened, sized};
-use crate::server::{Caller, LockRequest, Op, Read, SetAttr, Write};
+use crate::server::{Caller, LockRequest, Op, Read, SetAttr, Write, absent_xattr};
 use crate::stat::Entry;
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
@@ -509,6 +509,9 @@ impl Filesystem for Dispatcher {
         room: u32,
         reply: ReplyXattr,
     ) {
+        if let Some(errno) = absent_xattr(name) {
+            return reply.error(convert::errno(errno));
+        }
         let name = name.to_owned();
         let inode = self.root.inode(node);
         answer!(self, request, reply, |server| server.xattr(inode, &name), sized(room));
