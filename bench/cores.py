@@ -2,7 +2,7 @@
 """How the work of one machine's cluster grows with its cores. It prints Markdown.
 
 For each number of cores it starts a cluster with memory drives, and confines that and its clients
-to those cores. docs/reference/performance.md has the results.
+to those cores.
 """
 
 import argparse

@@ -2,8 +2,7 @@
 """Loading into a GPU, beside reading into host memory and beside the safetensors library.
 
 It needs a GPU, and a Python with our wheel, PyTorch and safetensors. The drives are memory, and the
-safetensors library reads a local file from the page cache. docs/reference/performance.md has the
-results.
+safetensors library reads a local file from the page cache.
 """
 
 import argparse
