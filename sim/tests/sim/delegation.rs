@@ -362,7 +362,7 @@ fn new_files_outlast_a_lost_delegation_even_if_another_mount_has_it_by_then() {
         vfs.create(old, "ours".as_ref(), node(FileType::File)).await.unwrap();
         let other = Vfs::new(&sim.cluster.client(&sim.handle), MIB);
         // The first mount's idle lease ends after many changes, and the directory is then delegated again.
-        for number in 0u32.. {
+        for number in 0.. {
             let began = sim.world.elapsed();
             other.create(old, number.to_string().as_ref(), node(FileType::File)).await.unwrap();
             if sim.world.elapsed() == began {
@@ -372,7 +372,7 @@ fn new_files_outlast_a_lost_delegation_even_if_another_mount_has_it_by_then() {
         }
         sim.world.heal();
         vfs.sync_early_changes().await.unwrap();
-        assert_eq!(sim.get("/old/ours").await.unwrap(), []);
+        assert_eq!(sim.get("/old/ours").await.unwrap(), b"");
     });
 }
 
