@@ -32,7 +32,7 @@ def together(lab: Path, clients: int, work: str, *options: str) -> dict[str, dic
 
 
 def measure(lab: Path) -> dict[str, float]:
-    rates = {}
+    rates: dict[str, float] = {}
     for clients, who in ((1, "one client"), (CLIENTS, f"{CLIENTS} clients")):
         size = f"{4096 // clients}MiB"
         streams = together(lab, clients, "stream,random", "--streams", "4", "--size", size)

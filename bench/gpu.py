@@ -39,7 +39,7 @@ def measure(folder: Path, mib: int, pairs: int) -> None:
     fs, mib = flashweave.connect(), count * TENSOR_MIB
     fw.save_safetensors(weights, "/weights")
     safetensors.torch.save_file(weights, local)
-    pinned = torch.empty(fs.stat("/weights").size, dtype=torch.uint8, pin_memory=True)
+    pinned = torch.empty(fs.stat("/weights").st_size, dtype=torch.uint8, pin_memory=True)
     tensor = torch.empty_like(pinned, device="cuda")
     cases: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
         "`read_into` a CUDA tensor, beside a pinned one": (

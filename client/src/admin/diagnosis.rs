@@ -1,23 +1,34 @@
 //! Fetching the cluster's status, and finding what in it needs an administrator.
 
 use flashweave_config::Size;
-use flashweave_proto::GetStatus;
+use flashweave_proto::{ClusterStatus, Failure, GetClock, GetStatus};
+use futures_util::future::try_join_all;
 
 use super::{
     Disk, DriveState, DriveStatus, Fullness, PoolStatus, StalledPool, Status, Warning, WarningKind,
     WorkKind,
 };
+use crate::engine::Engine;
 use crate::{Client, Result};
 
 impl Client {
     /// Asks every node how it is.
     pub fn status(&self) -> Result<Status> {
         self.runtime().run(async |inside| {
-            let (engine, status) = (&inside.engine, inside.engine.query(GetStatus {}).await?);
+            let (engine, status) = (&inside.engine, cluster_status(&inside.engine).await?);
             let status = Status::new(engine, status, &*engine.fresh_map().await?).await;
             Ok(Status { warnings: warnings(&status), ..status })
         })
     }
+}
+
+/// The first shard gathers the status of all, and would get the blame for one that is down. So each
+/// of the others is first asked something itself.
+pub(super) async fn cluster_status(engine: &Engine) -> std::result::Result<ClusterStatus, Failure> {
+    let map = engine.fresh_map().await?;
+    let further = map.cluster.shard_ids().skip(1);
+    try_join_all(further.map(|shard| engine.call(shard, GetClock {}))).await?;
+    engine.query(GetStatus {}).await
 }
 
 fn warnings(status: &Status) -> Vec<Warning> {

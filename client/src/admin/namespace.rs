@@ -8,12 +8,13 @@ use flashweave_keys::Secret;
 use flashweave_proto::limits::ALLOCATION_UNIT_BYTES;
 use flashweave_proto::{
     BlockNamespace, ClusterMap, ClusterStatus, Code, CreateNamespace, DeleteNamespace, Failure,
-    GetHostSecret, GetStatus, GroupId, Rpc, Tenant, UpdateNamespace,
+    GetHostSecret, GroupId, Rpc, Tenant, UpdateNamespace,
 };
 use serde::Serialize;
 use uuid::Uuid;
 
 use super::Address;
+use super::diagnosis::cluster_status;
 use crate::engine::Engine;
 use crate::meta::registry::change_namespace;
 
@@ -183,7 +184,7 @@ impl Client {
     pub fn namespaces(&self) -> Result<Vec<Namespace>> {
         self.runtime().run(async |inside| {
             let (map, status) =
-                (inside.engine.fresh_map().await?, inside.engine.query(GetStatus {}).await?);
+                (inside.engine.fresh_map().await?, cluster_status(&inside.engine).await?);
             map.namespaces.iter().map(|it| describe(&map, it, state(&map, &status, it))).collect()
         })
     }

@@ -8,9 +8,10 @@ use std::collections::BTreeSet;
 use flashweave_proto::limits::ALLOCATION_UNIT_BYTES;
 use flashweave_proto::{
     BackupPart, Cluster, ClusterMap, ClusterStatus, Code, Drive, DriveStatus, Export, Failure,
-    GetMembers, GetStatus, GroupId, InodeId, MoveReplica, RemoveMember, Service, SetService,
+    GetMembers, GroupId, InodeId, MoveReplica, RemoveMember, Service, SetService,
 };
 
+use super::diagnosis::cluster_status;
 use crate::engine::Engine;
 use crate::meta::{Retries, registry};
 use crate::{Client, Error, Result};
@@ -40,7 +41,7 @@ impl Client {
     pub fn drain(&self, name: &str) -> Result<Vec<String>> {
         self.runtime().run(async |inside| {
             let engine = &inside.engine;
-            let (map, status) = (engine.fresh_map().await?, engine.query(GetStatus {}).await?);
+            let (map, status) = (engine.fresh_map().await?, cluster_status(engine).await?);
             let drives = find(&map, name)?;
             check_drain(engine, &map, &status, name, &drives).await?;
             set_service(engine, &map, &drives, Service::Draining).await
@@ -53,7 +54,7 @@ impl Client {
         self.runtime().run(async |inside| {
             let engine = &inside.engine;
             super::tenant::check_is_administrator(engine)?;
-            let (map, status) = (engine.fresh_map().await?, engine.query(GetStatus {}).await?);
+            let (map, status) = (engine.fresh_map().await?, cluster_status(engine).await?);
             if named(&map, name)?.iter().all(|drive| drive.is_removed()) {
                 return Ok(Vec::new());
             }
@@ -95,7 +96,7 @@ impl Client {
         self.runtime().run(async |inside| {
             // It is the leader that places data, so it is the leader that must know of the drain.
             let (map, status) =
-                (inside.engine.fresh_map().await?, inside.engine.query(GetStatus {}).await?);
+                (inside.engine.fresh_map().await?, cluster_status(&inside.engine).await?);
             let drives = find_doomed(&map, name, force)?;
             if let Some(drive) = drives.iter().find(|drive| !force && !is_drained(&status, drive)) {
                 check_no_namespace(&map, drive)?;
@@ -166,7 +167,7 @@ async fn move_replicas_off(engine: &Engine, name: &str) -> std::result::Result<(
     if map.cluster.subsets().is_none() {
         return Ok(());
     }
-    let running = engine.query(GetStatus {}).await?.nodes;
+    let running = cluster_status(engine).await?.nodes;
     for shard in map.cluster.shard_ids() {
         let Some(placement) = map.cluster.subsets() else { break };
         let holders = placement.names_of(shard);
@@ -312,7 +313,7 @@ async fn set_service(
     // Waiting for the leader makes sure that the caller's next look at the status shows the change.
     let mut retries = Retries::default();
     loop {
-        let targets = engine.query(GetStatus {}).await?.targets;
+        let targets = cluster_status(engine).await?.targets;
         let mut named =
             targets.iter().flat_map(|it| &it.drives).filter(|it| ids.contains(&it.drive.id));
         if named.all(|it| it.drive.service() == service) {
